@@ -1,0 +1,67 @@
+# `make` builds .venv/bin/sandboxd. Every target says what it will install, then installs it.
+.PHONY: all demo test test-all lint bench pins clean
+.DELETE_ON_ERROR:
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+# The lab: namespaces of its own, with no route out. It asks for sudo if it must.
+LAB := $(BIN)/python -B -m lab
+
+all: .venv/base.done
+
+.venv/pyvenv.cfg:
+	@[ -n "$(PYTHON)$$(scripts/newest-python)" ] || scripts/need python3 python3-venv
+	@python=$(or $(PYTHON),$$(scripts/newest-python)); \
+	[ -n "$$python" ] || { echo "sandboxd needs Python 3.11 or newer; name one with PYTHON=..."; exit 1; }; \
+	echo "Making .venv with $$python"; $$python -m venv .venv
+
+.venv/base.done: .venv/pyvenv.cfg pyproject.toml requirements/base.txt
+	@scripts/need libseccomp2 ca-certificates
+	@echo "Installing into .venv: sandboxd and the packages in requirements/base.txt"
+	@$(PIP) install -r requirements/base.txt
+	@$(PIP) install --no-deps --editable .
+	@$(BIN)/python -m compileall -q firewall proxy sandboxd
+	@touch $@
+
+.venv/%.done: requirements/%.txt .venv/base.done
+	@echo "Installing into .venv: the packages in $<"
+	@$(PIP) install -r $<
+	@touch $@
+
+.tools/%/done: lab/tools/%/package.json
+	@scripts/need npm=npm
+	@echo "Installing into $(@D): the npm packages in $<"
+	@mkdir -p $(@D) && cp $< $(@D) && cd $(@D) && npm install --silent --no-package-lock --no-fund --no-audit
+	@touch $@
+
+demo: .venv/lab.done
+	@scripts/need ip=iproute2 curl=curl git=git python3
+	@$(LAB) -m lab.demo
+
+test: .venv/test.done
+	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
+	@$(LAB) -m pytest -m "not heavy" $(ARGS)
+
+lint: .venv/all.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What `make test` leaves out.
+test-all: lint .tools/agents/done
+	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
+	@$(LAB) -m pytest -m heavy $(ARGS)
+
+bench: .venv/test.done .tools/peers/done
+	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid dockerd=docker.io
+	@$(LAB) -m bench $(ARGS)
+
+# After a change to the dependencies in pyproject.toml. Needs uv.
+PIN := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+pins:
+	$(PIN) -o requirements/base.txt
+	for group in lab test all; do $(PIN) --group $$group -c requirements/base.txt -o requirements/$$group.txt; done
+
+clean:
+	rm -rf .venv .tools

@@ -1,0 +1,38 @@
+"""What a firewall reports."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+Via = Literal["dns", "connect", "transparent", "http"]
+
+
+class NetworkVerdict(Struct, tag="network.verdict", frozen=True, omit_defaults=True):
+    """One decision: on a lookup, a tunnel or a plain HTTP request."""
+
+    via: Via
+    host: str
+    port: int | None
+    allowed: bool
+    reason: str
+    rule: str | None = None
+    fix: str | None = None
+    connection: int | None = None
+    request: str | None = None
+
+
+class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=True):
+    """The end of a connection that an allowing verdict led to."""
+
+    connection: int
+    host: str
+    port: int
+    address: str | None
+    sent: int
+    received: int
+    error: str | None = None
+
+
+FirewallEvent = NetworkVerdict | ConnectionClosed
+Sink = Callable[[FirewallEvent], None]

@@ -1,0 +1,147 @@
+"""The one way out: decide by the rules, resolve, guard the address, record, and dial that address."""
+
+import errno
+import itertools
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+
+from msgspec import Struct
+
+from firewall.addresses import AddressGuard
+from firewall.events import ConnectionClosed, NetworkVerdict, Sink, Via
+from firewall.lookup import look_up
+from firewall.names import Destination, is_address
+from firewall.policy import FirewallPolicy
+from firewall.reactor import Reactor, Stream
+from firewall.rules import Rules, Verdict
+
+CONNECT_SECONDS = 15
+# An address with others behind it in line gets less, so that a broken IPv6 route costs little.
+EARLY_CONNECT_SECONDS = 2
+RESOLUTION_SECONDS = 30
+MAX_REMEMBERED = 4096
+
+_NONBLOCKING_TCP = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+
+class Route(Struct, frozen=True):
+    """The verdict on a destination and, if it allows, the addresses that passed the guard."""
+
+    to: Destination
+    verdict: Verdict
+    addresses: list[str] = []
+    lookup_error: str | None = None
+
+
+class Upstream:
+    """A connection outwards and its byte counts."""
+
+    __slots__ = ("address", "number", "received", "sent", "stream", "to")
+
+    def __init__(self, number: int, to: Destination, address: str, stream: Stream) -> None:
+        self.number, self.to, self.address, self.stream = number, to, address, stream
+        self.sent = self.received = 0
+
+
+class Unreachable(OSError):
+    """An allowed destination did not resolve or did not answer."""
+
+
+class Gate:
+    def __init__(self, reactor: Reactor, policy: FirewallPolicy, sink: Sink) -> None:
+        self.reactor = reactor
+        self.rules = Rules(policy)
+        self._decide = lru_cache(MAX_REMEMBERED)(self.rules.decide)
+        self._guard = AddressGuard(policy.allow_addresses)
+        self._dns_servers = policy.dns_servers
+        self._sink = sink
+        self._numbers = itertools.count(1)
+        self._routes: dict[Destination, tuple[float, Callable[[], Awaitable[Route]]]] = {}
+
+    async def route(self, to: Destination) -> Route:
+        verdict = self._decide(to)
+        if not verdict.allowed:  # before the lookup, which would carry the name out
+            return Route(to, verdict)
+        known = self._routes.get(to)
+        if not known or known[0] < self.reactor.now:
+            if len(self._routes) >= MAX_REMEMBERED:
+                self._routes.clear()
+            pending = self.reactor.in_thread(lambda: self._resolve(to, verdict))
+            known = self._routes[to] = (self.reactor.now + RESOLUTION_SECONDS, pending)
+        route = await known[1]()
+        if route.lookup_error:
+            self._routes.pop(to, None)
+        return route
+
+    def _resolve(self, to: Destination, verdict: Verdict) -> Route:
+        try:
+            addresses = look_up(to.host, self._dns_servers)
+        except OSError as error:
+            return Route(to, verdict, lookup_error=str(error))
+        if passed := [address for address in addresses if not self._guard.objection(address)]:
+            return Route(to, verdict, passed)
+        first = addresses[0]
+        what = "it is" if is_address(to.host) else f"it resolves to {first},"
+        reason = f"{what} {self._guard.objection(first)}"
+        return Route(to, Verdict(False, reason, verdict.rule, f"--allow-addresses {first}"))
+
+    def record(
+        self,
+        via: Via,
+        host: str,
+        port: int | None,
+        verdict: Verdict,
+        connection: int | None = None,
+        request: str | None = None,
+    ) -> None:
+        self._sink(
+            NetworkVerdict(
+                via, host, port, verdict.allowed, verdict.reason, verdict.rule, verdict.fix, connection, request
+            )
+        )
+
+    async def dial(self, via: Via, route: Route, request: str | None = None) -> Upstream:
+        """Record an allowing verdict, then act on it."""
+        to, number = route.to, next(self._numbers)
+        self.record(via, to.host, to.port, route.verdict, number, request)
+        problem = route.lookup_error
+        for address in tuple(route.addresses):
+            is_last = address == route.addresses[-1]
+            try:
+                stream = await self._connect(address, to.port, is_last)
+            except OSError as error:
+                problem = f"cannot connect to {address}: {error.strerror}"
+                if error.errno == errno.ECANCELED:
+                    break
+                continue
+            if address != route.addresses[0]:
+                route.addresses.sort(key=address.__ne__)
+            return Upstream(number, to, address, stream)
+        self._sink(ConnectionClosed(number, to.host, to.port, None, 0, 0, problem))
+        raise Unreachable(problem)
+
+    async def _connect(self, address: str, port: int, is_last: bool) -> Stream:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        sock = socket.SocketType(family, _NONBLOCKING_TCP)
+        stream = Stream(self.reactor, sock)
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            stream.expire_in(CONNECT_SECONDS if is_last else EARLY_CONNECT_SECONDS)
+            code = sock.connect_ex((address, port))
+            if code == errno.EINPROGRESS:
+                await stream.writable()
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+        except OSError:
+            stream.close()
+            raise
+        stream.expire_in(None)
+        return stream
+
+    def hang_up(self, upstream: Upstream) -> None:
+        upstream.stream.close()
+        host, port = upstream.to
+        self._sink(ConnectionClosed(upstream.number, host, port, upstream.address, upstream.sent, upstream.received))

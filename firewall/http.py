@@ -1,0 +1,208 @@
+"""Plain HTTP. Each request is checked, then written anew, so the server reads what the firewall read."""
+
+import re
+import socket
+from http import HTTPStatus
+
+import h11
+
+from firewall.gate import Gate, Route, Unreachable, Upstream
+from firewall.names import Destination, parse_authority
+from firewall.reactor import Background, Stream
+from firewall.rules import HTTP_PORT, TLS_PORT, Verdict, decide_claim
+from firewall.tunnel import Tunnels
+
+MAX_HEAD_BYTES = 65536
+IDLE_SECONDS = 120
+LINGER_SECONDS = 2
+RECORDED_PATH_LENGTH = 256
+
+_ABSOLUTE_URL = re.compile(r"http://([^/?#@]*)([/?].*)?", re.IGNORECASE)
+_FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
+
+Headers = list[tuple[bytes, bytes]]
+
+
+def error_reply(status: HTTPStatus, message: str) -> bytes:
+    body = f"sandboxd: {message}\n".encode()
+    head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def refusal_reply(what: object, verdict: Verdict) -> bytes:
+    fix = f" (to allow it: {verdict.fix})" if verdict.fix else ""
+    return error_reply(HTTPStatus.FORBIDDEN, f"refused {what}: {verdict.reason}{fix}")
+
+
+async def send_last(client: Stream, data: bytes) -> None:
+    """Closing over unread input would reset the connection and could lose these words."""
+    await client.send(data)
+    client.socket.shutdown(socket.SHUT_WR)
+    client.expire_in(LINGER_SECONDS)
+    for _ in range(1024):
+        if not await client.receive():
+            break
+
+
+class _Peer:
+    def __init__(self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.stream = stream
+        self.http = h11.Connection(role, MAX_HEAD_BYTES)
+        self.read = self.written = 0
+
+    async def next(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            data = await self.stream.receive(1 << 18)
+            self.read += len(data)
+            self.http.receive_data(data)
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        data = self.http.send(event) or b""
+        self.written += len(data)
+        await self.stream.send(data)
+
+
+class HttpSession:
+    """One client connection. `bound_to` is where it was aimed; None if it came to the proxy port."""
+
+    def __init__(self, gate: Gate, tunnels: Tunnels, client: Stream, bound_to: Destination | None) -> None:
+        self._gate, self._tunnels, self._bound_to = gate, tunnels, bound_to
+        self._client = _Peer(client, h11.SERVER)
+        self._link: tuple[Upstream, _Peer] | None = None
+
+    async def serve(self, early: bytes) -> None:
+        client = self._client
+        if early:
+            client.http.receive_data(early)
+        try:
+            while await self._serve_request():
+                client.http.start_next_cycle()
+                await self._gate.reactor.pause()
+        except Unreachable as error:
+            await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, str(error)))
+        except h11.ProtocolError:
+            if client.http.our_state is h11.SEND_RESPONSE:
+                message = "the exchange with the server broke off or was not valid HTTP"
+                await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, message))
+        finally:
+            self._hang_up()
+
+    async def _serve_request(self) -> bool:
+        """Returns whether the connection can take another."""
+        self._client.stream.expire_in(IDLE_SECONDS)
+        try:
+            request = await self._client.next()
+            if not isinstance(request, h11.Request):
+                return False
+            to, claimed, outgoing = self._read(request)
+        except (ValueError, h11.ProtocolError) as error:
+            verdict = Verdict(False, str(error) if isinstance(error, ValueError) else "it is not valid HTTP")
+            host, port = self._bound_to or ("", None)
+            self._gate.record("http", host, port, verdict)
+            await send_last(self._client.stream, error_reply(HTTPStatus.BAD_REQUEST, verdict.reason))
+            return False
+        self._client.stream.expire_in(None)
+        # The query is left out of the record: tokens travel there.
+        summary = (outgoing.method + b" " + outgoing.target).partition(b"?")[0][:RECORDED_PATH_LENGTH].decode()
+        route = await self._gate.route(to)
+        verdict = route.verdict
+        if verdict and to.port == TLS_PORT and not verdict.names_port:
+            verdict = Verdict(False, "it is plain HTTP to the TLS port", fix=f"--allow-domains {to}")
+        if verdict and (mismatch := decide_claim(to, claimed, "Host header")) is not None:
+            verdict = mismatch
+        if not verdict:
+            self._gate.record("http", to.host, to.port, verdict, request=summary)
+            await send_last(self._client.stream, refusal_reply(to, verdict))
+            return False
+        return await self._exchange(*await self._link_to(route, summary), outgoing)
+
+    def _read(self, request: h11.Request) -> tuple[Destination, str | None, h11.Request]:
+        """Where the request goes, the host that its header claims, and the request to send there."""
+        target, to = request.target.decode(), self._bound_to
+        fields = dict(request.headers)
+        authority = fields.get(b"host", b"").decode("latin-1")
+        if url := _ABSOLUTE_URL.fullmatch(target):
+            host, port = parse_authority(url[1])
+            if to and to.host != host:
+                raise ValueError(f"its URL names another host, {host}")
+            to = to or Destination(host, port or HTTP_PORT)
+            target, authority = "/" + (url[2] or "").removeprefix("/"), authority or url[1]
+        if not to or request.method == b"CONNECT" or not (target.startswith("/") or target == "*"):
+            raise ValueError("this proxy takes an http:// URL, or CONNECT as a connection's first request")
+        if b"content-length" in fields and b"transfer-encoding" in fields:
+            raise ValueError("it has both Content-Length and Transfer-Encoding")
+        dropped = [b"host", *_FOR_THE_PROXY]
+        if fields.get(b"upgrade", b"").lower() != b"websocket":
+            dropped.append(b"upgrade")  # HTTP/2 in the clear would hide later requests
+        headers: Headers = [(b"Host", (authority or str(to)).encode("latin-1"))]
+        headers += [field for field in request.headers.raw_items() if field[0].lower() not in dropped]
+        claimed = parse_authority(authority)[0] if authority else to.host
+        return to, claimed, h11.Request(method=request.method, target=target, headers=headers)
+
+    async def _link_to(self, route: Route, summary: str) -> tuple[Upstream, _Peer]:
+        if self._link and self._link[0].to == route.to and _is_quiet(self._link[1]):
+            self._gate.record("http", *route.to, route.verdict, self._link[0].number, summary)
+            return self._link
+        self._hang_up()
+        upstream = await self._gate.dial("http", route, summary)
+        self._link = upstream, _Peer(upstream.stream, h11.CLIENT)
+        return self._link
+
+    async def _exchange(self, upstream: Upstream, server: _Peer, request: h11.Request) -> bool:
+        client = self._client
+        await server.send(request)
+        # The two directions overlap: a server may answer before it has read the body.
+        upload = Background(self._gate.reactor, self._upload(server))
+        while server.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+            event = await server.next()
+            if isinstance(event, h11.Response):
+                headers = event.headers.raw_items()
+                event = h11.Response(status_code=event.status_code, reason=event.reason, headers=headers)
+            elif isinstance(event, h11.InformationalResponse):
+                if client.http.their_http_version == b"1.0":
+                    continue
+                headers = event.headers.raw_items()
+                event = h11.InformationalResponse(status_code=event.status_code, reason=event.reason, headers=headers)
+            assert isinstance(event, h11.Event)
+            await client.send(event)
+            await self._gate.reactor.pause()
+        if client.http.their_state in (h11.SEND_BODY, h11.ERROR):
+            return False
+        await upload.finished()
+        if server.http.their_state is h11.SWITCHED_PROTOCOL:
+            await client.stream.send(server.http.trailing_data[0])
+            await self._tunnels.join(client.stream, upstream, client.http.trailing_data[0])
+            return False
+        if server.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            server.http.start_next_cycle()
+        else:
+            self._hang_up()
+        return client.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
+
+    async def _upload(self, server: _Peer) -> None:
+        try:
+            while isinstance(event := await self._client.next(), h11.Data):
+                await server.send(event)
+                await self._gate.reactor.pause()
+            await server.send(h11.EndOfMessage())  # without trailers, which nothing has checked
+        except (h11.ProtocolError, ConnectionResetError):
+            server.stream.socket.shutdown(socket.SHUT_WR)  # or the server would wait for the rest
+
+    def _hang_up(self) -> None:
+        if self._link:
+            (upstream, server), self._link = self._link, None
+            upstream.sent += server.written
+            upstream.received += server.read
+            self._gate.hang_up(upstream)
+
+
+def _is_quiet(server: _Peer) -> bool:
+    """A kept-alive connection is fit for reuse if the server has neither closed it nor spoken."""
+    try:
+        server.stream.socket.recv(1, socket.MSG_PEEK)
+    except BlockingIOError:
+        return not server.http.trailing_data[0]
+    except OSError:
+        pass
+    return False

@@ -1,0 +1,124 @@
+"""Name and port rules. Decisions are pure, say why, and cost the same for ten rules as for ten thousand."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from firewall.names import Destination, bracketed, is_address, parse_authority
+from firewall.policy import FirewallPolicy
+
+HTTP_PORT = 80
+TLS_PORT = 443
+WEB_PORTS = (HTTP_PORT, TLS_PORT)
+
+
+class Verdict(Struct, frozen=True):
+    allowed: bool
+    reason: str
+    rule: str | None = None
+    fix: str | None = None  # the option that would turn a refusal round
+    names_port: bool = False  # the rule opens this very port, for any protocol
+
+    def __bool__(self) -> bool:  # or `if verdict:` would pass a refusal
+        return self.allowed
+
+
+class Rule(Struct, frozen=True):
+    text: str
+    host: str
+    port: int | None
+    covers: Literal["both", "subdomains", "itself"]
+
+
+def parse_rule(text: str) -> Rule:
+    covers: Literal["both", "subdomains", "itself"] = "both"
+    authority = text
+    if text.startswith("*."):
+        covers, authority = "subdomains", text[2:]
+    elif text.startswith("="):
+        covers, authority = "itself", text[1:]
+    if "/" in authority:
+        raise ValueError(f"{text!a} has a scheme or a path; give the host alone, as in example.com")
+    if "*" in authority:
+        raise ValueError(f"{text!a} has a wildcard that is not a leading '*.', as in *.example.com")
+    if not authority.isascii():
+        raise ValueError(f"{text!a} is not ASCII; write the name in its xn-- form")
+    host, port = parse_authority(authority)
+    if is_address(host):
+        if covers == "subdomains":
+            raise ValueError(f"{text!a} is an address, which has no subdomains")
+    elif "." not in host and covers == "both":
+        raise ValueError(f"{text!a} is not a domain; write '={text}' for a host of that very name")
+    return Rule(text, host, port, covers)
+
+
+class RuleSet:
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._by_host: dict[str, list[Rule]] = {}
+        for rule in map(parse_rule, texts):
+            self._by_host.setdefault(rule.host, []).append(rule)
+
+    def covering(self, host: str) -> Iterator[Rule]:
+        """The rules for this host, whatever their port, most specific first."""
+        excluded = "subdomains"
+        while host:
+            for rule in self._by_host.get(host, ()):
+                if rule.covers != excluded:
+                    yield rule
+            host, excluded = host.partition(".")[2], "itself"
+
+
+class Rules:
+    def __init__(self, policy: FirewallPolicy) -> None:
+        self._allowed = RuleSet(policy.allowed)
+        self._blocked = RuleSet(policy.blocked)
+        self._proxy_only = RuleSet(policy.proxy_only)
+        self._providers = policy.proxy_only
+
+    def decide(self, to: Destination) -> Verdict:
+        if (refusal := self._forbid(to.host, to.port)) is not None:
+            return refusal
+        web_rule = None
+        for rule in self._allowed.covering(to.host):
+            if rule.port == to.port:
+                return Verdict(True, f"allowed by {rule.text}", rule.text, names_port=True)
+            if rule.port is None and to.port in WEB_PORTS:
+                web_rule = web_rule or rule
+        if web_rule:
+            return Verdict(True, f"allowed by {web_rule.text}", web_rule.text)
+        return _no_rule(to.host, to.port)
+
+    def decide_lookup(self, host: str) -> Verdict:
+        """A name resolves if a rule opens any port of it."""
+        if (refusal := self._forbid(host, None)) is not None:
+            return refusal
+        for rule in self._allowed.covering(host):
+            return Verdict(True, f"allowed by {rule.text}", rule.text)
+        return _no_rule(host, None)
+
+    def _forbid(self, host: str, port: int | None) -> Verdict | None:
+        for rule in self._blocked.covering(host):
+            if rule.port in (None, port):
+                return Verdict(False, f"blocked by {rule.text}", rule.text)
+        for rule in self._proxy_only.covering(host):
+            if rule.port in (None, port):
+                reason = "a model provider is reachable only through the LLM proxy"
+                return Verdict(False, reason, rule.text, f"--llm {self._providers[rule.text]}")
+        return None
+
+
+def _no_rule(host: str, port: int | None) -> Verdict:
+    rule = bracketed(host) if "." in host or ":" in host else f"={host}"
+    if port not in (None, *WEB_PORTS):
+        rule += f":{port}"
+    return Verdict(False, "no rule allows it", fix=f"--allow-domains {rule}")
+
+
+def decide_claim(to: Destination, claimed: str | None, field: str) -> Verdict | None:
+    """Refuse a connection whose SNI or Host names another site, which a shared server would then serve."""
+    if claimed == to.host or (claimed is None and is_address(to.host)):
+        return None
+    if claimed is None:
+        return Verdict(False, f"it gave no {field}")
+    return Verdict(False, f"its {field} names another host, {claimed}")

@@ -1,0 +1,26 @@
+"""A real daemon on a scratch socket and state directory."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from lab.places import SANDBOXD
+
+
+class Daemon:
+    def __init__(self, directory: Path, environment: dict[str, str] | None = None) -> None:
+        directory.mkdir(exist_ok=True)
+        self.socket, self.state = directory / "api.sock", directory / "state"
+        command = [SANDBOXD, "serve", "--socket", self.socket, "--state-dir", self.state]
+        self.process = subprocess.Popen(
+            command, env=os.environ | (environment or {}), stderr=subprocess.PIPE, text=True
+        )
+        greeting = self.process.stderr.readline()
+        if "listening" not in greeting:
+            raise RuntimeError(greeting + self.process.stderr.read())
+        self.socket.chmod(0o666)  # in place of the group, which the lab does not add to this machine
+
+    def stop(self) -> str:
+        """Returns whatever else it printed."""
+        self.process.terminate()
+        return self.process.communicate(timeout=30)[1]

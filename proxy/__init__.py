@@ -1,0 +1,1 @@
+"""The services that hold credentials. Each takes sockets, a policy and an event sink."""

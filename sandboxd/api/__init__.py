@@ -1,0 +1,1 @@
+"""The daemon: HTTP and JSON on a Unix socket."""

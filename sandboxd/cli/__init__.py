@@ -1,0 +1,27 @@
+"""The `sandboxd` command. Imports are its start-up cost, so a well-formed `run` never loads click."""
+
+import os
+import sys
+
+from sandboxd.cli.options import parse_run
+from sandboxd.errors import EXIT_FAILED, Refusal
+
+
+def main() -> None:
+    try:
+        if sys.argv[1:2] == ["run"] and (parsed := parse_run(sys.argv[2:])):
+            from sandboxd.cli.run import run
+
+            os._exit(run(*parsed))  # a thread may be blocked on stdin
+        from sandboxd.cli.commands import dispatch
+
+        dispatch()
+    except Refusal as error:
+        from sandboxd.cli.output import say
+
+        say(str(error))
+        os._exit(EXIT_FAILED)
+    except KeyboardInterrupt:
+        os._exit(130)
+    except BrokenPipeError:
+        os._exit(141)

@@ -1,0 +1,163 @@
+"""Makes a run behave like a child process: relays its stdio, its terminal and signals."""
+
+from __future__ import annotations
+
+import _thread
+import json
+import os
+import select
+import signal
+import stat
+import time
+
+from sandboxd.api import frames
+from sandboxd.cli.output import Defuser, reaches_actions_log, write_all
+from sandboxd.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from io import BufferedReader
+    from typing import Any
+
+    from sandboxd.cli.client import Daemon
+
+_NAMES = ("stdin", "stdout", "stderr")
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def describe_stdio() -> dict[str, Any]:
+    """The part of a request that mirrors this process's own streams."""
+    terminals = [fd for fd in (1, 2) if os.isatty(fd)]
+    # In a pipeline the terminal is shared, so it stays cooked and its input is relayed as lines.
+    if 1 in terminals and os.isatty(0) and _is_foreground():
+        terminals.append(0)
+    stdin = os.fstat(0)
+    is_null = stat.S_ISCHR(stdin.st_mode) and stdin.st_rdev == os.makedev(1, 3)
+    return {
+        "stdin": not is_null,
+        "terminal": [_NAMES[fd] for fd in terminals],
+        "window": _window(terminals[0]) if terminals else None,
+        "merge-stderr": os.path.sameopenfile(1, 2),
+    }
+
+
+class Attachment:
+    def __init__(self, daemon: Daemon, stdio: dict[str, Any]) -> None:
+        self.ends_mid_line = False  # of what shares stderr's screen or file
+        self.output_error: str | None = None
+        self._daemon, self._stdio = daemon, stdio
+        self._path = ""
+        self._screen = 1 if "stdout" in stdio["terminal"] else 2
+        self._defusers = {fd: Defuser() for fd in (1, 2) if reaches_actions_log(fd)}
+        self._closed: set[int] = set()
+
+    def relay(self, stream: BufferedReader) -> dict[str, Any]:
+        """Returns the ended run."""
+        self._path = f"/v1/runs/{json.loads(self._next_frame(stream)[1])['id']}"
+        for number in _FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._forward)
+        if self._stdio["terminal"]:
+            signal.signal(signal.SIGWINCH, lambda *_: self._tell("POST", "resize", _window(self._screen)))
+        restore = _make_raw() if "stdin" in self._stdio["terminal"] else None
+        try:
+            if self._stdio["stdin"]:
+                _thread.start_new_thread(self._send_stdin, ())
+            while (frame := self._next_frame(stream))[0] != frames.ENDED:
+                kind, data = frame
+                fd = self._screen if kind == frames.TERMINAL else kind
+                self._write(fd, self._defusers[fd].feed(data) if fd in self._defusers else data)
+            for fd, defuser in self._defusers.items():
+                self._write(fd, defuser.finish())
+        finally:
+            if restore:
+                restore()
+        result: dict[str, Any] = json.loads(frame[1])
+        return result
+
+    def _next_frame(self, stream: BufferedReader) -> tuple[int, bytes]:
+        try:
+            header = stream.read(frames.HEADER_BYTES)
+            data = stream.read(size := int.from_bytes(header[1:]))
+            if len(header) == frames.HEADER_BYTES and len(data) == size:
+                return header[0], data
+        except OSError:
+            pass
+        raise self._daemon.lost()
+
+    def _write(self, fd: int, data: bytes) -> None:
+        if fd in self._closed or not data:
+            return
+        if fd == 2 or self._stdio["merge-stderr"]:
+            self.ends_mid_line = not data.endswith(b"\n")
+        try:
+            write_all(fd, data)
+        except OSError as error:
+            self._closed.add(fd)
+            self._tell("DELETE", f"output/{'terminal' if _NAMES[fd] in self._stdio['terminal'] else _NAMES[fd]}")
+            if not isinstance(error, BrokenPipeError):
+                self.output_error = f"cannot write to {_NAMES[fd]}: {error.strerror}"
+
+    def _forward(self, number: int, _frame: object) -> None:
+        self._tell("POST", "signal", {"signal": signal.Signals(number).name})
+
+    def _tell(self, method: str, what: str, body: object = None) -> None:
+        try:  # noqa: SIM105  contextlib is slow to import
+            self._daemon.call(method, f"{self._path}/{what}", body)
+        except Refusal:
+            pass  # the run has just ended
+
+    def _send_stdin(self) -> None:
+        # Signals must interrupt the main thread's read, and a background read must fail rather than stop us.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGWINCH, signal.SIGTTIN})
+        head = f"PUT {self._path}/stdin HTTP/1.1\r\nHost: sandboxd\r\nTransfer-Encoding: chunked\r\n\r\n"
+        try:
+            with self._daemon.connect() as connection:
+                connection.sendall(head.encode())
+                while data := _read_stdin():
+                    connection.sendall(b"%x\r\n%b\r\n" % (len(data), data))
+                connection.sendall(b"0\r\n\r\n")
+                connection.recv(1)  # closing sooner would drop what the command has yet to read
+        except (OSError, Refusal):
+            pass  # the command takes no more
+
+
+def _read_stdin() -> bytes:
+    while True:
+        try:
+            return os.read(0, 1 << 18)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError:
+            if not os.isatty(0) or _is_foreground():
+                return b""
+            time.sleep(0.2)
+
+
+def _is_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return True  # it is not our controlling terminal, so job control does not apply
+
+
+def _window(fd: int) -> dict[str, int]:
+    size = os.get_terminal_size(fd)
+    return {"rows": size.lines, "columns": size.columns}
+
+
+def _make_raw() -> Any:
+    """Keys go to the jail's terminal as they are typed. Returns the undo."""
+    import termios
+    import tty
+
+    saved = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSANOW)
+
+    def restore() -> None:
+        try:  # noqa: SIM105
+            termios.tcsetattr(0, termios.TCSADRAIN, saved)
+        except termios.error:
+            pass  # it has hung up
+
+    return restore

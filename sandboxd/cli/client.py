@@ -1,0 +1,129 @@
+"""A small HTTP client for the daemon's socket. http.client takes longer to import than a jail does to build."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+
+from sandboxd.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from io import BufferedReader
+    from typing import Any
+
+DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
+DEFAULT_STATE_DIR = "/var/lib/sandboxd"
+_DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+class Refused(Refusal):
+    def __init__(self, problem: dict[str, Any]) -> None:
+        super().__init__(problem["error"])
+        self.problem = problem
+
+
+class Daemon:
+    """The daemon to talk to: the one named or installed, or else for root a private one, for this command."""
+
+    def __init__(self, needs: tuple[str, ...] = ()) -> None:
+        """`needs` says what a private daemon should start loading at once."""
+        named = os.environ.get("SANDBOXD_SOCKET")
+        self._address = named or DEFAULT_SOCKET
+        self._private: tuple[int, socket.socket] | None = None
+        self._first: socket.socket | None = None
+        try:
+            self._first = self._dial()
+        except PermissionError:
+            raise Refusal(
+                f"you may not use {self._address}; join its group with `sudo usermod -aG sandboxd $USER`, "
+                "and log in again"
+            ) from None
+        except OSError as error:
+            if named:
+                raise Refusal(
+                    f"no daemon answers at SANDBOXD_SOCKET={named} ({error.strerror or error}); start one with "
+                    f"`sudo sandboxd serve --socket {named}`, or unset the variable"
+                ) from None
+            if os.geteuid() != 0:
+                raise Refusal(
+                    f"no daemon answers at {self._address}. Run this command with `sudo -E`, or set one up: "
+                    "`sudo groupadd -f sandboxd && sudo usermod -aG sandboxd $USER`, then `sudo sandboxd serve`, "
+                    "and log in again"
+                ) from None
+            self._start_private(needs)
+
+    def close(self) -> None:
+        """Waits until a private daemon has left nothing behind."""
+        if self._private:
+            (pid, lifeline), self._private = self._private, None
+            lifeline.close()
+            os.waitpid(pid, 0)
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        try:
+            with self.open(method, path, body) as reply:
+                return json.loads(reply.read() or b"null")
+        except Refused as refusal:
+            if not (other := refusal.problem.get("socket")) or other == self._address:
+                raise
+            self._address = other
+            return self.call(method, path, body)
+
+    def open(self, method: str, path: str, body: object = None, accept: str = "*/*") -> BufferedReader:
+        """The body of a successful reply. With HTTP/1.0 it is not chunked, and ends when the connection does."""
+        content = b"" if body is None else json.dumps(body).encode()
+        head = f"{method} {path} HTTP/1.0\r\nAccept: {accept}\r\nContent-Length: {len(content)}\r\n\r\n"
+        try:
+            with self.connect() as connection:
+                connection.sendall(head.encode() + content)
+                reply = connection.makefile("rb")
+            status = reply.readline()
+            while reply.readline().strip():
+                pass
+        except OSError:
+            status = b""
+        if not status:
+            raise self.lost()
+        if status.split()[1].startswith(b"2"):
+            return reply
+        with reply:
+            text = reply.read()
+        raise Refused(json.loads(text) if text.startswith(b"{") else {"error": text.decode(errors="replace")})
+
+    def connect(self) -> socket.socket:
+        first, self._first = self._first, None
+        return first or self._dial()
+
+    def lost(self) -> Refusal:
+        last_word = b""
+        if self._private:
+            self._private[1].shutdown(socket.SHUT_WR)
+            last_word = self._private[1].recv(4096)
+        return Refusal(os.fsdecode(last_word) or "the daemon died; the run, if it had begun, has been ended")
+
+    def _dial(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect("\0" + self._address[1:] if self._address.startswith("@") else self._address)
+        # A request carries the caller's keys.
+        if connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[4:8] != bytes(4):
+            raise Refusal(f"whatever listens on {self._address} is not root, so it is not sandboxd")
+        return connection
+
+    def _start_private(self, needs: tuple[str, ...]) -> None:
+        """The socket is bound here, so requests can queue while the daemon loads. It has no file to leave behind."""
+        self._address = f"@sandboxd-{os.urandom(8).hex()}"
+        state = os.environ.get("SANDBOXD_STATE_DIR") or DEFAULT_STATE_DIR
+        command = [sys.executable, "-I", "-X", "utf8", "-m", "sandboxd.api.daemon", state, *needs]
+        environment = {name: os.environ[name] for name in _DAEMON_VARIABLES if name in os.environ}
+        ours, theirs = socket.socketpair()
+        with theirs, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind("\0" + self._address[1:])
+            listener.listen()
+            stdio = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0), (os.POSIX_SPAWN_DUP2, theirs.fileno(), 1)]
+            self._private = (
+                os.posix_spawn(sys.executable, command, environment, file_actions=stdio, setsid=True),
+                ours,
+            )

@@ -1,0 +1,137 @@
+"""Every command, as click sees it."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import click
+
+from sandboxd import __version__
+from sandboxd.cli import views
+from sandboxd.cli.client import DEFAULT_SOCKET, DEFAULT_STATE_DIR, Daemon
+from sandboxd.cli.options import OPTIONS
+from sandboxd.cli.output import say, write_all, write_lines
+from sandboxd.cli.summary import describe_changes
+from sandboxd.errors import EXIT_FAILED
+
+
+def dispatch() -> None:
+    try:
+        sys.exit(sandboxd.main(prog_name="sandboxd", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(EXIT_FAILED)
+    except click.Abort:
+        raise KeyboardInterrupt from None
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def sandboxd() -> None:
+    """Run AI coding agents with all of this machine's tools and none of its secrets."""
+
+
+def _run_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(OPTIONS.values()):
+        shape: dict[str, Any] = (
+            {"is_flag": True} if option.kind == "flag" else {"multiple": True, "metavar": option.metavar}
+        )
+        command = click.option(f"--{option.name}", help=option.help, **shape)(command)
+    return command
+
+
+def _run_argument(command: Callable[..., Any]) -> Callable[..., Any]:
+    def as_path(context: click.Context, parameter: click.Parameter, value: str) -> str:
+        if not re.fullmatch(r"[\w-]{1,64}", value, re.ASCII):
+            raise click.BadParameter("this is not a run's id; `sandboxd ps --all` lists them")
+        return f"/v1/runs/{value}"
+
+    return click.argument("path", metavar="RUN", callback=as_path)(command)
+
+
+@sandboxd.command(context_settings={"allow_interspersed_args": False})
+@_run_options
+@click.argument("command", nargs=-1, metavar="-- COMMAND [ARG...]")
+def run(command: tuple[str, ...], **values: Any) -> None:
+    """Run a command in a jail.
+
+    The exit status is the command's, or 124 for a timeout, or 125 if sandboxd refuses or fails.
+    """
+    from sandboxd.cli.run import run
+
+    if not command and not values["dry_run"]:
+        raise click.UsageError("give a command, as in: sandboxd run -- make test")
+    settings = {
+        name.replace("_", "-"): [""] if value is True else list(value) for name, value in values.items() if value
+    }
+    os._exit(run(settings, list(command) or ["true"]))
+
+
+@sandboxd.command()
+@click.option("--socket", envvar="SANDBOXD_SOCKET", default=DEFAULT_SOCKET, show_default=True, metavar="PATH")
+@click.option("--state-dir", envvar="SANDBOXD_STATE_DIR", default=DEFAULT_STATE_DIR, show_default=True, metavar="DIR")
+def serve(socket: str, state_dir: str) -> None:
+    """Run the daemon, for root and for the group `sandboxd`."""
+    from sandboxd.api.daemon import serve_publicly
+
+    serve_publicly(socket, state_dir)
+
+
+@sandboxd.command()
+@click.option("-a", "--all", "ended_too", is_flag=True, help="Include runs that have ended.")
+@click.option("-n", "--limit", type=click.IntRange(1, 1000), default=100, show_default=True, help="List this many.")
+@click.option("--json", "as_json", is_flag=True, help="Print each run's result.json, in one array.")
+def ps(ended_too: bool, limit: int, as_json: bool) -> None:
+    """List your runs, newest first."""
+    with closing(Daemon()) as daemon:
+        runs = daemon.call("GET", f"/v1/runs?all={int(ended_too)}&limit={limit}")
+    write_lines(1, json.dumps(runs, indent=2).splitlines() if as_json else views.run_lines(runs))
+
+
+@sandboxd.command()
+@_run_argument
+@click.option("--grace", type=click.FloatRange(0, 3600), help="Seconds from SIGTERM to SIGKILL. Default: 2.")
+def stop(path: str, grace: float | None) -> None:
+    """End a run. Its changes are applied, as at any other end."""
+    with closing(Daemon()) as daemon:
+        result = daemon.call("POST", f"{path}/stop", {} if grace is None else {"grace": grace})
+    say(f"run {result['id']} has ended: {result['reason']}, status {result['exit_status']}")
+
+
+@sandboxd.command()
+@_run_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--json", "as_json", is_flag=True, help="Print events.jsonl itself.")
+def logs(path: str, follow: bool, as_json: bool) -> None:
+    """Print a run's record."""
+    with closing(Daemon()) as daemon, daemon.open("GET", f"{path}/events?follow={int(follow)}") as events:
+        partial = b""
+        while data := events.read1(1 << 20):
+            whole, newline, partial = (partial + data).rpartition(b"\n")
+            if as_json:
+                write_all(1, (whole + newline).replace(b"##[", rb"#\u0023["))  # the same JSON, and no workflow command
+            else:
+                write_lines(1, [views.event_line(json.loads(line)) for line in whole.splitlines()])
+
+
+@sandboxd.command()
+@_run_argument
+@click.option("--force", is_flag=True, help="Overwrite what the host has changed since the run began.")
+def apply(path: str, force: bool) -> int:
+    """Apply the changes that a run left waiting."""
+    with closing(Daemon()) as daemon:
+        result = daemon.call("POST", f"{path}/apply", {"force": force})
+    say(*describe_changes(result))
+    return 0 if all(tree["state"] == "applied" for tree in result["changes"]) else EXIT_FAILED
+
+
+@sandboxd.command()
+@_run_argument
+def discard(path: str) -> None:
+    """Drop the changes that a run left waiting."""
+    with closing(Daemon()) as daemon:
+        say(*describe_changes(daemon.call("POST", f"{path}/discard")))

@@ -1,0 +1,90 @@
+"""The options of `run`: one table for the quick parser, for click, and for the policy that they spell."""
+
+Settings = dict[str, list[str]]  # each option given, with its values in order
+
+
+class Option:
+    """`kind` is "flag", "value", "many" (repeatable) or "commas" (repeatable, and split at commas)."""
+
+    def __init__(self, name: str, kind: str, metavar: str, help: str, key: str | None = None) -> None:
+        self.name, self.kind, self.metavar, self.help = name, kind, metavar, help
+        self.key = name if key is None else key  # in the policy; empty if it is no part of that
+
+
+OPTIONS = {
+    option.name: option
+    for option in (
+        Option(
+            "policy", "value", "FILE", "Read a policy from YAML. Flags add to its lists and replace its values.", ""
+        ),
+        Option("dry-run", "flag", "", "Print the mounts, rules and variables; run nothing.", ""),
+        Option("workspace", "value", "DIR", "The directory to work on. Default: the current one."),
+        Option("stage", "flag", "", "Keep the changes for `sandboxd apply`."),
+        Option("live", "flag", "", "Write to the workspace directly."),
+        Option("mount", "many", "SRC[:DST][:ro|rw]", "Show a host path. Read-only unless :rw."),
+        Option("hide", "many", "PATH", "Hide a host path, in the workspace too."),
+        Option("env", "many", "NAME[=VALUE]", "Pass or set a variable."),
+        Option("env-all", "flag", "", "Pass every variable but credentials."),
+        Option("allow-domains", "commas", "A,B", "Allow a.com, *.a.com, =a.com or a.com:PORT.", "network.allowed"),
+        Option("block-domains", "commas", "A,B", "Refuse these, whatever is allowed.", "network.blocked"),
+        Option(
+            "allow-addresses",
+            "commas",
+            "CIDR,...",
+            "Let allowed names lead to these private addresses.",
+            "network.allow-addresses",
+        ),
+        Option(
+            "dns-servers", "commas", "IP,...", "Resolve with these. Default: as the host does.", "network.dns-servers"
+        ),
+        Option("llm", "many", "PROVIDER[=BASE_URL]", "Offer a model provider. The key comes from its usual variable."),
+        Option("timeout", "value", "10m", "End the run after this long. Default: 6h."),
+        Option("memory", "value", "2G", "Bound memory. Default: 80% of the machine's."),
+        Option("cpus", "value", "1.5", "Bound CPU time, in cores. Default: no bound."),
+        Option("pids", "value", "N", "Bound processes and threads. Default: 8192."),
+        Option("disk", "value", "20G", "Bound what the jail writes. Default: 20G."),
+        Option("audit-dir", "value", "DIR", "Copy events.jsonl and result.json here."),
+    )
+}
+
+
+def parse_run(words: list[str]) -> tuple[Settings, list[str]] | None:
+    """The settings and the command. None leaves help and every mistake to click."""
+    settings: Settings = {}
+    at = 0
+    while at < len(words) and words[at].startswith("-"):
+        word, at = words[at], at + 1
+        if word == "--":
+            break
+        name, equals, value = word.partition("=")
+        option = OPTIONS.get(name[2:]) if name.startswith("--") else None
+        if not option or (option.kind == "flag" and equals):
+            return None
+        if option.kind != "flag" and not equals:
+            if at == len(words):
+                return None
+            value, at = words[at], at + 1
+        settings.setdefault(option.name, []).append(value)
+    return (settings, words[at:]) if words[at:] else None
+
+
+def add_to_policy(policy: dict[str, object], settings: Settings) -> None:
+    for name, values in settings.items():
+        option = OPTIONS[name]
+        if not option.key:
+            continue
+        section, _, key = option.key.rpartition(".")
+        place = policy.setdefault(section, {}) if section else policy
+        assert isinstance(place, dict)
+        if option.kind == "commas":
+            values = [part.strip() for value in values for part in value.split(",") if part.strip()]
+        if option.kind in ("many", "commas"):
+            place[key] = [*place.get(key, ()), *values]
+        else:
+            place[key] = option.kind == "flag" or values[-1]
+
+
+def flag_for(location: list[str | int]) -> str | None:
+    """The flag that sets the value at this place in a request."""
+    key = ".".join(part for part in location[1:] if isinstance(part, str))
+    return next((f"--{option.name}" for option in OPTIONS.values() if key and option.key == key), None)

@@ -1,0 +1,93 @@
+"""The closing summary: what a run's caller would not otherwise learn. A run with nothing to tell has none."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MAX_PATHS = 10
+MAX_TROUBLES = 50
+# git writes these in passing, and nothing is lost with them. The record lists them.
+_GIT_SCRAPS = ("/COMMIT_EDITMSG", "/ORIG_HEAD", "/FETCH_HEAD", "/AUTO_MERGE", ".sample", "/info/refs")
+
+
+def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
+    lines = [run["message"]] if run["message"] else []
+    lines += [
+        f"a process met the run's {limit} limit; raise it with --{limit}"
+        for limit in run["limits_hit"]
+        if limit != run["reason"]
+    ]
+    network, llm = run["network"], run["llm"]
+    lines += _troubles("refused", network["refusals"])
+    lines += _troubles("could not reach", network["failures"])
+    lines += _troubles("the LLM proxy refused", llm["refusals"])
+    lines += _troubles("a call failed at", llm["failures"])
+    if llm["calls"]:
+        usage = llm["usage"]
+        cached = usage["cache_read"] + usage["cache_write"]
+        lines.append(
+            f"{_count(llm['calls'], 'model call')}: {usage['input'] + cached:,} tokens in ({cached:,} cached), "
+            f"{usage['output']:,} out"
+        )
+    if run["withheld_variables"] and passes_all_variables:
+        lines.append(f"withheld as credentials: {_some(run['withheld_variables'])} (--env NAME passes one)")
+    lines += describe_changes(run, only_if_notable=not lines)
+    if lines and run["reason"] != "failed" and run["exit_status"] not in (126, 127):
+        lines.append(f"the record: sandboxd logs {run['id']}")
+    return lines
+
+
+def describe_changes(run: dict[str, Any], only_if_notable: bool = False) -> list[str]:
+    lines = []
+    for tree in run["changes"]:
+        path, report = tree["path"], tree["report"]
+        choices = f"`sandboxd apply {run['id']}` or `sandboxd discard {run['id']}`"
+        if tree["state"] == "staged":
+            lines.append(f"the changes to {path} are waiting for {choices}")
+        elif tree["state"] == "failed":
+            lines.append(f"the changes to {path} were not all applied: {tree['error']}; they are kept for {choices}")
+        elif tree["state"] == "conflict":
+            lines.append(
+                f"nothing was applied to {path}, where the host changed {_some(report['conflicts'])} meanwhile"
+            )
+            lines.append(f"both versions are kept, for {choices.replace('apply', 'apply --force')}")
+        elif tree["state"] == "discarded":
+            lines.append(f"discarded the changes to {path}")
+        else:
+            withheld = _withheld(report)
+            if (withheld or not only_if_notable) and (report["written"] or report["deleted"]):
+                lines.append(
+                    f"applied to {path}: {_count(report['written'], 'file')} written, {report['deleted']} deleted"
+                )
+            lines += withheld
+    return lines
+
+
+def _withheld(report: dict[str, Any]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for item in report["withheld"]:
+        if not (item["reason"].endswith("git directory") and f"/{item['path']}".endswith(_GIT_SCRAPS)):
+            by_reason.setdefault(item["reason"], []).append(item["path"])
+    lines = [f"withheld {_some(paths)}: {reason}" for reason, paths in by_reason.items()]
+    if unlisted := report["withheld_count"] - len(report["withheld"]):
+        lines.append(f"withheld {unlisted:,} more")
+    return lines
+
+
+def _troubles(verb: str, troubles: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for trouble in troubles[:MAX_TROUBLES]:
+        fix = f" (to allow it: {trouble['fix']})" if trouble["fix"] else ""
+        lines.append(f"{verb} {trouble['what']}: {trouble['reason']}{fix}")
+    return lines + [f"{verb} more, which the record lists"] * (len(troubles) > MAX_TROUBLES)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_PATHS:,} more" if len(names) > MAX_PATHS else ""
+    return ", ".join(names[:MAX_PATHS]) + more
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,95 @@
+"""Plans, runs and events as lines for people."""
+
+import shlex
+from typing import Any
+
+_COMMAND_WIDTH = 60
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def plan_lines(plan: dict[str, Any]) -> list[str]:
+    rows = []
+    for step in plan["steps"]:
+        source = f" from {step['source']}" if step.get("source", step["at"]) != step["at"] else ""
+        rows.append([step["at"], _kind_of(step), step["why"] + source])
+        for patch in step.get("patches", ()):
+            if patch["kind"] == "absent" or patch.get("text") is not None:
+                path = f"{step['at'].rstrip('/')}/{patch['path']}"
+                rows.append([path, "hidden" if patch["kind"] == "absent" else "replaced", ""])
+    rows += [["/proc", "fresh", ""], ["/sys", "fresh, read-only", ""], ["/dev", "minimal", ""]]
+    policy, network = plan["policy"], plan["policy"]["network"]
+    limits = [f"{name} {policy[name]}" for name in ("timeout", "memory", "cpus", "pids", "disk") if policy[name]]
+    facts = {
+        "directory": [plan["cwd"]],
+        "allowed": network["allowed"] or ["nothing"],
+        "blocked": network["blocked"],
+        "addresses": network["allow-addresses"],
+        "DNS servers": network["dns-servers"],
+        "models": policy["llm"],
+        "limits": limits,
+        "variables": plan["variables"],
+        "withheld": plan["withheld_variables"],
+    }
+    return [
+        "Mounts, assembled at /host, which becomes the root:",
+        *(f"  {line}" for line in table(rows)),
+        "",
+        *table([[f"{name}:", ", ".join(values)] for name, values in facts.items() if values]),
+    ]
+
+
+def _kind_of(step: dict[str, Any]) -> str:
+    if step["step"] == "overlay":
+        return "overlay, copy-on-write" if step.get("layer") else "overlay, read-only"
+    if step["step"] in ("bind", "pin"):
+        return "direct, writable" if step.get("writable") else "read-only"
+    return {"cover": "empty tmpfs", "scratch": "empty, writable", "text": "replaced"}[step["step"]]
+
+
+def run_lines(runs: list[dict[str, Any]]) -> list[str]:
+    rows = [["RUN", "STATE", "STARTED (UTC)", "COMMAND"]]
+    for run in runs:
+        state = "running" if run["state"] == "running" else f"{run['reason']} ({run['exit_status']})"
+        if any(tree["state"] in ("staged", "conflict", "failed") for tree in run["changes"]):
+            state += ", changes waiting"
+        command = shlex.join(run["command"])
+        command = command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "..."
+        rows.append([run["id"], state, (run["started"] or "")[:19].replace("T", " "), command])
+    return table(rows)
+
+
+def event_line(event: dict[str, Any]) -> str:
+    return f"{event['time'][11:23].rstrip('Z'):12}  {event['type']:17}  {_details(event)}"
+
+
+def _details(event: dict[str, Any]) -> str:
+    where = ":".join(str(event[part]) for part in ("host", "port") if event.get(part))
+    match event["type"]:
+        case "run.started":
+            return f"{shlex.join(event['command'])}  (in {event['workspace']})"
+        case "run.ended":
+            return f"{event['reason']}, status {event['exit_status']}" + (
+                f": {event['message']}" if event["message"] else ""
+            )
+        case "network.verdict":
+            request = f" {event['request']}" if "request" in event else ""
+            return f"{'ALLOW' if event['allowed'] else 'DENY '} {event['via']} {where}{request}: {event['reason']}"
+        case "network.closed":
+            return f"{where}: " + str(event.get("error") or f"{event['sent']:,} bytes out, {event['received']:,} in")
+        case "llm.request":
+            return f"#{event['call']} {event['provider']} {event['endpoint']} {event['model'] or ''}"
+        case "llm.call":
+            usage = ", ".join(f"{count:,} {name}" for name, count in (event["usage"] or {}).items() if count)
+            outcome = event.get("error") or f"status {event['status']}"
+            return f"#{event['call']} {outcome} in {event['seconds']:.2f} s" + (f"; tokens: {usage}" if usage else "")
+        case "workspace.settled":
+            report = event["report"] or {}
+            counts = [f"{report[name]:,} {name}" for name in ("written", "deleted") if report]
+            withheld = [f"withheld {item['path']}" for item in report.get("withheld", ())]
+            return f"{event['state']} {event['path']}  " + (event["error"] or ", ".join([*counts, *withheld]))
+    envelope = ("v", "seq", "time", "prev", "type")
+    return "  ".join(str(value) for name, value in event.items() if name not in envelope and value is not None)

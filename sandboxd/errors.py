@@ -1,0 +1,15 @@
+"""The one error that users see."""
+
+EXIT_FAILED = 125
+
+
+class Refusal(Exception):
+    """Its message names the cause and, where there is one, the fix."""
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if isinstance(error.filename, str) else error.strerror
+    if isinstance(error, Refusal):
+        return str(error)
+    return f"internal error: {type(error).__name__}: {error}"

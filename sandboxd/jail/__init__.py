@@ -1,0 +1,1 @@
+"""Planning a jail as the caller, and building it as root."""

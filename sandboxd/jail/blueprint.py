@@ -1,0 +1,182 @@
+"""Compiles the jail's network set-up and the system call filters, once for each daemon.
+
+It is a process of its own: pyroute2 is slow to import, and would make every fork of the builder larger.
+"""
+
+import errno
+import os
+import socket
+import stat
+import struct
+import termios
+from collections.abc import Iterable
+from typing import Any
+
+from pyroute2 import IPBatch
+from pyroute2.netlink import NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST
+from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_NFTABLES, nfgen_msg
+from pyroute2.netlink.nfnetlink import nftsocket as nft
+from pyroute2.nftables.expressions import genex, ipv4addr
+
+from sandboxd import linux
+from sandboxd.jail.protocol import OWN_ADDRESS, TRANSPARENT_PORT, Blueprint
+from sandboxd.processes.channel import Channel, Failed
+
+_LOOPBACK = 1
+_BATCH_BEGIN, _BATCH_END = 0x10, 0x11
+
+_NEVER = """
+    add_key keyctl request_key io_uring_enter io_uring_register io_uring_setup bpf perf_event_open
+    userfaultfd syslog setns mount umount2 pivot_root open_by_handle_at
+""".split()
+_NEVER_IN_SERVICES = """
+    execve execveat fork vfork ptrace process_vm_readv process_vm_writev creat link linkat mkdir mkdirat
+    mknod mknodat rename renameat renameat2 rmdir symlink symlinkat truncate unlink unlinkat memfd_create
+    shmget shmat msgget msgsnd msgrcv semget mq_open
+""".split()
+_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+_CLONE_THREAD = 0x10000
+_FCHMODAT2 = 452  # newer than many a libseccomp
+
+
+def route_messages() -> bytes:
+    """Every IPv4 address is local, so a packet to anywhere comes back through the loopback's input hooks."""
+    batch = IPBatch()
+    batch.link("set", index=_LOOPBACK, state="up")
+    # Also what makes AI_ADDRCONFIG lookups believe that there is a network.
+    batch.addr("add", index=_LOOPBACK, address=OWN_ADDRESS, prefixlen=32)
+    batch.route("add", dst="0.0.0.0/0", oif=_LOOPBACK, type="local", scope="host", prefsrc=OWN_ADDRESS)
+    return bytes(batch.asyncore.batch)
+
+
+def nftables_messages() -> bytes:
+    """ip daddr != { 127.0.0.0/8, OWN_ADDRESS } meta l4proto tcp tproxy to 127.0.0.1:TRANSPARENT_PORT"""
+
+    def value(data: bytes) -> dict[str, Any]:
+        return {"attrs": [("NFTA_DATA_VALUE", data)]}
+
+    rule = [
+        *ipv4addr(dst="127.0.0.0/8", op=nft.Cmp.NFT_CMP_NEQ),
+        *ipv4addr(dst=OWN_ADDRESS, op=nft.Cmp.NFT_CMP_NEQ),
+        genex("meta", {"dreg": 1, "key": nft.Meta.NFT_META_L4PROTO}),
+        genex("cmp", {"sreg": 1, "op": nft.Cmp.NFT_CMP_EQ, "data": value(bytes([socket.IPPROTO_TCP]))}),
+        genex("immediate", {"dreg": 1, "data": value(socket.inet_aton("127.0.0.1"))}),
+        genex("immediate", {"dreg": 2, "data": value(struct.pack("!H", TRANSPARENT_PORT))}),
+        genex("tproxy", {"family": socket.AF_INET, "reg_addr": 1, "reg_port": 2}),
+    ]
+    prerouting = {"attrs": [("NFTA_HOOK_HOOKNUM", 0), ("NFTA_HOOK_PRIORITY", -150)]}
+    requests: list[tuple[Any, int, dict[str, Any]]] = [
+        (nft.nft_table_msg, nft.NFT_MSG_NEWTABLE, {"name": "jail"}),
+        (
+            nft.nft_chain_msg,
+            nft.NFT_MSG_NEWCHAIN,
+            {"table": "jail", "name": "out", "hook": prerouting, "type": "filter"},
+        ),
+        (nft.nft_rule_msg, nft.NFT_MSG_NEWRULE, {"table": "jail", "chain": "out", "expressions": rule}),
+    ]
+    encoded = b""
+    for kind, number, attributes in requests:
+        message = kind()
+        message["attrs"] = [(kind.name2nla(name), value) for name, value in attributes.items()]
+        message["nfgen_family"] = socket.AF_INET
+        encoded += _encode(message, NFNL_SUBSYS_NFTABLES << 8 | number, NLM_F_CREATE | NLM_F_APPEND | NLM_F_ACK)
+    return _batch_mark(_BATCH_BEGIN) + encoded + _batch_mark(_BATCH_END)
+
+
+def _batch_mark(number: int) -> bytes:
+    message = nfgen_msg()
+    message["res_id"] = NFNL_SUBSYS_NFTABLES
+    return _encode(message, number, 0)
+
+
+def _encode(message: Any, number: int, flags: int) -> bytes:
+    message["header"].update(type=number, flags=NLM_F_REQUEST | flags)
+    message.encode()
+    return bytes(message.data)
+
+
+class _Filter:
+    """Allows what it does not refuse. Calls of another architecture, which its rules would miss, all fail."""
+
+    def __init__(self) -> None:
+        import pyseccomp  # fails if libseccomp is missing, which main() reports
+
+        self._library = pyseccomp
+        self._filter = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+        self._filter.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ERRNO(errno.ENOSYS))
+
+    def refuse(self, call: str | int, *conditions: Any, code: int = errno.EPERM) -> None:
+        self._filter.add_rule(self._library.ERRNO(code), call, *conditions)
+
+    def bits(self, argument: int, mask: int, value: int | None = None) -> Any:
+        return self._library.Arg(argument, self._library.MASKED_EQ, mask, mask if value is None else value)
+
+    def refuse_escapes(self, families: Iterable[int]) -> None:
+        for call in _NEVER:
+            self.refuse(call)
+        for call in ("clone", "unshare"):
+            self.refuse(call, self.bits(0, linux.CLONE_NEWUSER))
+        # A filter cannot read its flags. On ENOSYS, libc falls back to clone.
+        self.refuse("clone3", code=errno.ENOSYS)
+        for request in (termios.TIOCSTI, termios.TIOCLINUX):
+            self.refuse("ioctl", self.bits(1, 0xFFFFFFFF, request))  # the kernel ignores the upper half
+        others = [self._library.Arg(0, self._library.EQ, n) for n in range(socket.AF_NETLINK) if n not in families]
+        for condition in (*others, self._library.Arg(0, self._library.GT, socket.AF_NETLINK)):
+            self.refuse("socket", condition, code=errno.EAFNOSUPPORT)
+        self.refuse("socketpair", self._library.Arg(0, self._library.NE, socket.AF_UNIX), code=errno.EAFNOSUPPORT)
+
+    def program(self) -> bytes:
+        with open(os.memfd_create("filter"), "w+b") as file:
+            self._filter.export_bpf(file)
+            file.seek(0)
+            return file.read()
+
+
+def jail_filter() -> bytes:
+    rules = _Filter()
+    rules.refuse_escapes(_FAMILIES)
+    return rules.program()
+
+
+def no_setuid_filter() -> bytes:
+    """For a jail that writes to the host directly, where such a file would be the caller's."""
+    rules = _Filter()
+    modes: dict[str | int, int] = {"chmod": 1, "fchmod": 1, "creat": 1, "mknod": 1}
+    modes |= {"fchmodat": 2, _FCHMODAT2: 2, "mknodat": 2}
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        for call, mode in modes.items():
+            rules.refuse(call, rules.bits(mode, bit))
+        for call, flags in (("open", 1), ("openat", 2)):
+            for creates in (os.O_CREAT, os.O_TMPFILE & ~os.O_DIRECTORY):
+                rules.refuse(call, rules.bits(flags, creates), rules.bits(flags + 1, bit))
+    rules.refuse("openat2", code=errno.ENOSYS)  # its mode is out of a filter's sight
+    return rules.program()
+
+
+def service_filter() -> bytes:
+    """A service starts no process, changes no file and connects to no Unix socket."""
+    rules = _Filter()
+    rules.refuse_escapes(_FAMILIES[1:])
+    for call in _NEVER_IN_SERVICES:
+        rules.refuse(call)
+    rules.refuse("clone", rules.bits(0, _CLONE_THREAD, 0))
+    rules.refuse("socketpair", rules.bits(1, 0xF, socket.SOCK_DGRAM))  # which could then send to any path
+    for call, flags in (("open", 1), ("openat", 2)):
+        for writes in (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC):
+            rules.refuse(call, rules.bits(flags, writes))
+    rules.refuse("openat2", code=errno.ENOSYS)
+    return rules.program()
+
+
+def main() -> None:
+    channel = Channel(socket.socket(fileno=0))
+    try:
+        filters = jail_filter(), no_setuid_filter(), service_filter()
+    except (RuntimeError, OSError) as error:
+        channel.send(Failed(f"cannot build the system call filter ({error}); install libseccomp2"))
+    else:
+        channel.send(Blueprint(route_messages(), nftables_messages(), *filters))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""The builder: the warm parent of every jail. It runs as root and is never told a secret.
+
+Each child is born as process 1 of a new PID namespace, makes what needs no plan, and waits as a spare.
+Its arguments are a command to run if the daemon dies, when every jail has ended.
+"""
+
+import os
+import resource
+import socket
+import sys
+from typing import NoReturn
+
+from sandboxd import linux
+from sandboxd.jail import mounts, network
+from sandboxd.jail.init import supervise
+from sandboxd.jail.protocol import HOSTNAME, Launch, Prepare
+from sandboxd.jail.steps import Bind
+from sandboxd.processes.channel import Channel, Ready
+from sandboxd.processes.privileges import User, become
+from sandboxd.processes.warm import serve_forks
+
+MAX_OPEN_FILES = 65536
+
+
+def build(channel: Channel) -> None:
+    os.setsid()
+    os.umask(0)
+    prepare: Prepare = channel.receive(Prepare)[0]
+    # Joining a cgroup waits for the kernel's other CPUs, which is the best reason to keep spares.
+    for directory in prepare.cgroups:
+        linux.write_setting(f"{directory}/cgroup.procs", 0)
+    linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP)
+    socket.sethostname(HOSTNAME)
+    kernel_filesystems = mounts.kernel_filesystems(prepare.cgroups)
+    listeners = network.set_up(prepare.blueprint)
+    channel.send(Ready(), [listener.fileno() for listener in listeners])
+    for listener in listeners:
+        listener.close()
+
+    launch: Launch = channel.receive(Launch)[0]
+    assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller)
+    assembly.enter(launch.steps, kernel_filesystems)
+    _confine(channel, prepare, launch)
+    supervise(channel, launch, assembly.omitted)
+
+
+def _confine(channel: Channel, prepare: Prepare, launch: Launch) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, MAX_OPEN_FILES), most_files))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's core handler would run as root
+    most_bytes = resource.getrlimit(resource.RLIMIT_FSIZE)[1] % (1 << 64)  # no limit is -1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (min(most_bytes, launch.max_file_bytes),) * 2)
+    linux.empty_bounding_set()
+    become(User(prepare.uid, prepare.uid))
+    linux.keep_capabilities()
+    linux.load_seccomp(prepare.blueprint.jail_filter)
+    if any(isinstance(step, Bind) and step.writable for step in launch.steps):
+        linux.load_seccomp(prepare.blueprint.no_setuid_filter)
+    os.closerange(3, channel.fileno())
+    os.closerange(channel.fileno() + 1, most_files)
+
+
+def _fork_as_init() -> int:
+    with linux.closing(os.open("/proc/self/ns/pid", os.O_RDONLY)) as own:
+        linux.unshare(linux.CLONE_NEWPID)
+        pid = -1
+        try:
+            return (pid := os.fork())
+        finally:
+            if pid != 0:
+                linux.enter_namespace(own)
+
+
+def main() -> NoReturn:
+    serve_forks("sandboxd-jail", build, _fork_as_init)
+    os.execv(sys.argv[1], sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

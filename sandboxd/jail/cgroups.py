@@ -1,0 +1,125 @@
+"""A jail's bounds on memory, processes and CPU, under cgroup version 1 or 2."""
+
+import errno
+import os
+from contextlib import suppress
+
+from sandboxd.errors import Refusal, explain
+from sandboxd.jail.mount_table import read_mounts
+from sandboxd.jail.paths import ancestors, is_within, rebase
+from sandboxd.linux import write_setting
+
+CONTROLLERS = ("memory", "pids", "cpu")
+_CPU_PERIOD = 100_000
+_DAEMONS_LEAF = "sandboxd"
+
+Parents = dict[str, str]  # for each controller, the directory under which jails' groups are made
+
+
+def find_parents() -> Parents:
+    """Under the daemon's own cgroup wherever the kernel allows it."""
+    with open("/proc/self/cgroup") as table:
+        lines = [line.rstrip("\n").split(":", 2) for line in table]
+    own = {name: path for _, names, path in lines for name in names.split(",")}  # version 2 has no name
+    parents: Parents = {}
+    unified = None
+    for mount in read_mounts():
+        if mount.kind == "cgroup":
+            for name in set(CONTROLLERS) & set(mount.options.split(",")):
+                if is_within(own[name], mount.root):
+                    parents[name] = rebase(own[name], mount.root, mount.at)
+        elif mount.kind == "cgroup2" and is_within(own[""], mount.root):
+            unified = rebase(own[""], mount.root, mount.at), mount.at
+    if not parents and unified:
+        parents = _delegate(*unified)
+    if "memory" not in parents or "pids" not in parents:
+        raise Refusal(
+            "cannot bound a jail: no writable cgroup has the memory and pids controllers; under systemd set "
+            "Delegate=yes, and in a container mount /sys/fs/cgroup writable and start sandboxd in a cgroup of its own"
+        )
+    return parents
+
+
+def _delegate(own: str, top: str) -> Parents:
+    """In version 2, a group that holds processes cannot hand controllers down, unless it is the root."""
+    with suppress(OSError):
+        is_root = not os.path.exists(f"{own}/cgroup.type")
+        is_alone = _words(f"{own}/cgroup.procs") == [str(os.getpid())]
+        if is_alone and not is_root and os.path.basename(own) != _DAEMONS_LEAF:
+            os.makedirs(f"{own}/{_DAEMONS_LEAF}", exist_ok=True)
+            write_setting(f"{own}/{_DAEMONS_LEAF}/cgroup.procs", 0)
+    for directory in (own, *(above for above in ancestors(own) if is_within(above, top))):
+        with suppress(OSError):
+            write_setting(f"{directory}/cgroup.subtree_control", "+memory +pids")
+            return dict.fromkeys(CONTROLLERS, directory)
+    return {}
+
+
+def _words(path: str) -> list[str]:
+    with open(path) as file:
+        return file.read().split()
+
+
+class Cgroup:
+    def __init__(self, parents: Parents, name: str) -> None:
+        self._of = {controller: f"{parent}/sandboxd-{name}" for controller, parent in parents.items()}
+        self._is_v2 = self._of["memory"] == self._of["pids"] and os.path.exists(
+            f"{parents['memory']}/cgroup.controllers"
+        )
+
+    def create(self) -> dict[str, str]:
+        """Returns each directory, with where the jail sees it."""
+        try:
+            for directory in set(self._of.values()):
+                os.mkdir(directory, 0o755)
+                os.chmod(directory, 0o755)
+        except OSError as error:
+            raise Refusal(f"cannot make a cgroup: {explain(error)}; /sys/fs/cgroup must be writable") from None
+        return {path: "/sys/fs/cgroup" + ("" if self._is_v2 else f"/{name}") for name, path in self._of.items()}
+
+    def limit(self, memory: int, pids: int, cpus: float | None) -> None:
+        self._set("pids", "max", pids + 1)  # init is not the command's to pay for
+        self._set("memory", "max" if self._is_v2 else "limit_in_bytes", memory)
+        try:
+            self._set("memory", *(("swap.max", 0) if self._is_v2 else ("memsw.limit_in_bytes", memory)))
+        except FileNotFoundError:  # this kernel does not count swap
+            if not self._is_v2:
+                self._set("memory", "swappiness", 0)
+        if cpus is None:
+            return
+        quota = round(cpus * _CPU_PERIOD)
+        # Enabled only now, because it changes how the kernel shares time among our neighbours.
+        for above in reversed(list(ancestors(self._of["cpu"]))) if self._is_v2 else ():
+            with suppress(OSError):
+                write_setting(f"{above}/cgroup.subtree_control", "+cpu")
+        try:
+            self._set("cpu", *(("max", f"{quota} {_CPU_PERIOD}") if self._is_v2 else ("cfs_quota_us", quota)))
+        except (KeyError, OSError):
+            raise Refusal(
+                f"--cpus {cpus:g} cannot be enforced: sandboxd's own cgroup has less, or no cpu controller"
+            ) from None
+
+    def limits_hit(self) -> list[str]:
+        counters = {"memory": ("events" if self._is_v2 else "oom_control", "oom_kill"), "pids": ("events", "max")}
+        hit = []
+        for controller, (name, counter) in counters.items():
+            words = _words(f"{self._of[controller]}/{controller}.{name}")
+            if words[words.index(counter) + 1] != "0":
+                hit.append(controller)
+        return hit
+
+    def processes(self) -> list[int]:
+        return [*map(int, _words(f"{self._of['pids']}/cgroup.procs"))]
+
+    def remove(self) -> bool:
+        """False while the kernel still counts a process in it."""
+        for directory in self._of.values():
+            try:
+                os.rmdir(directory)
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    return False
+        return True
+
+    def _set(self, controller: str, name: str, value: object) -> None:
+        write_setting(f"{self._of[controller]}/{controller}.{name}", value)

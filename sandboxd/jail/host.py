@@ -1,0 +1,152 @@
+"""What on a host is private, and what a build needs from it. Looked up with the caller's rights."""
+
+import os
+import pwd
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from sandboxd.jail.mount_table import HostMount
+from sandboxd.jail.paths import ancestors, is_below, is_within, rebase
+from sandboxd.policy.environment import RUNNER_FILE_VARIABLES, TOOLCHAIN_VARIABLES
+
+KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
+TEMPORARY_DIRECTORIES = ("/tmp", "/var/tmp")
+
+_PRIVATE = {
+    "runtime state": "/run /var/run /var/spool /var/mail /var/backups /var/crash /var/lib/systemd/coredump",
+    "logs": "/var/log",
+    "container state": """/var/lib/docker /var/lib/containerd /var/lib/containers /var/lib/kubelet /var/lib/lxc
+        /var/lib/lxd /var/lib/rancher /var/snap/docker /var/snap/lxd /etc/docker /etc/kubernetes /etc/rancher""",
+    "sandboxd's own": "/var/lib/sandboxd /etc/sandboxd",
+    "credentials": """/etc/environment /etc/environment.d /etc/apt/auth.conf /etc/apt/auth.conf.d /etc/netrc
+        /etc/boto.cfg /etc/krb5.keytab /etc/ssl/private /var/lib/cloud /var/lib/waagent""",
+}
+# These hold settings that builds need, and sometimes a password too. Only then are they hidden.
+MAYBE_PRIVATE = """
+    /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc
+    /etc/gemrc /etc/conda/.condarc /etc/maven/settings.xml /etc/apt/apt.conf /etc/apt/sources.list
+    /etc/yum.conf /etc/dnf/dnf.conf
+""".split()
+MAYBE_PRIVATE_DIRECTORIES = ("/etc/apt/apt.conf.d", "/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/profile.d")
+
+_HOME_TOOLCHAINS = """
+    .asdf .bun .cargo .deno .dotnet .gem .ghcup .gradle .ivy2 .m2 .nodenv .npm .npm-global .nuget/packages
+    .nvm .opam .pyenv .rbenv .rustup .rvm .sdkman .volta go miniconda3 miniforge3 .claude/local
+    .cache/go-build .cache/ms-playwright .cache/node .cache/pip .cache/pre-commit .cache/uv .cache/yarn
+    .local/lib .local/pipx .local/share/claude .local/share/fnm .local/share/mise .local/share/pipx
+    .local/share/pnpm .local/share/uv/python .local/share/uv/tools
+""".split()
+_TOOLCHAIN_CREDENTIALS = """
+    credentials credentials.toml .credentials auth.json .netrc .npmrc etc/npmrc .pypirc pip.conf .condarc
+    .env settings.xml settings-security.xml gradle.properties init.gradle init.d daemon NuGet.Config _logs
+    corefx
+""".split()
+_TOOLCHAIN_SETTINGS = ("config", "config.toml", "conf/settings.xml")
+_SYSTEM_TOPS = {"bin", "sbin", "usr", "lib", "lib64", "etc", "proc", "sys", "dev"}
+_SHARED = {"/", "/opt", "/srv", "/var", "/var/lib", "/mnt", *TEMPORARY_DIRECTORIES}
+_FIRST_PERSON_UID = 1000
+
+
+def existing(paths: Iterable[str]) -> Iterator[str]:
+    """Those that exist, with links resolved."""
+    return (real_path(path) for path in paths if path.startswith("/") and os.access(path, os.F_OK))
+
+
+def real_path(path: str) -> str:
+    """Several times faster than os.path.realpath, for a path that exists."""
+    try:
+        fd = os.open(path, os.O_PATH)
+    except OSError:
+        return os.path.realpath(path)
+    try:
+        return os.readlink(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
+
+
+def homes(own: str) -> set[str]:
+    """Of everyone who can log in. A daemon's "home" is as likely to be /usr/sbin."""
+    found = {own, "/root", *names_in("/home")}
+    for account in pwd.getpwall():
+        if account.pw_uid >= _FIRST_PERSON_UID or not account.pw_shell.endswith(("nologin", "false")):
+            found.add(account.pw_dir)
+    return {home for home in existing(found) if is_fit_for_a_home(home)}
+
+
+def is_fit_for_a_home(path: str) -> bool:
+    return path not in _SHARED and (path.split("/")[1] not in _SYSTEM_TOPS or is_below(path, "/usr/home"))
+
+
+def private_paths() -> dict[str, str]:
+    return {path: why for why, paths in _PRIVATE.items() for path in existing(paths.split())}
+
+
+def runner_paths(environment: Mapping[str, str], workspace: str, caller_pid: int) -> set[str]:
+    """Actions runners' own directories, their work directories, and this job's command files."""
+    found = {environment.get(name, "") for name in ("RUNNER_TEMP", *RUNNER_FILE_VARIABLES)}
+    temporary = environment.get("RUNNER_TEMP", "").rstrip("/")
+    if temporary.endswith("/_temp"):
+        found.add(os.path.dirname(temporary))
+    found.add(environment.get("RUNNER_WORKSPACE", ""))
+    found.update(_runners_above(caller_pid))
+    candidates = {above for path in existing([workspace, *found]) for above in (path, *ancestors(path))}
+    candidates.update(path for top in ("/", "/opt", "/srv", "/mnt", "/data") for path in names_in(top))
+    runners = set(filter(_is_runner, candidates - {workspace}))
+    for runner in list(runners):  # one machine often has several, side by side
+        runners.update(filter(_is_runner, names_in(os.path.dirname(runner))))
+    return set(existing(found | runners)) - _SHARED
+
+
+def _is_runner(directory: str) -> bool:
+    return any(os.access(f"{directory}/{name}", os.F_OK) for name in (".runner", ".credentials", "bin/Runner.Listener"))
+
+
+def _runners_above(pid: int) -> Iterator[str]:
+    with suppress(OSError, ValueError, IndexError):
+        while pid > 1:
+            program = os.fsdecode(_read(f"/proc/{pid}/cmdline").partition(b"\0")[0])
+            if program.endswith(("/Runner.Worker", "/Runner.Listener")):
+                yield os.path.dirname(os.path.dirname(program))
+            pid = int(_read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(4096)
+
+
+def toolchains(home: str, environment: Mapping[str, str]) -> list[str]:
+    named = (environment.get(name, "") for name in TOOLCHAIN_VARIABLES)
+    paths = [*(f"{home}/{name}" for name in _HOME_TOOLCHAINS), *named]
+    return [os.path.normpath(path) for path in paths if path.startswith("/") and _is_directory(path)]
+
+
+def toolchain_credentials(directory: str) -> tuple[list[str], list[str]]:
+    """The files in it that hold credentials, and those that may."""
+    present = {os.path.basename(path) for path in names_in(directory)}
+    certain = [f"{directory}/{name}" for name in _TOOLCHAIN_CREDENTIALS if name.partition("/")[0] in present]
+    possible = [f"{directory}/{name}" for name in _TOOLCHAIN_SETTINGS if name.partition("/")[0] in present]
+    return [path for path in certain if os.path.lexists(path)], possible
+
+
+def aliases(path: str, mounts: list[HostMount]) -> Iterator[str]:
+    """Other places where the same file shows, because its filesystem is mounted more than once."""
+    own = max((mount for mount in mounts if is_within(path, mount.at)), key=lambda mount: len(mount.at), default=None)
+    if own:
+        inside = rebase(path, own.at, own.root)
+        for other in mounts:
+            if other.device == own.device and other is not own and is_within(inside, other.root):
+                with suppress(OSError):
+                    if os.path.samefile(alias := rebase(inside, other.root, other.at), path):
+                        yield alias
+
+
+def names_in(directory: str) -> list[str]:
+    try:
+        return [f"{directory.rstrip('/')}/{name}" for name in os.listdir(directory)]
+    except OSError:
+        return []
+
+
+def _is_directory(path: str) -> bool:
+    return os.access(path + "/.", os.F_OK)

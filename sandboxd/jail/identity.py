@@ -1,0 +1,33 @@
+"""The files that tell programs in a jail who and where they are."""
+
+import os
+
+from sandboxd.jail.protocol import HOSTNAME, OWN_ADDRESS
+from sandboxd.workspace.git_config import Entry, read_small_file, render
+
+
+def system_files(name: str, home: str, uid: int) -> dict[str, str]:
+    shell = "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+    # The run's entry comes first, so that its name leads to its uid.
+    return {
+        "/etc/passwd": f"{name}:x:{uid}:{uid}:{name}:{home}:{shell}\n" + _host_text("/etc/passwd"),
+        "/etc/group": f"{name}:x:{uid}:\n" + _host_text("/etc/group"),
+        "/etc/hostname": f"{HOSTNAME}\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n",
+        "/etc/resolv.conf": f"nameserver {OWN_ADDRESS}\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
+
+
+def git_settings(name: str, callers: list[Entry]) -> str:
+    settings: dict[str, str | None] = {"user.name": name, "user.email": f"{name}@{HOSTNAME}.invalid"}
+    settings |= {key: value for key, value in callers if key in ("user.name", "user.email", "init.defaultbranch")}
+    # An idmap changes each file's owner, and git would read them all again to see if more had changed.
+    settings["core.checkStat"] = "minimal"
+    settings["safe.directory"] = "*"
+    settings["gc.autoDetach"] = settings["maintenance.autoDetach"] = "false"  # a run's end would kill it midway
+    return render(list(settings.items()))
+
+
+def _host_text(path: str) -> str:
+    return os.fsdecode(read_small_file(path) or b"")

@@ -1,0 +1,120 @@
+"""The jail's first process, once it has no privileges: starts the command, passes signals on, and reaps."""
+
+import errno
+import fcntl
+import os
+import select
+import signal
+import termios
+from contextlib import suppress
+
+from sandboxd.errors import Refusal
+from sandboxd.jail.protocol import Exited, Launch, Signal, Started, Stdio
+from sandboxd.processes.channel import Channel
+
+_PIPE_BYTES = 1 << 18
+_ALL_CHILDREN = 0x40000000
+_EVERY_SIGNAL = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
+# A terminal sends these to the whole foreground job.
+_TO_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
+
+
+def supervise(channel: Channel, launch: Launch, omitted: dict[str, str]) -> None:
+    if not os.access(launch.workspace, os.R_OK | os.W_OK | os.X_OK):
+        raise Refusal(f"the jail cannot write to the workspace {launch.workspace}; its owner must be able to")
+    os.chdir(launch.cwd)
+    os.umask(launch.umask)
+    near, far = _open_streams(launch.stdio)
+    wakeup, notify = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    channel.send(Started(list(far), omitted), list(far.values()))
+    for fd in far.values():
+        os.close(fd)
+    try:
+        command = _spawn(launch, near)
+    except OSError as error:
+        return channel.send(_not_started(launch.command[0], error))
+    for fd in set(near):
+        os.close(fd)
+
+    while (status := _reap(command)) is None:
+        ready = select.select([channel.fileno(), wakeup], [], [])[0]
+        if wakeup in ready:
+            os.read(wakeup, 4096)
+        if channel.fileno() in ready:
+            number = channel.receive(Signal)[0].number
+            with suppress(ProcessLookupError):
+                (os.killpg if number in _TO_THE_GROUP else os.kill)(command, number)
+    with suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-1, _ALL_CHILDREN)
+    return channel.send(Exited(status))
+
+
+def _reap(command: int) -> int | None:
+    while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+        if reaped[0] == command:
+            code = os.waitstatus_to_exitcode(reaped[1])
+            return code if code >= 0 else 128 - code
+    return None
+
+
+def _open_streams(stdio: Stdio) -> tuple[list[int], dict[str, int]]:
+    """The command's three descriptors, and their far ends. Made by the run's uid, so /dev/stdout opens."""
+    near: list[int] = []
+    far: dict[str, int] = {}
+    if stdio.terminal:
+        far["terminal"], terminal = os.openpty()
+        termios.tcsetwinsize(terminal, (stdio.rows, stdio.columns))
+        if 0 not in stdio.terminal:  # the caller's terminal is not raw then, and adds its own carriage returns
+            settings = termios.tcgetattr(terminal)
+            settings[1] &= ~termios.OPOST
+            termios.tcsetattr(terminal, termios.TCSANOW, settings)
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if fd in stdio.terminal:
+            near.append(terminal)
+        elif fd == 0 and not stdio.has_stdin:
+            near.append(os.open(os.devnull, os.O_RDONLY))
+        elif fd == 2 and stdio.merge_stderr:
+            near.append(near[1])
+        else:
+            reading, writing = os.pipe()
+            fcntl.fcntl(reading, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            near.append(writing if fd else reading)
+            far[name] = reading if fd else writing
+    return near, far
+
+
+def _spawn(launch: Launch, streams: list[int]) -> int:
+    actions: list[tuple[object, ...]] = []
+    if launch.stdio.terminal:  # a session's leader takes the first terminal that it opens as its own
+        actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(streams[launch.stdio.terminal[0]]), os.O_RDWR, 0))
+    actions += [(os.POSIX_SPAWN_DUP2, stream, fd) for fd, stream in enumerate(streams)]
+    os.environ["PATH"] = launch.environment.get("PATH", os.defpath)  # where posix_spawnp looks
+
+    def spawn(command: list[str]) -> int:
+        return os.posix_spawnp(
+            command[0],
+            command,
+            launch.environment,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_EVERY_SIGNAL,
+        )
+
+    try:
+        return spawn(launch.command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *launch.command])  # a script with no #! line
+
+
+def _not_started(name: str, error: OSError) -> Exited:
+    if error.errno != errno.ENOENT:
+        return Exited(126, f"cannot run {name}: {error.strerror}")
+    return Exited(127, f"{name}: command not found (if it lies in a hidden place, add --mount DIRECTORY)")

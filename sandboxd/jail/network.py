@@ -1,0 +1,37 @@
+"""Sets up a new network namespace, and binds the sockets that services outside it will answer."""
+
+import os
+import socket
+import struct
+
+from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, TRANSPARENT_PORT, Blueprint
+
+_NETLINK_NETFILTER = 12
+_NLMSG_ERROR = 2
+_BACKLOG = 4096
+
+
+def set_up(blueprint: Blueprint) -> list[socket.socket]:
+    _send(socket.NETLINK_ROUTE, blueprint.route_messages, "set up the jail's routes")
+    _send(_NETLINK_NETFILTER, blueprint.nftables_messages, "set up nftables (it needs the nft_tproxy module)")
+    transparent, proxy, llm = socket.socket(), socket.socket(), socket.socket()
+    transparent.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
+    for listener, port in ((transparent, TRANSPARENT_PORT), (proxy, PROXY_PORT), (llm, LLM_PORT)):
+        listener.bind(("127.0.0.1", port))
+        listener.listen(_BACKLOG)
+    dns = socket.socket(type=socket.SOCK_DGRAM)
+    dns.bind(("0.0.0.0", 53))  # every address is local, so this is every DNS server
+    return [transparent, proxy, dns, llm]
+
+
+def _send(protocol: int, messages: bytes, attempt: str) -> None:
+    """The kernel handles them within the send, so every acknowledgement is waiting afterwards."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol) as netlink:
+        netlink.send(messages)
+        while True:
+            try:
+                kind, code = struct.unpack_from("4xH10xi", netlink.recv(65536))
+            except BlockingIOError:
+                return
+            if kind == _NLMSG_ERROR and code:
+                raise OSError(-code, f"cannot {attempt}: {os.strerror(-code)}")

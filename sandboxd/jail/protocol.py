@@ -1,0 +1,71 @@
+"""Everything that the daemon and a jail's init say to each other, in order."""
+
+from msgspec import Struct
+
+from sandboxd.jail.steps import Step
+from sandboxd.processes.channel import Message
+from sandboxd.processes.privileges import User
+
+HOSTNAME = "sandbox"
+OWN_ADDRESS = "198.18.0.1"
+# Above the ports that the kernel hands out, so the jail's own servers never meet them.
+TRANSPARENT_PORT = 61001
+PROXY_PORT = 61002
+LLM_PORT = 61003
+
+
+class Blueprint(Message, frozen=True):
+    """What libraries compile once, so that the builder need not load them."""
+
+    route_messages: bytes
+    nftables_messages: bytes
+    jail_filter: bytes
+    no_setuid_filter: bytes
+    service_filter: bytes
+
+
+class Prepare(Message, frozen=True):
+    """Answered by Ready, with the transparent, proxy, DNS and LLM sockets."""
+
+    blueprint: Blueprint
+    uid: int
+    scratch: str
+    cgroups: dict[str, str]  # each directory to join, and where the jail sees it
+
+
+class Stdio(Struct, frozen=True):
+    has_stdin: bool
+    terminal: list[int]  # the descriptors that share one terminal
+    merge_stderr: bool
+    rows: int
+    columns: int
+
+
+class Launch(Message, frozen=True):
+    caller: User
+    steps: list[Step]
+    workspace: str
+    cwd: str
+    command: list[str]
+    environment: dict[str, str]
+    umask: int
+    max_file_bytes: int
+    stdio: Stdio
+
+
+class Started(Message, frozen=True):
+    """With the far end of each of `streams`: stdin, stdout, stderr or terminal."""
+
+    streams: list[str]
+    omitted: dict[str, str]
+
+
+class Signal(Message, frozen=True):
+    number: int
+
+
+class Exited(Message, frozen=True):
+    """Every process in the jail but init is gone."""
+
+    status: int
+    problem: str | None = None  # why the command could not be started

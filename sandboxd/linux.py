@@ -1,0 +1,183 @@
+"""System calls that the standard library lacks. Each raises an OSError that says what was tried."""
+
+import ctypes
+import os
+import signal
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+CLONE_VM = 0x100
+CLONE_NEWNS = 0x20000
+CLONE_NEWCGROUP = 0x2000000
+CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 0x1, 0x2, 0x4, 0x8
+_IDMAP = 0x100000
+_PRIVATE = 0x40000
+
+CAP_DAC_OVERRIDE = 1
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_NAME = 15
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+
+# Calls added since Linux 5.0 have the same number on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = range(428, 433)
+_OPENAT2, _MOUNT_SETATTR = 437, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_RESOLVE_NO_SYMLINKS, _RESOLVE_BENEATH = 0x4, 0x8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_long = ctypes.c_long
+
+
+def _checked(result: int, attempt: str) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot {attempt}: {os.strerror(code)}")
+    return result
+
+
+def _syscall(attempt: str, *arguments: int | bytes | None) -> int:
+    return _checked(_libc.syscall(*(_long(a) if isinstance(a, int) else a for a in arguments)), attempt)
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def write_setting(path: str, value: object) -> None:
+    """One write to a file of the kernel's."""
+    with closing(os.open(path, os.O_WRONLY)) as fd:
+        os.write(fd, str(value).encode())
+
+
+def open_without_links(path: str, flags: int = os.O_PATH, beneath: int | None = None) -> int:
+    """No part of `path` may be a symbolic link, and a relative one cannot leave `beneath`."""
+    resolve = _RESOLVE_NO_SYMLINKS | (0 if beneath is None else _RESOLVE_BENEATH)
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve)
+    start = _AT_FDCWD if beneath is None else beneath
+    return _syscall(f"open {path}", _OPENAT2, start, os.fsencode(path or "."), how, len(how))
+
+
+def unshare(namespaces: int) -> None:
+    _checked(_libc.unshare(namespaces), "make namespaces")
+
+
+def enter_namespace(fd: int) -> None:
+    _checked(_libc.setns(fd, 0), "enter a namespace")
+
+
+def user_namespace(uids: Iterable[tuple[int, int, int]], gids: Iterable[tuple[int, int, int]]) -> int:
+    """A namespace that no process is in, mapping ranges of (first id inside, first id outside, count)."""
+    # Only a process can make one. This one shares our memory, so it is cheap, and only ever sleeps.
+    stack = ctypes.create_string_buffer(1 << 16)
+    top = ctypes.c_void_p((ctypes.addressof(stack) + len(stack)) & ~15)
+    flags = CLONE_VM | CLONE_NEWUSER | signal.SIGCHLD
+    pid = _checked(_libc.clone(_libc.pause, top, flags, None), "make a user namespace")
+    try:
+        # /proc may number processes for another PID namespace than ours.
+        with closing(os.pidfd_open(pid)) as pidfd, open(f"/proc/self/fdinfo/{pidfd}", "rb") as info:
+            proc = "/proc/" + info.read().partition(b"\nPid:")[2].split()[0].decode()
+        for name, ranges in (("uid_map", uids), ("gid_map", gids)):
+            write_setting(f"{proc}/{name}", "".join(f"{a} {b} {count}\n" for a, b, count in ranges if count))
+        return os.open(f"{proc}/ns/user", os.O_RDONLY)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def new_filesystem(kind: str, attributes: int, **options: str | None) -> int:
+    """A detached mount of a new filesystem. An option whose value is None is a flag."""
+    attempt = f"mount {kind}"
+    with closing(_syscall(attempt, _FSOPEN, kind.encode(), 1)) as context:
+        for name, value in {"source": kind, **options}.items():
+            command, text = (0, None) if value is None else (1, os.fsencode(value))
+            _syscall(f"{attempt} with {name}", _FSCONFIG, context, command, name.encode(), text, 0)
+        _syscall(attempt, _FSCONFIG, context, 6, None, None, 0)
+        return _syscall(attempt, _FSMOUNT, context, 1, attributes)
+
+
+def clone_mount(fd: int, attributes: int, idmap: int | None = None, recursive: bool = False) -> int:
+    """A detached bind mount of what `fd` names."""
+    scope = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
+    tree = _syscall("bind it", _OPEN_TREE, fd, b"", scope | os.O_CLOEXEC | 1)
+    try:
+        if idmap is None:
+            _set_mount("restrict it", tree, b"", scope, attributes)
+        else:
+            _set_mount("map its owner", tree, b"", scope, attributes | _IDMAP, userns=idmap)
+    except OSError:
+        os.close(tree)
+        raise
+    return tree
+
+
+def make_mounts_private() -> None:
+    _set_mount("make mounts private", _AT_FDCWD, b"/", _AT_RECURSIVE, 0, propagation=_PRIVATE)
+
+
+def _set_mount(
+    attempt: str, fd: int, path: bytes, scope: int, attributes: int, propagation: int = 0, userns: int = 0
+) -> None:
+    request = struct.pack("QQQQ", attributes, 0, propagation, userns)
+    _syscall(attempt, _MOUNT_SETATTR, fd, path, scope, request, len(request))
+
+
+def attach_mount(tree: int, target: int) -> None:
+    _syscall("attach a mount", _MOVE_MOUNT, tree, b"", target, b"", 0x44)  # both are named by descriptor
+
+
+def pivot_root(new_root: int) -> None:
+    """The old root lands on top of the new one and is then detached, so there is no way back."""
+    os.fchdir(new_root)
+    number = {"x86_64": 155, "aarch64": 41}[os.uname().machine]
+    _syscall("pivot the root", number, b".", b".")
+    _checked(_libc.umount2(b".", 2), "detach the old root")
+    os.chdir("/")
+
+
+def sync_filesystem(fd: int) -> None:
+    _checked(_libc.syncfs(fd), "write to disk")
+
+
+def set_filesystem_ids(uid: int, gid: int) -> None:
+    _libc.setfsgid(gid)
+    _libc.setfsuid(uid)
+    # These calls report no errors, only the previous id.
+    if (_libc.setfsuid(-1) & 0xFFFFFFFF, _libc.setfsgid(-1) & 0xFFFFFFFF) != (uid, gid):
+        raise PermissionError(f"cannot act as uid {uid}")
+
+
+def prctl(option: int, *arguments: int | bytes) -> None:
+    padded = [_long(a) if isinstance(a, int) else a for a in (*arguments, 0, 0, 0, 0)][:4]
+    _checked(_libc.prctl(option, *padded), f"set process option {option}")
+
+
+def empty_bounding_set() -> None:
+    capability = 0
+    while _libc.prctl(PR_CAPBSET_DROP, _long(capability), _long(0), _long(0), _long(0)) == 0:
+        capability += 1
+
+
+def keep_capabilities(*capabilities: int) -> None:
+    mask = sum(1 << capability for capability in capabilities)
+    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+    _checked(_libc.capset(header, struct.pack("6I", mask, mask, 0, 0, 0, 0)), "drop capabilities")
+
+
+def load_seccomp(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program, len(program))
+    prctl(PR_SET_SECCOMP, 2, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)))

@@ -1,0 +1,1 @@
+"""The one policy model, which flags, files and the API all produce."""

@@ -1,0 +1,80 @@
+"""Which of the caller's variables a jail gets."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from sandboxd.policy.credentials import holds_a_credential, names_a_credential
+from sandboxd.policy.model import Policy
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+MIN_SECRET_LENGTH = 8  # a shorter value turns up in other text by chance
+
+# Each names a directory, which appears in the jail.
+TOOLCHAIN_VARIABLES = """
+    AGENT_TOOLSDIRECTORY ANDROID_HOME ANDROID_SDK_ROOT ASDF_DATA_DIR ASDF_DIR BUN_INSTALL CARGO_HOME
+    CONDA_PREFIX DENO_DIR DOTNET_ROOT GEM_HOME GOCACHE GOMODCACHE GOPATH GOROOT GRADLE_HOME GRADLE_USER_HOME
+    JAVA_HOME M2_HOME MAVEN_HOME NVM_DIR PIPX_HOME PLAYWRIGHT_BROWSERS_PATH PNPM_HOME PYENV_ROOT RBENV_ROOT
+    RUNNER_TOOL_CACHE RUSTUP_HOME SDKMAN_DIR UV_CACHE_DIR VIRTUAL_ENV VOLTA_HOME
+""".split()
+# Each names a file of certificates, which appears in the jail.
+TRUST_VARIABLES = """
+    AWS_CA_BUNDLE CARGO_HTTP_CAINFO CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS PIP_CERT
+    REQUESTS_CA_BUNDLE SSL_CERT_FILE
+""".split()
+_SETTINGS = """
+    COLORTERM COLUMNS FORCE_COLOR LANG LANGUAGE LINES NO_COLOR PATH SHELL SSL_CERT_DIR TERM TZ CC CFLAGS
+    CPPFLAGS CXX CXXFLAGS GEM_PATH GOFLAGS GOTOOLCHAIN LDFLAGS LD_LIBRARY_PATH NODE_PATH NVM_BIN
+    PKG_CONFIG_PATH PYENV_VERSION RUSTFLAGS RUSTUP_TOOLCHAIN SOURCE_DATE_EPOCH pythonLocation
+    GIT_AUTHOR_EMAIL GIT_AUTHOR_NAME GIT_COMMITTER_EMAIL GIT_COMMITTER_NAME CI RUNNER_ARCH RUNNER_DEBUG
+    RUNNER_ENVIRONMENT RUNNER_OS
+""".split()
+_GITHUB_CONTEXT = """
+    ACTION ACTIONS ACTOR ACTOR_ID API_URL BASE_REF EVENT_NAME GRAPHQL_URL HEAD_REF JOB REF REF_NAME
+    REF_PROTECTED REF_TYPE REPOSITORY REPOSITORY_ID REPOSITORY_OWNER REPOSITORY_OWNER_ID RUN_ATTEMPT RUN_ID
+    RUN_NUMBER SERVER_URL SHA TRIGGERING_ACTOR WORKFLOW WORKFLOW_REF WORKFLOW_SHA WORKSPACE
+""".split()
+_ALLOWED = {*TOOLCHAIN_VARIABLES, *TRUST_VARIABLES, *_SETTINGS, *(f"GITHUB_{name}" for name in _GITHUB_CONTEXT)}
+_ALLOWED_PREFIXES = ("LC_", "JAVA_HOME_", "GOROOT_")
+
+RUNNER_FILE_VARIABLES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
+# These point at things that are not in the jail, and would only make programs fail.
+_HOST_ONLY = {
+    *RUNNER_FILE_VARIABLES,
+    *("ALL_PROXY", "DBUS_SESSION_BUS_ADDRESS", "DOCKER_HOST", "OLDPWD", "RUNNER_TEMP", "TEMP", "TMP", "TMPDIR"),
+    *("SANDBOXD_SOCKET", "SANDBOXD_STATE_DIR", "XDG_RUNTIME_DIR"),
+}
+
+
+class Selection(Struct, frozen=True):
+    inherited: dict[str, str]
+    chosen: dict[str, str]  # by --env, which overrides even what sandboxd sets
+    withheld: list[str]  # would have been inherited, but for being credentials
+    secrets: list[str]  # the values of the caller's credentials
+
+
+def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Selection:
+    """`keys` are the secrets that this run's services hold."""
+    named = {name: value for name, value in caller.items() if names_a_credential(name)}
+    secrets = [*keys, *(value for value in named.values() if _could_be_secret(value))]
+    chosen = {
+        variable.name: value
+        for variable in policy.env
+        if (value := caller.get(variable.name) if variable.value is None else variable.value) is not None
+    }
+    inherited, withheld = {"PATH": DEFAULT_PATH}, []
+    for name, value in caller.items():
+        is_allowed = name in _ALLOWED or name.startswith(_ALLOWED_PREFIXES)
+        if name in chosen or not (is_allowed or policy.env_all) or name.upper() in _HOST_ONLY or "=" in name:
+            continue
+        # A password may well equal the repository's name, so the allowlist is searched for real keys alone.
+        copies = (secret in value for secret in (keys if is_allowed else secrets))
+        if name in named or holds_a_credential(value) or any(copies):
+            withheld.append(name)
+        elif name:
+            inherited[name] = value
+    return Selection(inherited, chosen, sorted(withheld), secrets)
+
+
+def _could_be_secret(value: str) -> bool:
+    return len(value) >= MIN_SECRET_LENGTH and not value.startswith("/")

@@ -1,0 +1,136 @@
+"""The policy, and the request that carries it."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from sandboxd.errors import Refusal
+from sandboxd.policy.values import (
+    Address,
+    AddressRange,
+    DomainRule,
+    Duration,
+    HostPath,
+    MemorySize,
+    ModelProvider,
+    Mount,
+    Size,
+    Text,
+    Variable,
+)
+
+T = TypeVar("T")
+Location = tuple[str | int, ...]
+
+_RULES = Meta(max_length=100_000)
+_FEW = Meta(max_length=1000)
+
+
+class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    pass
+
+
+class Network(Strict, frozen=True):
+    allowed: Annotated[list[DomainRule], _RULES] = []
+    blocked: Annotated[list[DomainRule], _RULES] = []
+    allow_addresses: Annotated[list[AddressRange], _FEW] = []
+    dns_servers: Annotated[list[Address], Meta(max_length=16)] = []
+
+
+class Policy(Strict, frozen=True):
+    network: Network = field(default_factory=Network)
+    llm: list[ModelProvider] = []
+    workspace: HostPath | None = None
+    stage: bool = False
+    live: bool = False
+    mount: Annotated[list[Mount], _FEW] = []
+    hide: Annotated[list[HostPath], _FEW] = []
+    env: Annotated[list[Variable], _FEW] = []
+    env_all: bool = False
+    timeout: Duration = field(default_factory=lambda: Duration("6h"))
+    memory: MemorySize | None = None  # None is a share of the machine's
+    cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
+    pids: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
+    disk: Size = field(default_factory=lambda: Size("20G"))
+    audit_dir: HostPath | None = None
+
+    def __post_init__(self) -> None:
+        if self.stage and self.live:
+            raise ValueError("stage and live exclude each other; choose one")
+        if len({provider.name for provider in self.llm}) < len(self.llm):
+            raise ValueError("llm names a provider twice; give each once")
+
+
+class Window(Strict, frozen=True):
+    rows: Annotated[int, Meta(ge=0, le=65535)]
+    columns: Annotated[int, Meta(ge=0, le=65535)]
+
+
+class RunRequest(Strict, frozen=True):
+    command: Annotated[list[str], Meta(min_length=1)]
+    cwd: Annotated[str, Meta(description="The caller's directory. Relative paths start here.")]
+    policy: Policy = field(default_factory=Policy)
+    environment: Annotated[
+        dict[str, str], Meta(description="The caller's. Keys are read from it; the jail gets what is allowed.")
+    ] = {}
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    stdin: Annotated[bool, Meta(description="Keep stdin open for PUT /stdin. Otherwise it is empty.")] = False
+    terminal: Annotated[
+        list[Literal["stdin", "stdout", "stderr"]], Meta(description="The streams that are one terminal.")
+    ] = []
+    window: Window | None = None
+    merge_stderr: Annotated[bool, Meta(description="Send stderr down stdout, which keeps their order.")] = False
+
+    def __post_init__(self) -> None:
+        if not self.cwd.startswith("/"):
+            raise ValueError("cwd must be an absolute path")
+        if any("\0" in text for text in (self.cwd, *self.command, *self.environment, *self.environment.values())):
+            raise ValueError("a command, a path or a variable holds a NUL character")
+
+
+class Invalid(Refusal):
+    """A value is wrong. Whoever knows where it came from (a flag, a file's line) can say so."""
+
+    def __init__(self, location: Location, problem: str) -> None:
+        self.location, self.problem = location, problem
+        keys = ".".join(key for key in location if isinstance(key, str))
+        super().__init__(f"{keys}: {problem}" if keys else problem)
+
+
+def convert(data: object, model: type[T]) -> T:
+    """Numbers may come as text, as they do from flags."""
+    try:
+        return msgspec.convert(data, model, strict=False, dec_hook=lambda kind, value: kind.parse(value))
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+    steps = re.findall(r"\.([\w-]+)|\[(\d+)\]", path)
+    location: Location = tuple(key or int(index) for key, index in steps)
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        location += (unknown[1][:80],)
+        raise Invalid(location, f"unknown key; the nearest is {_nearest_key(model, location)}")
+    raise Invalid(location, problem[:1].lower() + problem[1:])
+
+
+def plain(value: object) -> Any:
+    return msgspec.to_builtins(value, enc_hook=Text.__str__)
+
+
+def _nearest_key(model: type, location: Location) -> str:
+    wrong = [str(key).lower().replace("_", "-") for key in location]
+
+    def likeness(key: tuple[str, ...]) -> float:
+        return difflib.SequenceMatcher(None, key[-1], wrong[-1]).ratio() + 0.1 * (list(key[:-1]) == wrong[:-1])
+
+    nearest = max(_keys(model), key=likeness)
+    return ".".join(nearest).removeprefix("policy.")
+
+
+def _keys(model: type) -> Iterator[tuple[str, ...]]:
+    for info in msgspec.structs.fields(model):
+        yield (info.encode_name,)
+        if isinstance(info.type, type) and issubclass(info.type, Struct):
+            yield from ((info.encode_name, *key) for key in _keys(info.type))

@@ -1,0 +1,157 @@
+"""Values that a policy spells as text. Each is checked once, as it is read."""
+
+import ipaddress
+import math
+import re
+from typing import Any, ClassVar, Self
+from urllib.parse import urlsplit
+
+from firewall.names import parse_host
+from firewall.rules import parse_rule
+from proxy.llm.providers import PROVIDERS
+
+MAX_PATH_LENGTH = 4095
+
+
+class Text(str):
+    """Text that passed its class's `check`, which raises ValueError."""
+
+    schema: ClassVar[dict[str, Any]] = {"type": "string"}
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise ValueError(f"expected text, not {'nothing' if value is None else repr(value)[:60]}")
+        text = cls(value)
+        if "\0" in text:
+            raise ValueError("it holds a NUL character")
+        text.check()
+        return text
+
+    def check(self) -> None:
+        pass
+
+
+class DomainRule(Text):
+    def check(self) -> None:
+        parse_rule(self)
+
+
+class AddressRange(Text):
+    def check(self) -> None:
+        try:
+            ipaddress.ip_network(str(self))
+        except ValueError as error:
+            raise ValueError(f"{error}; give an address or a range such as 10.1.0.0/16") from None
+
+
+class Address(Text):
+    def check(self) -> None:
+        ipaddress.ip_address(str(self))
+
+
+class HostPath(Text):
+    """Relative to the caller's directory, unless it starts with / or ~/."""
+
+    def check(self) -> None:
+        if not 0 < len(self) <= MAX_PATH_LENGTH:
+            raise ValueError(f"a path has 1 to {MAX_PATH_LENGTH} characters")
+
+
+class Mount(Text):
+    """SRC[:DST][:ro|rw]"""
+
+    def check(self) -> None:
+        paths = self._paths()
+        if len(paths) > 2 or (len(paths) == 2 and not paths[1].startswith(("/", "~/"))):
+            raise ValueError(f"{str(self)!r} is not SRC[:DST][:ro|rw] with an absolute DST")
+        for path in paths:
+            HostPath.parse(path)
+
+    def _paths(self) -> list[str]:
+        return re.sub(r":r[ow]\Z", "", self).split(":")
+
+    @property
+    def source(self) -> str:
+        return self._paths()[0]
+
+    @property
+    def target(self) -> str:
+        return self._paths()[-1]
+
+    @property
+    def writable(self) -> bool:
+        return self.endswith(":rw")
+
+
+class Variable(Text):
+    """NAME, for the caller's value, or NAME=VALUE."""
+
+    def check(self) -> None:
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*", self.name, re.ASCII):
+            raise ValueError("expected NAME or NAME=VALUE, with a NAME of letters, digits and underscores")
+
+    @property
+    def name(self) -> str:
+        return self.partition("=")[0]
+
+    @property
+    def value(self) -> str | None:
+        return self.partition("=")[2] if "=" in self else None
+
+
+class ModelProvider(Text):
+    """PROVIDER[=BASE_URL]"""
+
+    def check(self) -> None:
+        if self.name not in PROVIDERS:
+            raise ValueError(f"{self.name[:30]!r} is not a provider; choose from {', '.join(PROVIDERS)}")
+        url = urlsplit(self.base_url)
+        is_plain = re.fullmatch(r"[!-~]+", self.base_url) and not re.search(r"[@?#\\]", self.base_url)
+        if not is_plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("a base URL is http(s)://HOST[:PORT][/PATH], with no password and no query")
+        parse_host(url.hostname)
+
+    @property
+    def name(self) -> str:
+        return self.partition("=")[0].lower()
+
+    @property
+    def base_url(self) -> str:
+        return self.partition("=")[2] if "=" in self else PROVIDERS[self.name].base_url
+
+
+class Duration(Text):
+    """90, 90s, 10m or 1h30m."""
+
+    schema: ClassVar[dict[str, Any]] = {"type": ["string", "number"]}
+    _UNITS: ClassVar = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
+    _PART = r"([0-9]+(?:\.[0-9]+)?)(ms|[smhd]|\Z)"
+
+    def check(self) -> None:
+        if not re.fullmatch(f"(?:{self._PART}){{1,4}}", self.lower()) or not 0 < self.seconds <= 30 * 86400:
+            raise ValueError(f"{self[:30]!r} is not a time of up to 30 days, such as 90s, 10m or 1h30m")
+
+    @property
+    def seconds(self) -> float:
+        return sum(float(number) * self._UNITS[unit] for number, unit in re.findall(self._PART, self.lower()))
+
+
+class Size(Text):
+    """512M or 2G. Units are powers of 1024."""
+
+    schema: ClassVar[dict[str, Any]] = {"type": ["string", "integer"]}
+    least: ClassVar = "1M"
+
+    def check(self) -> None:
+        if not Size(self.least).bytes <= self.bytes < 1 << 60:
+            raise ValueError(f"{self[:30]!r} is not a size of at least {self.least}, such as 512M or 2G")
+
+    @property
+    def bytes(self) -> int:
+        parts = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", self.lower())
+        return math.floor(float(parts[1]) * 1024 ** " kmgt".index(parts[2] or " ")) if parts else 0
+
+
+class MemorySize(Size):
+    least = "16M"  # the jail's init needs a few

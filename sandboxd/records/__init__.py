@@ -1,0 +1,1 @@
+"""What is kept of each run: events.jsonl and result.json."""

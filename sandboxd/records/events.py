@@ -1,0 +1,50 @@
+"""The events that the daemon adds to those of the firewall and the proxy."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from firewall.events import FirewallEvent
+from proxy.llm.events import ProxyEvent
+from sandboxd.workspace.types import TreeReport
+
+Reason = Literal[
+    "exited", "timeout", "stopped", "client-gone", "memory", "pids", "disk", "record-full", "failed", "interrupted"
+]
+
+
+class RunStarted(Struct, tag="run.started", frozen=True):
+    run: str
+    caller: int
+    uid: int
+    command: list[str]
+    workspace: str
+    policy: dict[str, Any]
+    variables: list[str]  # names only
+    withheld_variables: list[str]
+
+
+class MountOmitted(Struct, tag="jail.omitted", frozen=True):
+    path: str
+    reason: str
+
+
+class Signalled(Struct, tag="run.signal", frozen=True):
+    signal: str
+
+
+class WorkspaceSettled(Struct, tag="workspace.settled", frozen=True):
+    path: str
+    state: Literal["applied", "staged", "conflict", "failed", "discarded"]
+    report: TreeReport | None = None
+    error: str | None = None
+
+
+class RunEnded(Struct, tag="run.ended", frozen=True):
+    reason: Reason
+    exit_status: int
+    message: str | None = None
+    limits_hit: list[str] = []
+
+
+Event = RunStarted | MountOmitted | Signalled | WorkspaceSettled | RunEnded | FirewallEvent | ProxyEvent

@@ -1,0 +1,104 @@
+"""result.json, which is also how the API describes a run. It is a fold over the run's events."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct, field
+
+from firewall.events import ConnectionClosed, NetworkVerdict
+from proxy.llm.events import ModelCallEnded, ModelCallRefused, Usage
+from sandboxd.records.events import Event, MountOmitted, Reason, RunEnded, RunStarted, WorkspaceSettled
+
+FORMAT_VERSION = 1
+MAX_LISTED = 200  # distinct refusals or failures of one kind; events.jsonl has them all
+
+
+class Trouble(Struct):
+    what: str
+    reason: str
+    fix: str | None
+    count: int = 0
+
+
+class NetworkTotals(Struct):
+    allowed: int = 0
+    refused: int = 0
+    sent: int = 0
+    received: int = 0
+    refusals: list[Trouble] = []
+    failures: list[Trouble] = []
+
+
+class ModelTotals(Struct):
+    calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    refusals: list[Trouble] = []
+    failures: list[Trouble] = []
+
+
+class Result(Struct, kw_only=True):
+    version: int = FORMAT_VERSION
+    id: str = ""
+    state: Literal["running", "ended"] = "running"
+    caller: int = 0
+    command: list[str] = []
+    workspace: str = ""
+    started: datetime | None = None
+    ended: datetime | None = None
+    reason: Reason | None = None
+    exit_status: int | None = None
+    message: str | None = None
+    limits_hit: list[str] = []
+    withheld_variables: list[str] = []
+    omitted_mounts: list[str] = []
+    network: NetworkTotals = field(default_factory=NetworkTotals)
+    llm: ModelTotals = field(default_factory=ModelTotals)
+    changes: list[WorkspaceSettled] = []
+    events: int = 0
+    last_hash: str = ""
+
+    def count(self, time: datetime, event: Event) -> None:
+        network, llm = self.network, self.llm
+        match event:
+            case NetworkVerdict(allowed=True):
+                network.allowed += 1
+            case ConnectionClosed():
+                network.sent += event.sent
+                network.received += event.received
+                if event.error:
+                    _note(network.failures, f"{event.host}:{event.port}", event.error)
+            case NetworkVerdict():
+                network.refused += 1
+                what = f"{event.host}:{event.port}" if event.port else event.host or "a connection"
+                _note(network.refusals, what, event.reason, event.fix)
+            case ModelCallEnded():
+                llm.calls += 1
+                for name in Usage.__struct_fields__ if event.usage else ():
+                    setattr(llm.usage, name, getattr(llm.usage, name) + getattr(event.usage, name))
+                if event.error or (event.status or 0) >= 400:
+                    _note(llm.failures, event.provider, event.error or f"it answered {event.status}")
+            case ModelCallRefused():
+                _note(llm.refusals, event.endpoint, event.reason)
+            case RunStarted():
+                self.id, self.caller, self.command = event.run, event.caller, event.command
+                self.workspace, self.withheld_variables, self.started = (
+                    event.workspace,
+                    event.withheld_variables,
+                    time,
+                )
+            case MountOmitted():
+                self.omitted_mounts.append(event.path)
+            case WorkspaceSettled():
+                self.changes = [*(tree for tree in self.changes if tree.path != event.path), event]
+            case RunEnded():
+                self.state, self.ended, self.reason, self.exit_status = ("ended", time, event.reason, event.exit_status)
+                self.message, self.limits_hit = event.message, event.limits_hit
+
+
+def _note(troubles: list[Trouble], what: str, reason: str, fix: str | None = None) -> None:
+    for trouble in troubles:
+        if trouble.what == what and trouble.reason == reason:
+            trouble.count += 1
+            return
+    if len(troubles) < MAX_LISTED:
+        troubles.append(Trouble(what, reason, fix, 1))

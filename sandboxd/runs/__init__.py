@@ -1,0 +1,1 @@
+"""The life of a run, from a request to a result."""

@@ -1,0 +1,109 @@
+"""Bounds scratch space. Free space is cheap to read, so a jail is measured only when it could be over."""
+
+import asyncio
+import os
+import stat
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sandboxd.errors import Refusal
+from sandboxd.runs.parts import Jail
+
+POLL_SECONDS = 0.05
+REMEASURE_SECONDS = 5  # in any case, since others' deletions can hide a jail's growth
+FLOOR_BYTES = 256 << 20  # or a twentieth of a small disk
+FLOOR_INODES = 1000
+_NOT_A_WRITER = 1 << 20
+
+
+@dataclass(eq=False)
+class Allowance:
+    jail: Jail
+    limit: int
+    exceeded: Callable[[str], None]
+    measured: int = 0
+    growth: int = 0  # of the whole disk, since then
+    due: float = field(default_factory=lambda: time.monotonic() + REMEASURE_SECONDS)
+    measuring: asyncio.Task[None] | None = None
+
+
+class DiskWatch:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._allowances: set[Allowance] = set()
+        self._free = 0
+        self._watching: asyncio.Task[None] | None = None
+
+    def check_room(self) -> None:
+        if self._is_low():
+            raise Refusal(f"the disk of {self._directory} is almost full; free some space there")
+
+    def add(self, allowance: Allowance) -> None:
+        self._is_low()
+        self._allowances.add(allowance)
+        if not self._watching or self._watching.done():
+            self._watching = asyncio.create_task(self._watch())
+
+    async def settle(self, allowance: Allowance) -> None:
+        """A last look, for a command that overran between two polls."""
+        self._is_low()
+        self._allowances.discard(allowance)
+        if allowance.measuring:
+            await allowance.measuring
+        if allowance.measured + allowance.growth >= allowance.limit:
+            await self._measure(allowance)
+
+    def _is_low(self) -> bool:
+        disk = os.statvfs(self._directory)
+        free = disk.f_bfree * disk.f_frsize
+        for allowance in self._allowances:
+            allowance.growth += max(0, self._free - free)
+        self._free = free
+        floor = min(FLOOR_BYTES, disk.f_blocks * disk.f_frsize // 20)
+        return free < floor or (disk.f_files > 0 and disk.f_ffree < FLOOR_INODES)
+
+    async def _watch(self) -> None:
+        while self._allowances:
+            await asyncio.sleep(POLL_SECONDS)
+            is_low = self._is_low()
+            for each in self._allowances:
+                is_due = is_low or each.measured + each.growth >= each.limit or each.due < time.monotonic()
+                if is_due and (not each.measuring or each.measuring.done()):
+                    each.measuring = asyncio.create_task(self._measure(each))
+            if is_low:
+                await asyncio.gather(*(each.measuring for each in self._allowances if each.measuring))
+                largest = max(self._allowances, key=lambda each: each.measured, default=None)
+                if largest and largest.measured > _NOT_A_WRITER:
+                    largest.exceeded("the disk is almost full, and this run has written the most")
+
+    async def _measure(self, allowance: Allowance) -> None:
+        began, allowance.growth = time.monotonic(), 0
+        allowance.measured = await asyncio.to_thread(_bytes_used, allowance.jail)
+        allowance.due = time.monotonic() + max(REMEASURE_SECONDS, 50 * (time.monotonic() - began))
+        if allowance.measured >= allowance.limit:
+            allowance.exceeded(f"the run reached its disk limit of {allowance.limit >> 20}M; raise it with --disk")
+
+
+def _bytes_used(jail: Jail) -> int:
+    du = subprocess.run(["du", "-sk", jail.scratch], env={"PATH": os.defpath}, capture_output=True, check=False)
+    unnamed: dict[tuple[int, int], int] = {}
+    for pid in jail.cgroup.processes():
+        with suppress(OSError):
+            unnamed |= _deleted_but_held(pid)
+    return int(du.stdout.partition(b"\t")[0] or 0) * 1024 + sum(unnamed.values())
+
+
+def _deleted_but_held(pid: int) -> dict[tuple[int, int], int]:
+    found = {}
+    for table in ("fd", "map_files"):
+        for name in os.listdir(f"/proc/{pid}/{table}"):
+            with suppress(OSError):
+                if os.readlink(link := f"/proc/{pid}/{table}/{name}").endswith(" (deleted)"):
+                    status = os.stat(link)
+                    is_on_disk = not os.readlink(link).startswith(("/memfd:", "/dev/", "/SYSV"))
+                    if is_on_disk and stat.S_ISREG(status.st_mode):
+                        found[status.st_dev, status.st_ino] = status.st_blocks * 512
+    return found

@@ -1,0 +1,163 @@
+"""A daemon's runs. Every method takes the caller, and knows of no run that is not theirs."""
+
+import asyncio
+import glob
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from sandboxd.errors import Refusal
+from sandboxd.jail.plan import Plan
+from sandboxd.jail.steps import Step
+from sandboxd.policy.model import RunRequest, plain
+from sandboxd.processes.uids import RESERVED
+from sandboxd.records.events import Reason, WorkspaceSettled
+from sandboxd.records.record import Record
+from sandboxd.records.result import Result
+from sandboxd.runs import staging
+from sandboxd.runs.order import Caller, Order
+from sandboxd.runs.run import GRACE_SECONDS, Run, Shared
+from sandboxd.runs.state import remove_tree, try_lock
+
+MAX_RUNS = 512
+MAX_RUNS_PER_CALLER = 256
+UNREAD_OUTPUT_SECONDS = 60  # how long an ended run's output waits for a client
+
+
+class NoSuchRun(Refusal):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"you have no run {run_id[:40]!r}; `sandboxd ps --all` lists yours")
+
+
+class WrongState(Refusal):
+    pass
+
+
+class Elsewhere(WrongState):
+    def __init__(self, socket: str) -> None:
+        super().__init__("another daemon has this run")
+        self.socket = socket
+
+
+class Busy(Refusal):
+    pass
+
+
+class DryRun(Struct):
+    policy: dict[str, Any]
+    cwd: str
+    steps: list[Step]
+    variables: list[str]
+    withheld_variables: list[str]
+
+
+class Runs:
+    def __init__(self, shared: Shared, state: str) -> None:
+        self._shared, self._state = shared, state
+        self._live: dict[asyncio.Task[None], Run] = {}
+        self._known: dict[str, Run] = {}
+        self._is_closing = False
+
+    def start(self, caller: Caller, request: RunRequest, is_attached: bool) -> Run:
+        if self._is_closing:
+            raise Busy("the daemon is stopping")
+        callers = sum(run.owner == caller.user.uid for run in self._live.values())
+        if len(self._live) >= MAX_RUNS or callers >= MAX_RUNS_PER_CALLER:
+            raise Busy(f"too many runs at once: {MAX_RUNS_PER_CALLER} for a caller, and {MAX_RUNS} in all")
+        run = Run(self._shared, Order(caller, request), is_attached)
+        task = asyncio.create_task(run.live())
+        self._live[task] = self._known[run.id] = run
+        task.add_done_callback(self._retire)
+        return run
+
+    def _retire(self, task: asyncio.Task[None]) -> None:
+        run = self._live.pop(task)
+        wait = 0 if run.streams.is_attached or run.refusal else UNREAD_OUTPUT_SECONDS
+        asyncio.get_running_loop().call_later(wait, self._known.pop, run.id)
+
+    async def dry_run(self, caller: Caller, request: RunRequest) -> DryRun:
+        order = Order(caller, request)
+        job = order.plan_job(RESERVED[0], self._shared.own_paths, is_dry_run=True)
+        plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
+        started = order.first_event("", RESERVED[0], order.launch(plan))
+        return DryRun(plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables)
+
+    def find(self, caller: Caller, run_id: str) -> Run | None:
+        """The run, if this daemon still holds it; None if it is over."""
+        if (run := self._known.get(run_id)) and run.owner == caller.user.uid:
+            return run
+        self.describe(caller, run_id)
+        for claim in self._claims(caller):
+            if claim.run_id == run_id and claim.socket != self._shared.socket:
+                raise Elsewhere(claim.socket)
+        return None
+
+    def describe(self, caller: Caller, run_id: str) -> Result:
+        if (run := self._known.get(run_id)) and run.owner == caller.user.uid and not run.ended.is_set():
+            return run.result
+        if result := self._shared.store.read(caller.user.uid, run_id):
+            return result
+        raise NoSuchRun(run_id)
+
+    def listing(self, caller: Caller, ended_too: bool, before: str | None, limit: int) -> list[Result]:
+        running = sorted((claim.run_id for claim in self._claims(caller)), reverse=True)
+        found: list[Result] = []
+        for run_id in self._shared.store.ids(caller.user.uid) if ended_too else running:
+            if len(found) < limit and (before is None or run_id < before):
+                try:
+                    result = self.describe(caller, run_id)
+                except NoSuchRun:
+                    continue
+                if ended_too or result.state == "running":
+                    found.append(result)
+        return found
+
+    def events_path(self, caller: Caller, run_id: str) -> str:
+        self.describe(caller, run_id)
+        return f"{self._shared.store.directory(caller.user.uid, run_id)}/events.jsonl"
+
+    async def decide(self, caller: Caller, run_id: str, apply: bool, force: bool = False) -> Result:
+        """Apply or discard the changes that an ended run left waiting."""
+        if self.describe(caller, run_id).state == "running":
+            raise WrongState(f"run {run_id} has not ended")
+        directory = self._shared.store.directory(caller.user.uid, run_id)
+        kept = f"{directory}/{staging.KEPT}"
+        if not (claim := staging.Claim.read(kept)):
+            raise WrongState(f"run {run_id} has no changes waiting")
+        if (lock := try_lock(kept)) is None:
+            raise WrongState(f"the changes of run {run_id} are being applied")
+        record = await asyncio.to_thread(Record.reopen, directory)
+        try:
+            for tree in staging.changed_trees(claim, kept):
+                outcome = WorkspaceSettled(tree.path, "discarded")
+                if apply:
+                    outcome = await staging.apply_tree(self._shared.workshop.errands, claim, kept, tree, force)
+                record.add(outcome)
+                if outcome.state in ("applied", "discarded"):
+                    # In one step: half a layer would read as other changes than the whole.
+                    os.rename(f"{kept}/{tree.layer}", f"{kept}/{tree.layer}.done")
+            record.write_result()
+            if not staging.changed_trees(claim, kept):
+                await asyncio.to_thread(remove_tree, kept)
+            return record.result
+        finally:
+            record.close()
+            os.close(lock)
+
+    def end_all(self, message: str, reason: Reason = "failed") -> None:
+        for run in self._live.values():
+            run.end(reason, message)
+
+    async def close(self) -> None:
+        self._is_closing = True
+        for run in self._live.values():
+            run.end("interrupted", "the daemon was stopped", GRACE_SECONDS)
+        await asyncio.gather(*self._live)
+
+    def _claims(self, caller: Caller) -> Iterator[staging.Claim]:
+        """Of the caller's runs under any daemon that shares this state directory."""
+        for scratch in glob.glob(f"{glob.escape(self._state)}/daemons/*/*/"):
+            if (claim := staging.Claim.read(scratch)) and claim.caller.uid == caller.user.uid:
+                yield claim

@@ -1,0 +1,100 @@
+"""A request, turned into what each part of a run is told. No I/O."""
+
+import os
+
+from msgspec import Struct
+
+from sandboxd.errors import Refusal
+from sandboxd.jail.plan import Plan, Wishes
+from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, Launch, Stdio
+from sandboxd.policy import environment, services
+from sandboxd.policy.credentials import mask_credentials
+from sandboxd.policy.model import RunRequest, Window, plain
+from sandboxd.processes.privileges import User
+from sandboxd.records.events import RunStarted
+from sandboxd.workers.errands import MakePlan
+
+DEFAULT_MEMORY_SHARE = 0.8
+_DESCRIPTORS = {"stdin": 0, "stdout": 1, "stderr": 2}
+
+
+class Caller(Struct, frozen=True):
+    """As the kernel names the peer of the socket."""
+
+    user: User
+    pid: int
+
+
+class Order:
+    def __init__(self, caller: Caller, request: RunRequest) -> None:
+        self.caller, self.request = caller, request
+        self.policy = policy = request.policy
+        self.firewall = services.firewall_policy(policy)
+        self.proxy = services.proxy_policy(policy, request.environment)
+        keys = [upstream.key for upstream in self.proxy.upstreams]
+        self.variables = environment.select(policy, request.environment, keys)
+        carriers = {f"--env {name}": value for name, value in self.variables.chosen.items()}
+        for carrier, text in (*carriers.items(), *(("the command", word) for word in request.command)):
+            if any(key in text for key in keys):
+                raise Refusal(f"{carrier} would take the key for --llm into the jail, which has a placeholder for it")
+
+    @property
+    def memory_bytes(self) -> int:
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return self.policy.memory.bytes if self.policy.memory else int(machine * DEFAULT_MEMORY_SHARE)
+
+    def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool) -> MakePlan:
+        policy, request = self.policy, self.request
+        places = ("HOME", "RUNNER_TEMP", "RUNNER_WORKSPACE", *environment.RUNNER_FILE_VARIABLES)
+        callers = {name: value for name in places if (value := request.environment.get(name))}
+        wishes = Wishes(
+            cwd=request.cwd,
+            workspace=plain(policy.workspace),
+            live=policy.live,
+            mounts=plain(policy.mount),
+            hide=plain(policy.hide),
+            audit_dir=plain(policy.audit_dir),
+            environment=self.variables.inherited | self.variables.chosen | callers,
+        )
+        return MakePlan(self.caller.user, self.caller.pid, wishes, run_uid, own_paths, request.umask, is_dry_run)
+
+    def environment(self, plan: Plan) -> dict[str, str]:
+        return (
+            self.variables.inherited
+            | {"HOME": plan.home, "USER": plan.user_name, "LOGNAME": plan.user_name, "PWD": plan.cwd}
+            | services.proxy_variables(f"http://127.0.0.1:{PROXY_PORT}")
+            | services.model_variables(self.policy, f"http://127.0.0.1:{LLM_PORT}")
+            | self.variables.chosen
+        )
+
+    def launch(self, plan: Plan) -> Launch:
+        request = self.request
+        window = request.window or Window(24, 80)
+        terminal = sorted({_DESCRIPTORS[name] for name in request.terminal})
+        return Launch(
+            caller=self.caller.user,
+            steps=plan.steps,
+            workspace=plan.workspace,
+            cwd=plan.cwd,
+            command=request.command,
+            environment=self.environment(plan),
+            umask=request.umask,
+            max_file_bytes=self.policy.disk.bytes,
+            stdio=Stdio(request.stdin, terminal, request.merge_stderr, window.rows, window.columns),
+        )
+
+    def first_event(self, run_id: str, run_uid: int, launch: Launch) -> RunStarted:
+        secrets = self.variables.secrets
+        policy = plain(self.policy)
+        policy["env"] = [variable.name for variable in self.policy.env]
+        policy["llm"] = [mask_credentials(provider, secrets) for provider in policy["llm"]]
+        return RunStarted(
+            run=run_id,
+            caller=self.caller.user.uid,
+            uid=run_uid,
+            command=[mask_credentials(word, secrets) for word in launch.command],
+            workspace=launch.workspace,
+            policy=policy,
+            variables=sorted(launch.environment),
+            withheld_variables=self.variables.withheld,
+        )

@@ -1,0 +1,81 @@
+"""The parts that a run is made of, each prepared ahead and owning all that must be undone for it."""
+
+import asyncio
+import os
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+
+from sandboxd.jail.cgroups import Cgroup, Parents
+from sandboxd.jail.protocol import Blueprint, Prepare
+from sandboxd.processes.channel import Ready
+from sandboxd.processes.children import Child, WarmParent
+from sandboxd.processes.uids import Uid
+from sandboxd.runs.state import remove_tree
+from sandboxd.workers.service import Confine
+
+
+@dataclass
+class Part:
+    process: Child
+    undo: AsyncExitStack
+
+    @property
+    def is_idle(self) -> bool:
+        return self.process.is_idle
+
+    async def close(self) -> None:
+        await self.undo.aclose()
+
+
+@dataclass
+class Jail(Part):
+    uid: int
+    scratch: str
+    cgroup: Cgroup
+    listeners: list[int]  # transparent, proxy, DNS, LLM
+
+    def close_listeners(self) -> None:
+        _close_all(self.listeners)
+
+
+async def prepare_jail(builder: WarmParent, blueprint: Blueprint, directory: str, parents: Parents) -> Jail:
+    async with AsyncExitStack() as undo:
+        uid = Uid()
+        undo.callback(uid.release)
+        name = os.urandom(6).hex()
+        # The directory comes first and goes last: recovery finds the cgroup by its name.
+        os.makedirs(f"{directory}/{name}/bench", 0o700)
+        scratch = f"{directory}/{name}"
+        undo.push_async_callback(asyncio.to_thread, remove_tree, scratch)
+        cgroup = Cgroup(parents, name)
+        undo.push_async_callback(remove_cgroup, cgroup)
+        joined = cgroup.create()
+        process = await builder.fork()
+        undo.push_async_callback(process.close)
+        await process.send(Prepare(blueprint, uid.number, scratch, joined))
+        _, listeners = await process.receive(Ready)
+        undo.callback(_close_all, listeners)
+        return Jail(process, undo.pop_all(), uid.number, scratch, cgroup, listeners)
+
+
+async def prepare_service(parent: WarmParent, blueprint: Blueprint) -> Part:
+    async with AsyncExitStack() as undo:
+        uid = Uid()
+        undo.callback(uid.release)
+        process = await parent.fork()
+        undo.push_async_callback(process.close)
+        await process.send(Confine(uid.number, blueprint.service_filter))
+        await process.receive(Ready)
+        return Part(process, undo.pop_all())
+
+
+async def remove_cgroup(cgroup: Cgroup) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(10):
+            while not cgroup.remove():
+                await asyncio.sleep(0.01)
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())

@@ -1,0 +1,217 @@
+"""One run, top to bottom: gather its parts, launch, wait, settle, reply, and only then tear down."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec.json import Decoder
+
+from sandboxd import linux
+from sandboxd.errors import EXIT_FAILED, Refusal, explain
+from sandboxd.jail.plan import RECORD_FILES, Plan
+from sandboxd.jail.protocol import Exited, Launch, Signal, Started
+from sandboxd.processes.channel import Message, Ready
+from sandboxd.processes.children import Died
+from sandboxd.processes.spares import Spares
+from sandboxd.records.events import Event, MountOmitted, Reason, RunEnded, Signalled
+from sandboxd.records.record import Record
+from sandboxd.records.result import Result
+from sandboxd.records.store import Store, new_run_id
+from sandboxd.runs import staging
+from sandboxd.runs.disk import Allowance, DiskWatch
+from sandboxd.runs.ending import Cause, conclude
+from sandboxd.runs.order import Order
+from sandboxd.runs.parts import Jail, Part
+from sandboxd.runs.service import FIREWALL_EVENTS, PROXY_EVENTS, Service
+from sandboxd.runs.streams import Streams
+from sandboxd.runs.workshop import Workshop
+from sandboxd.workers.errands import Export
+from sandboxd.workers.service import ServeFirewall, ServeModels
+
+START_SECONDS = 60
+GRACE_SECONDS = 2  # from SIGTERM to SIGKILL
+RESTOCK_SECONDS = 0.05  # a short command is over before spares compete with it
+MAX_RECORD_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a daemon's runs use."""
+
+    workshop: Workshop
+    store: Store
+    disk: DiskWatch
+    socket: str
+    own_paths: list[str]
+
+
+class Run:
+    _jail: Jail
+    _record: Record
+
+    def __init__(self, shared: Shared, order: Order, is_attached: bool) -> None:
+        self.id = new_run_id()
+        self.owner = order.caller.user.uid
+        self.streams = Streams(is_attached)
+        self.result = Result(id=self.id)
+        self.refusal: str | None = None  # why it never started
+        self.launched, self.ended = asyncio.Event(), asyncio.Event()
+        self._shared, self._order = shared, order
+        self._services: list[Service] = []
+        self._cause: Cause | None = None
+        self._is_running = False
+        self._timers: list[asyncio.TimerHandle] = []
+
+    async def live(self) -> None:
+        async with AsyncExitStack() as undo:
+            try:
+                await self._live(undo)
+            except Exception as error:
+                if not isinstance(error, Refusal | OSError):
+                    traceback.print_exc(file=sys.stderr)
+                self._fail_outright(explain(error))
+            finally:
+                self.streams.finish()
+                self.launched.set()
+                self.ended.set()
+                for timer in self._timers:
+                    timer.cancel()
+            await asyncio.sleep(0.001)  # the reply goes out first
+            self._shared.workshop.stock_up()
+
+    def end(self, reason: Reason, message: str, grace: float = 0) -> None:
+        """The first cause is the one reported."""
+        self._cause = self._cause or Cause(reason, message)
+        if self._is_running and grace:
+            self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
+            self._timers.append(asyncio.get_running_loop().call_later(grace, self._jail.process.kill))
+        elif self._is_running:
+            self._jail.process.kill()
+
+    async def signal(self, number: signal.Signals) -> None:
+        if self._is_running:
+            self._note(Signalled(number.name))
+            await self._send_signal(number)
+
+    async def _live(self, undo: AsyncExitStack) -> None:
+        order, shared = self._order, self._shared
+        shared.disk.check_room()
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                plan, audit = await self._prepare(undo)
+        except TimeoutError:
+            raise Refusal(f"the jail was not ready in {START_SECONDS} s; is a network filesystem hanging?") from None
+        jail, launch = self._jail, order.launch(plan)
+        claim = staging.Claim(
+            self.id, order.caller.user, jail.uid, time.time_ns(), plan.staged, order.policy.stage, shared.socket
+        )
+        claim.write(jail.scratch)
+        self._record = record = shared.store.create(self.owner, self.id)
+        undo.callback(record.close)
+        record.add(order.first_event(self.id, jail.uid, launch))
+        self.result = record.result
+
+        shared.disk.add(allowance := Allowance(jail, order.policy.disk.bytes, lambda why: self.end("disk", why)))
+        exited = await self._run_command(launch)
+        self.streams.finish()
+        await asyncio.gather(*(service.finish() for service in self._services), shared.disk.settle(allowance))
+
+        cause = self._cause
+        outcomes = await staging.settle(shared.workshop.errands, claim, jail.scratch, record.directory)
+        for outcome in outcomes:
+            record.add(outcome)
+        record.add(conclude(order, cause, exited, jail.cgroup.limits_hit(), outcomes))
+        record.write_result()
+        if audit:
+            await self._export(audit[0])
+
+    async def _prepare(self, undo: AsyncExitStack) -> tuple[Plan, list[int]]:
+        """The services take their orders while the plan is made."""
+        order, workshop = self._order, self._shared.workshop
+        self._jail = jail = await workshop.jails.take()
+        undo.push_async_callback(jail.close)
+
+        async def hire(spares: Spares[Part], events: Decoder[Any], orders: Message, sockets: list[int]) -> None:
+            part = await spares.take()
+            undo.push_async_callback(part.close)
+            service = Service(part.process, events, self._note_all, lambda why: self.end("failed", why))
+            undo.push_async_callback(service.finish)
+            self._services.append(service)
+            await service.send_orders(orders, sockets)
+
+        await hire(workshop.firewalls, FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[:3])
+        if order.policy.llm:
+            await hire(workshop.llm_proxies, PROXY_EVENTS, ServeModels(order.proxy), jail.listeners[3:])
+        jail.close_listeners()
+        jail.cgroup.limit(order.memory_bytes, order.policy.pids, order.policy.cpus)
+        plan, audit = await workshop.errands.run(order.plan_job(jail.uid, self._shared.own_paths, False), Plan)
+        for fd in audit:
+            undo.callback(os.close, fd)
+        for service in self._services:
+            await service.wait_until_serving()
+        return plan, audit
+
+    async def _run_command(self, launch: Launch) -> Exited | None:
+        """Returns when no process of the jail is left that could write. None if init gave no status."""
+        init, loop, timeout = self._jail.process, asyncio.get_running_loop(), self._order.policy.timeout
+        if self._cause:
+            return None
+        message = f"the run reached its time limit of {timeout}; raise it with --timeout"
+        self._timers.append(loop.call_later(timeout.seconds, self.end, "timeout", message, GRACE_SECONDS))
+        self._timers.append(loop.call_later(RESTOCK_SECONDS, self._shared.workshop.stock_up))
+        try:
+            self._is_running = True
+            await init.send(launch)
+            started, fds = await init.receive(Started)
+            self.streams.connect(dict(zip(started.streams, fds, strict=True)), 0 in launch.stdio.terminal)
+            for path, reason in started.omitted.items():
+                self._note(MountOmitted(path, reason))
+            self.launched.set()
+            exited: Exited = (await init.receive(Exited))[0]
+            return exited
+        except Refusal as error:
+            if not isinstance(error, Died):
+                self.end("failed", str(error))
+            await init.close()
+            return None
+        finally:
+            self._is_running = False
+            for timer in self._timers:
+                timer.cancel()
+
+    async def _send_signal(self, number: int) -> None:
+        with suppress(Died, OSError):
+            await self._jail.process.send(Signal(int(number)))
+
+    async def _export(self, directory: int) -> None:
+        async with AsyncExitStack() as opened:
+            paths = (f"{self._record.directory}/{name}" for name in RECORD_FILES)
+            files = [opened.enter_context(linux.closing(os.open(path, os.O_RDONLY))) for path in paths]
+            job = Export(self._order.caller.user, self._order.request.umask)
+            await self._shared.workshop.errands.run(job, Ready, [directory, *files])
+
+    def _note(self, event: Event) -> None:
+        self._note_all([(datetime.now(UTC), event)])
+
+    def _note_all(self, events: list[tuple[datetime, Event]]) -> None:
+        try:
+            self._record.extend(events)
+        except OSError as error:
+            self.end("disk", f"cannot write the record: {explain(error)}")
+        if self._record.size > MAX_RECORD_BYTES:
+            self.end("record-full", f"the run's record reached its limit of {MAX_RECORD_BYTES >> 30} GiB")
+
+    def _fail_outright(self, message: str) -> None:
+        if self.result.started is None:
+            self.refusal = message
+            return
+        with suppress(OSError):
+            self._record.add(RunEnded("failed", EXIT_FAILED, message))
+            self._record.write_result()

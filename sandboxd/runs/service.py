@@ -1,0 +1,106 @@
+"""A run's firewall or proxy, as the daemon sees it: a process, and a pipe of events bound for the record."""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from firewall.events import FirewallEvent
+from proxy.llm.events import ProxyEvent
+from sandboxd.errors import Refusal
+from sandboxd.processes.channel import Message, Ready
+from sandboxd.processes.children import Child, Died, readable
+from sandboxd.records.events import Event
+
+FINISH_SECONDS = 5
+BATCH_SECONDS = 0.01  # waking for every event would cost a busy firewall a third of its speed
+_PIPE_BYTES = 1 << 20
+
+# A service can report only its own kinds of event.
+FIREWALL_EVENTS = msgspec.json.Decoder(tuple[datetime, FirewallEvent])
+PROXY_EVENTS = msgspec.json.Decoder(tuple[datetime, ProxyEvent])
+
+
+class Service:
+    def __init__(
+        self,
+        process: Child,
+        events: msgspec.json.Decoder[Any],
+        record: Callable[[list[tuple[datetime, Event]]], None],
+        fail: Callable[[str], None],
+    ) -> None:
+        self._process, self._events, self._record, self._fail = process, events, record, fail
+        self._pipe = -1
+        self._partial = b""
+        self._is_dismissed = False
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def send_orders(self, order: Message, listeners: Sequence[int]) -> None:
+        self._pipe, theirs = os.pipe()
+        try:
+            os.set_blocking(self._pipe, False)
+            with suppress(PermissionError):
+                fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            await self._process.send(order, [theirs, *listeners])
+        finally:
+            os.close(theirs)
+
+    async def wait_until_serving(self) -> None:
+        await self._process.receive(Ready)
+        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._collect())]
+
+    async def finish(self) -> None:
+        """Returns when all that it has done is on record."""
+        if self._is_dismissed:
+            return
+        self._is_dismissed = True
+        self._process.dismiss()
+        if self._tasks:
+            watching, collecting = self._tasks
+            if not (await asyncio.wait([watching], timeout=FINISH_SECONDS))[0]:
+                self._process.kill()
+                await watching
+            collecting.cancel()
+            await asyncio.wait([collecting])
+            self._read_events()
+        if self._pipe >= 0:
+            os.close(self._pipe)
+
+    async def _watch(self) -> None:
+        try:
+            await self._process.receive(Ready)
+            if not self._is_dismissed:
+                self._fail(f"the {self._process.name} stopped")
+        except Died as error:
+            self._fail(str(error))
+        except (Refusal, ValueError, RecursionError) as error:
+            self._fail(f"the {self._process.name} failed: {error}")
+
+    async def _collect(self) -> None:
+        while True:
+            await readable(self._pipe)
+            if not self._read_events():
+                return
+            await asyncio.sleep(BATCH_SECONDS)
+
+    def _read_events(self) -> bool:
+        """False once there can be no more."""
+        try:
+            data = os.read(self._pipe, _PIPE_BYTES)
+        except BlockingIOError:
+            return True
+        lines, _, self._partial = (self._partial + data).rpartition(b"\n")
+        try:
+            if len(self._partial) > _PIPE_BYTES:
+                raise ValueError
+            self._record(self._events.decode_lines(lines))
+        except (ValueError, RecursionError):
+            self._fail(f"the {self._process.name} sent an event that cannot be read")
+            self._process.kill()
+            return False
+        return bool(data)

@@ -1,0 +1,90 @@
+"""What becomes of a run's staged changes: applied, or kept beside its record until someone decides."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import Self
+
+from msgspec import Struct
+
+from sandboxd import linux
+from sandboxd.errors import Refusal, explain
+from sandboxd.processes.channel import decode, encode
+from sandboxd.processes.children import Died
+from sandboxd.processes.privileges import User
+from sandboxd.records.events import WorkspaceSettled
+from sandboxd.records.record import replace_file
+from sandboxd.runs.workshop import Errands
+from sandboxd.workers.errands import Applied, Apply
+from sandboxd.workspace.types import StagedTree
+
+KEPT = "staged"  # the directory in a run's record
+_CLAIM = "claim.json"
+
+
+class Claim(Struct, frozen=True):
+    """Written beside the layers before a jail starts, so that any later process can finish the job."""
+
+    run_id: str
+    caller: User
+    run_uid: int
+    since_ns: int
+    trees: list[StagedTree]
+    waits: bool  # --stage
+    socket: str  # of the daemon that has the run
+    version: int = 1
+
+    def write(self, directory: str) -> None:
+        replace_file(f"{directory}/{_CLAIM}", encode(self))
+
+    @classmethod
+    def read(cls, directory: str) -> Self | None:
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError), open(f"{directory}/{_CLAIM}", "rb") as file:
+            claim: Self = decode(file.read(), cls)
+            return claim
+        return None
+
+
+def changed_trees(claim: Claim, directory: str) -> list[StagedTree]:
+    changed = []
+    for tree in claim.trees:
+        with suppress(FileNotFoundError), os.scandir(upper := f"{directory}/{tree.layer}/upper") as entries:
+            if any(entries) or os.stat(upper).st_mode != tree.mode:
+                changed.append(tree)
+    return changed
+
+
+async def apply_tree(errands: Errands, claim: Claim, directory: str, tree: StagedTree, force: bool) -> WorkspaceSettled:
+    job = Apply(claim.caller, claim.run_id, claim.run_uid, directory, tree, None if force else claim.since_ns)
+    try:
+        try:
+            report = (await errands.run(job, Applied))[0].report
+        except Died:
+            report = (await errands.run(job, Applied))[0].report  # the journal lets another helper carry on
+    except (Refusal, OSError) as error:
+        return WorkspaceSettled(tree.path, "failed", error=explain(error))
+    return WorkspaceSettled(tree.path, "conflict" if report.conflicts else "applied", report)
+
+
+async def settle(errands: Errands | None, claim: Claim, scratch: str, record_directory: str) -> list[WorkspaceSettled]:
+    """Once the jail is dead. With no `errands`, everything is kept."""
+    outcomes, kept = [], []
+    for tree in changed_trees(claim, scratch):
+        outcome = WorkspaceSettled(tree.path, "staged")
+        if errands and not claim.waits:
+            outcome = await apply_tree(errands, claim, scratch, tree, force=False)
+        outcomes.append(outcome)
+        if outcome.state != "applied":
+            kept.append(tree)
+    if kept:
+        await asyncio.to_thread(_keep, claim, kept, scratch, f"{record_directory}/{KEPT}")
+    return outcomes
+
+
+def _keep(claim: Claim, trees: list[StagedTree], scratch: str, directory: str) -> None:
+    os.makedirs(directory, 0o700, exist_ok=True)
+    for tree in trees:
+        os.rename(f"{scratch}/{tree.layer}", f"{directory}/{tree.layer}")
+    os.link(f"{scratch}/{_CLAIM}", f"{directory}/{_CLAIM}")  # a link, since the disk may be full
+    with linux.closing(os.open(directory, os.O_RDONLY)) as fd:
+        linux.sync_filesystem(fd)  # the overlay was mounted not to

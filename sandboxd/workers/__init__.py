@@ -1,0 +1,1 @@
+"""The warm parents, other than the builder, and what their children do."""

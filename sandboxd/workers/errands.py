@@ -1,0 +1,129 @@
+"""The warm parent of errands: each child does one job on the host's files, as the caller, and exits."""
+
+import os
+import shutil
+from contextlib import suppress
+from typing import assert_never
+
+from sandboxd import linux
+from sandboxd.errors import Refusal, explain
+from sandboxd.jail.plan import RECORD_FILES, Planner, Wishes
+from sandboxd.processes.channel import Channel, Message, Ready
+from sandboxd.processes.privileges import User, acting_as, become, become_master_of_own_files
+from sandboxd.processes.warm import serve_forks
+from sandboxd.workspace.apply import Application
+from sandboxd.workspace.seal import seal
+from sandboxd.workspace.tree import Tree
+from sandboxd.workspace.types import StagedTree, TreeReport
+
+
+class MakePlan(Message, frozen=True):
+    """Answered by a Plan, with the audit directory if there is one and this is no dry run."""
+
+    caller: User
+    caller_pid: int
+    wishes: Wishes
+    run_uid: int
+    own_paths: list[str]
+    umask: int
+    is_dry_run: bool
+
+
+class Apply(Message, frozen=True):
+    caller: User
+    run_id: str
+    run_uid: int
+    scratch: str
+    tree: StagedTree
+    unless_changed_since: int | None
+
+
+class Applied(Message, frozen=True):
+    report: TreeReport
+
+
+class Export(Message, frozen=True):
+    """With the audit directory, then each of RECORD_FILES."""
+
+    caller: User
+    umask: int
+
+
+def run_errand(channel: Channel) -> None:
+    job, fds = channel.receive(MakePlan | Apply | Export)
+    match job:
+        case MakePlan():
+            _plan(channel, job)
+        case Apply():
+            channel.send(Applied(_apply(job)))
+        case Export():
+            _export(job, fds[0], fds[1:])
+            channel.send(Ready())
+        case _:
+            assert_never(job)
+
+
+def _plan(channel: Channel, job: MakePlan) -> None:
+    callers_root = _root_if_foreign(job.caller_pid)
+    become(job.caller)
+    os.umask(job.umask)
+    planner = Planner(job.wishes, job.caller, job.caller_pid, job.run_uid, job.own_paths)
+    audit = [_open_audit_dir(planner.audit_dir)] if planner.audit_dir and not job.is_dry_run else []
+    plan = planner.plan()
+    for path in plan.sources if callers_root is not None else ():
+        with suppress(OSError):
+            if os.path.samestat(os.stat(path), os.stat(path.lstrip("/") or ".", dir_fd=callers_root)):
+                continue
+        raise Refusal(f"{path} is another directory to the daemon than to you; run both in one mount namespace")
+    channel.send(plan, audit)
+
+
+def _root_if_foreign(pid: int) -> int | None:
+    with suppress(OSError):
+        if os.readlink(f"/proc/{pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
+            return os.open(f"/proc/{pid}/root", os.O_PATH)
+    return None
+
+
+def _open_audit_dir(path: str) -> int:
+    try:
+        os.makedirs(path, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise Refusal(f"--audit-dir {path} is not writable by you")
+        return os.open(path, os.O_PATH | os.O_DIRECTORY)
+    except OSError as error:
+        raise Refusal(f"cannot make --audit-dir {explain(error)}") from None
+
+
+def _apply(job: Apply) -> TreeReport:
+    tree, layer = job.tree, f"{job.scratch}/{job.tree.layer}"
+    upper = Tree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
+    marks = seal(upper, job.run_uid, tree.owner)
+    with acting_as(job.caller):
+        host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
+    if job.unless_changed_since is not None and os.fstat(host.fd).st_ino != tree.inode:
+        return TreeReport(conflicts=["."])
+    with open(os.open(f"{layer}/journal", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as journal:
+        become_master_of_own_files(tree.owner)
+        return Application(tree, host, upper, job.run_id).run(marks, journal, job.unless_changed_since)
+
+
+def _export(job: Export, directory: int, records: list[int]) -> None:
+    """Each file is renamed into place, so a link that lies at its name is replaced and not followed."""
+    become(job.caller)
+    os.umask(job.umask)
+    for name, record in zip(RECORD_FILES, records, strict=True):
+        partial = f".{name}.{os.urandom(8).hex()}"
+        try:
+            copy = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory)
+            with open(record, "rb") as source, open(copy, "wb") as target:
+                shutil.copyfileobj(source, target)
+            os.rename(partial, name, src_dir_fd=directory, dst_dir_fd=directory)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(partial, dir_fd=directory)
+            raise Refusal(f"cannot write {name} to --audit-dir: {error.strerror}") from None
+
+
+if __name__ == "__main__":
+    serve_forks("sandboxd-task", run_errand)

@@ -1,0 +1,21 @@
+"""The warm parent of firewalls."""
+
+import socket
+
+from firewall.server import Firewall, Listeners
+from sandboxd.processes.channel import Channel, Ready
+from sandboxd.processes.warm import serve_forks
+from sandboxd.workers.service import ServeFirewall, confine, sink_to
+
+
+def serve(channel: Channel) -> None:
+    confine(channel)
+    order, (events, *sockets) = channel.receive(ServeFirewall)
+    firewall = Firewall(Listeners(*(socket.socket(fileno=fd) for fd in sockets)), order.policy, sink_to(events))
+    channel.send(Ready())
+    firewall.serve(until_readable=channel.fileno())
+    channel.send(Ready())
+
+
+if __name__ == "__main__":
+    serve_forks("sandboxd-fw", serve)

@@ -1,0 +1,208 @@
+"""Applies changes in two phases, so that a failure loses nothing and an interruption can be resumed.
+
+First every new file is made in a holding directory inside the tree, and nothing else is touched.
+Then the list of changes goes to a journal, and is carried out by steps that are safe to repeat.
+"""
+
+import errno
+import os
+import shutil
+import stat
+from contextlib import suppress
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from sandboxd import linux
+from sandboxd.errors import Refusal
+from sandboxd.processes.channel import decode, encode
+from sandboxd.workspace.changes import Comparison
+from sandboxd.workspace.conflicts import find_conflicts, settle_indexes
+from sandboxd.workspace.seal import Marks
+from sandboxd.workspace.tree import Tree
+from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
+
+_MAKES_A_FILE = ("write", "move", "copy", "text")
+_ALREADY_DONE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
+
+
+class _Journal(Struct):
+    changes: list[Change]
+    report: TreeReport
+
+
+class Application:
+    def __init__(self, tree: StagedTree, host: Tree, upper: Tree, run_id: str) -> None:
+        self._tree, self._host, self._upper = tree, host, upper
+        self._holding = f".sandboxd-{run_id}"
+        self._first_names: dict[tuple[int, int], str] = {}
+
+    def run(self, marks: Marks, journal_file: BinaryIO, unless_changed_since: int | None) -> TreeReport:
+        if (recorded := journal_file.read()).endswith(b"\n"):
+            journal: _Journal = decode(recorded, _Journal)
+        else:
+            self.clear_holding()
+            journal = self._decide(marks, unless_changed_since)
+            if journal.report.conflicts or not journal.changes:
+                return journal.report
+            try:
+                self._prepare(journal.changes)
+                journal_file.seek(0)
+                journal_file.truncate()
+                journal_file.write(encode(journal) + b"\n")
+                journal_file.flush()
+            except BaseException:
+                self.clear_holding()
+                raise
+        self._commit(journal.changes)
+        return journal.report
+
+    def clear_holding(self) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self._holding, dir_fd=self._host.fd)
+
+    def _decide(self, marks: Marks, since_ns: int | None) -> _Journal:
+        comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding)
+        changes, conflicts = _copying_what_stays(comparison.changes), list[str]()
+        if since_ns is not None:
+            conflicts = find_conflicts(changes, self._host, self._upper, since_ns)
+            changes, conflicts = settle_indexes(changes, conflicts, comparison.git_dirs)
+        report = TreeReport(
+            written=sum(change.action in _MAKES_A_FILE for change in changes),
+            deleted=sum(change.action == "delete" for change in changes),
+            withheld=comparison.withheld[:MAX_LISTED],
+            withheld_count=len(comparison.withheld),
+            conflicts=conflicts[:MAX_LISTED],
+        )
+        return _Journal(changes, report)
+
+    def _prepare(self, changes: list[Change]) -> None:
+        new = {change.path for change in changes if change.action == "mkdir"}
+        for directory in {_split(change.path)[0] for change in changes if change.action != "chmod"} - new:
+            if not os.access(directory or ".", os.W_OK | os.X_OK, dir_fd=self._host.fd, effective_ids=True):
+                raise Refusal(f"{os.path.join(self._tree.path, directory)} is not writable")
+        os.mkdir(self._holding, 0o700, dir_fd=self._host.fd)
+        with linux.closing(self._host.open(self._holding)) as holding:
+            for number, change in enumerate(changes):
+                if change.action in _MAKES_A_FILE:
+                    try:
+                        self._make(change, str(number), holding)
+                    except OSError as error:
+                        raise _failure(change, error) from None
+
+    def _make(self, change: Change, name: str, holding: int) -> None:
+        if change.action == "text":
+            with open(_create(name, holding), "wb") as file:
+                file.write(os.fsencode(self._tree.portable[change.source]))
+                return os.fchmod(file.fileno(), change.mode)
+        source, path = (self._upper, change.path) if change.action == "write" else (self._host, change.source)
+        if change.action == "move":
+            directory, old_name = _split(path)
+            with suppress(PermissionError), linux.closing(source.open(directory)) as parent:
+                return os.link(old_name, name, src_dir_fd=parent, dst_dir_fd=holding, follow_symlinks=False)
+        try:
+            original = source.open_file(path)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+            return os.symlink(source.read_link(path), name, dir_fd=holding)
+        with linux.closing(original):
+            status = os.fstat(original)
+            if status.st_nlink > 1 and change.action == "write":
+                first = self._first_names.setdefault((status.st_dev, status.st_ino), name)
+                if first != name:
+                    return os.link(first, name, src_dir_fd=holding, dst_dir_fd=holding)
+            with linux.closing(_create(name, holding)) as copy:
+                _copy_data(original, copy, status)
+                self._inherit(change.path, copy)
+                os.fchmod(copy, change.mode)
+                return os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def _inherit(self, path: str, copy: int) -> None:
+        """An edited file keeps the group and the ACL that the host gave it, as far as its owner can."""
+        with suppress(OSError), linux.closing(self._host.open_file(path)) as replaced:
+            for name in os.listxattr(replaced):
+                if name.startswith("user.") or name == "system.posix_acl_access":
+                    os.setxattr(copy, name, os.getxattr(replaced, name))
+            os.fchown(copy, -1, os.fstat(replaced).st_gid)
+
+    def _commit(self, changes: list[Change]) -> None:
+        if not self._host.status(self._holding):
+            return  # it goes last, so all was done
+        with linux.closing(self._host.open(self._holding)) as holding:
+            for number, change in enumerate(changes):
+                try:
+                    self._step(change, str(number), holding)
+                except OSError as error:
+                    if change.action not in ("delete", "rmdir") or error.errno not in _ALREADY_DONE:
+                        raise _failure(change, error) from None
+        os.rmdir(self._holding, dir_fd=self._host.fd)
+
+    def _step(self, change: Change, held: str, holding: int) -> None:
+        if change.action == "chmod":
+            with linux.closing(self._host.open(change.path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+                # On a directory, setgid only picks the group of new files, and this one is the host's.
+                return os.fchmod(fd, change.mode | os.fstat(fd).st_mode & stat.S_ISGID)
+        directory, name = _split(change.path)
+        with linux.closing(self._host.open(directory)) as parent:
+            match change.action:
+                case "delete":
+                    os.unlink(name, dir_fd=parent)
+                case "rmdir":
+                    os.rmdir(name, dir_fd=parent)
+                case "mkdir":
+                    with suppress(FileExistsError):
+                        os.mkdir(name, 0o700, dir_fd=parent)
+                case _:
+                    with suppress(FileNotFoundError):
+                        os.rename(held, name, src_dir_fd=holding, dst_dir_fd=parent)
+                        if change.action == "move":  # renaming a file onto a link to itself does nothing
+                            os.unlink(held, dir_fd=holding)
+        return None
+
+
+def _copying_what_stays(changes: list[Change]) -> list[Change]:
+    """A move is a hard link, and a file that also stays where it is must not share its content."""
+    leaving = {change.path for change in changes if change.action in ("delete", *_MAKES_A_FILE)}
+    return [
+        Change("copy", change.path, change.mode, change.source)
+        if change.action == "move" and change.source not in leaving
+        else change
+        for change in changes
+    ]
+
+
+def _copy_data(original: int, copy: int, status: os.stat_result) -> None:
+    """Holes stay holes, or a sparse file within the disk limit could fill the host."""
+    size, at = status.st_size, 0
+    is_sparse = status.st_blocks * 512 < size
+    while at < size:
+        end = size
+        if is_sparse:
+            try:
+                at = os.lseek(original, at, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno != errno.ENXIO:
+                    raise
+                break
+            end = os.lseek(original, at, os.SEEK_HOLE)
+            os.lseek(copy, at, os.SEEK_SET)
+        while at < end:
+            if not (sent := os.sendfile(copy, original, at, end - at)):
+                raise OSError(errno.ESTALE, "the file shrank")
+            at += sent
+    if is_sparse:
+        os.ftruncate(copy, size)
+
+
+def _create(name: str, directory: int) -> int:
+    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+
+
+def _split(path: str) -> tuple[str, str]:
+    directory, _, name = path.rpartition("/")
+    return directory, name
+
+
+def _failure(change: Change, error: OSError) -> Refusal:
+    return Refusal(f"cannot {change.action} {change.path}: {os.strerror(error.errno or 0)}")

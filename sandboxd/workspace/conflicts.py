@@ -1,0 +1,52 @@
+"""Finds changes that would destroy what the host wrote while the jail ran."""
+
+import os
+import stat
+
+from sandboxd.workspace.tree import Tree, is_directory, join
+from sandboxd.workspace.types import Change
+
+_BLOCK = 1 << 20
+
+
+def find_conflicts(changes: list[Change], host: Tree, upper: Tree, since_ns: int) -> list[str]:
+    moved = {change.source for change in changes if change.action == "move"}  # nothing of these is lost
+    new_directories = {change.path for change in changes if change.action == "mkdir"}
+    conflicts = []
+    for change in changes:
+        if change.action in ("mkdir", "chmod") or change.path in moved:
+            continue
+        if change.path.rpartition("/")[0] in new_directories:
+            continue
+        present = host.status(change.path)
+        if not present or present.st_ctime_ns <= since_ns:
+            continue
+        if is_directory(present) and change.action != "rmdir":
+            continue  # its own removal is judged
+        if not (change.action == "write" and _same_content(host, upper, change.path, present)):
+            conflicts.append(change.path)
+    return conflicts
+
+
+def settle_indexes(changes: list[Change], conflicts: list[str], git_dirs: list[str]) -> tuple[list[Change], list[str]]:
+    """A mere `git status` rewrites the index, on either side. The jail's wins if it wrote any other history."""
+    for git_dir in git_dirs:
+        if (index := join(git_dir, "index")) in conflicts:
+            conflicts = [path for path in conflicts if path != index]
+            inside = join(git_dir, "")
+            if not any(change.path.startswith(inside) and change.path != index for change in changes):
+                changes = [change for change in changes if change.path != index]
+    return changes, conflicts
+
+
+def _same_content(host: Tree, upper: Tree, path: str, present: os.stat_result) -> bool:
+    written = upper.status(path)
+    if not written or (written.st_mode, written.st_size) != (present.st_mode, present.st_size):
+        return False
+    if stat.S_ISLNK(present.st_mode):
+        return host.read_link(path) == upper.read_link(path)
+    with open(host.open_file(path), "rb") as ours, open(upper.open_file(path), "rb") as theirs:
+        while block := ours.read(_BLOCK):
+            if block != theirs.read(_BLOCK):
+                return False
+    return True

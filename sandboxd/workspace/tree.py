@@ -1,0 +1,46 @@
+"""Reading a directory tree without ever following a link."""
+
+import errno
+import os
+import stat
+
+from sandboxd import linux
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+def join(directory: str, name: str) -> str:
+    return f"{directory}/{name}" if directory else name
+
+
+def is_directory(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+class Tree:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def open(self, path: str, flags: int = os.O_PATH) -> int:
+        return linux.open_without_links(path, flags, beneath=self.fd)
+
+    def open_file(self, path: str) -> int:
+        return self.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+
+    def status(self, path: str) -> os.stat_result | None:
+        try:
+            fd = self.open(path, os.O_PATH | os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return None
+            raise
+        with linux.closing(fd):
+            return os.fstat(fd)
+
+    def entries(self, path: str) -> dict[str, os.stat_result]:
+        with linux.closing(self.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd, os.scandir(fd) as found:
+            return {entry.name: entry.stat(follow_symlinks=False) for entry in found}
+
+    def read_link(self, path: str) -> str:
+        with linux.closing(self.open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:
+            return os.readlink("", dir_fd=fd)

@@ -1,0 +1,54 @@
+"""What is known of a staged tree, and what became of its changes. Paths inside a tree are relative to it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sandboxd.processes.privileges import User
+
+MAX_DEPTH = 200
+MAX_PATH_BYTES = 4000
+MAX_LISTED = 1000  # of the withheld and conflicting paths in a report
+
+Action = Literal["delete", "rmdir", "mkdir", "chmod", "write", "move", "copy", "text"]
+
+
+class StagedTree(Struct, frozen=True):
+    path: str
+    inode: int
+    mode: int
+    layer: str  # the name of its directory in the run's scratch space
+    owner: User  # who applies the changes
+    hidden: list[str] = []  # the jail never saw these
+    protected: list[str] = []  # it saw these, but may not change them
+    git_dirs: list[str] = []
+    # Git configuration as it may be written if its repository moves: no token, and no path to hooks.
+    portable: dict[str, str] = {}
+
+
+class Change(Struct, frozen=True, array_like=True):
+    """`write` takes the jail's file. `move` and `copy` take the host's from `source`."""
+
+    action: Action
+    path: str
+    mode: int = 0
+    source: str = ""
+
+
+class Withheld(Struct, frozen=True):
+    path: str
+    reason: str
+
+
+class TreeReport(Struct, frozen=True):
+    """If there are conflicts, nothing was applied."""
+
+    written: int = 0
+    deleted: int = 0
+    withheld: list[Withheld] = []
+    withheld_count: int = 0
+    conflicts: list[str] = []
+
+
+def is_too_deep(path: str) -> bool:
+    return path.count("/") >= MAX_DEPTH or len(path.encode(errors="surrogateescape")) > MAX_PATH_BYTES
