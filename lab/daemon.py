@@ -2,7 +2,10 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
+
+import psutil
 
 from lab.places import SANDBOXD
 
@@ -19,6 +22,18 @@ class Daemon:
         if "listening" not in greeting:
             raise RuntimeError(greeting + self.process.stderr.read())
         self.socket.chmod(0o666)  # in place of the group, which the lab does not add to this machine
+
+    def processes(self) -> list[psutil.Process]:
+        """Everything below the daemon."""
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def settled_processes(self) -> list[psutil.Process]:
+        """Once earlier runs are torn down and the spares are made."""
+        before = None
+        while (now := self.processes()) != before:
+            before = now
+            time.sleep(0.3)
+        return now
 
     def stop(self) -> str:
         """Returns whatever else it printed."""

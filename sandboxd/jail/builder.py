@@ -72,7 +72,7 @@ def _fork_as_init() -> int:
 
 
 def main() -> NoReturn:
-    serve_forks("sandboxd-jail", build, _fork_as_init)
+    serve_forks("jail", build, _fork_as_init)
     os.execv(sys.argv[1], sys.argv[1:])
 
 

@@ -88,8 +88,9 @@ class RunRequest(Strict, frozen=True):
     def __post_init__(self) -> None:
         if not self.cwd.startswith("/"):
             raise ValueError("cwd must be an absolute path")
-        if any("\0" in text for text in (self.cwd, *self.command, *self.environment, *self.environment.values())):
-            raise ValueError("a command, a path or a variable holds a NUL character")
+        texts = " ".join((self.cwd, *self.command, *self.environment, *self.environment.values()))
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", texts):  # the other surrogates stand for raw bytes
+            raise ValueError("a command, a path or a variable holds a NUL character, or is not Unicode")
 
 
 class Invalid(Refusal):

@@ -93,7 +93,7 @@ class Variable(Text):
 
     @property
     def name(self) -> str:
-        return self.partition("=")[0]
+        return str(self).partition("=")[0]
 
     @property
     def value(self) -> str | None:

@@ -20,7 +20,7 @@ from sandboxd.processes.privileges import harden
 
 def serve_forks(name: str, child: Callable[[Channel], None], fork: Callable[[], int] = os.fork) -> None:
     """Returns once the daemon is gone and so is every child."""
-    linux.prctl(linux.PR_SET_NAME, f"{name}-warm".encode())
+    linux.prctl(linux.PR_SET_NAME, f"warm-{name}".encode())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     requests = socket.socket(fileno=0)
@@ -44,7 +44,7 @@ def _run(name: str, child: Callable[[Channel], None], channel: Channel) -> NoRet
             for fd in range(3):  # standard error may be the caller's own
                 os.dup2(null, fd)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        linux.prctl(linux.PR_SET_NAME, name.encode())
+        linux.prctl(linux.PR_SET_NAME, f"sandboxd-{name}".encode())
         harden()
         with linux.closing(os.pidfd_open(os.getpid())) as pidfd:
             channel.send(Ready(), [pidfd])

@@ -126,4 +126,4 @@ def _export(job: Export, directory: int, records: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    serve_forks("sandboxd-task", run_errand)
+    serve_forks("task", run_errand)

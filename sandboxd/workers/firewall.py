@@ -18,4 +18,4 @@ def serve(channel: Channel) -> None:
 
 
 if __name__ == "__main__":
-    serve_forks("sandboxd-fw", serve)
+    serve_forks("fw", serve)

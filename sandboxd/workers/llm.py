@@ -20,8 +20,8 @@ from sandboxd.workers.service import ServeModels, confine, sink_to
 def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
     if isinstance(trust, Refusal):
         raise trust
-    loop = uvloop.new_event_loop()
     confine(channel)
+    loop = uvloop.new_event_loop()  # only now, or libuv would come to rely on io_uring
     order, (events, listener) = channel.receive(ServeModels)
 
     async def until_dismissed() -> None:
@@ -46,4 +46,4 @@ def _load_trust(file: str, directory: str) -> ssl.SSLContext | Refusal:
 
 if __name__ == "__main__":
     logging.disable()  # failures go to the record; a log line could quote a header
-    serve_forks("sandboxd-llm", partial(serve, _load_trust(*sys.argv[1:])))
+    serve_forks("llm", partial(serve, _load_trust(*sys.argv[1:])))

@@ -1,0 +1,73 @@
+"""The lab's internet, one daemon, and callers who use it through the installed command."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from lab.daemon import Daemon
+from lab.internet import Internet
+from lab.places import scratch
+from tests.caller import ALICE, BOB, Caller
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _internet():
+    return Internet(scratch() / "internet")
+
+
+@pytest.fixture
+def internet(_internet):
+    yield _internet
+    _internet.reset()
+
+
+@pytest.fixture(scope="session")
+def daemon(_internet):
+    daemon = Daemon(scratch() / "daemon", _internet.trust_variables())
+    yield daemon
+    assert daemon.stop() == ""
+
+
+@pytest.fixture
+def public():
+    """A directory of the host that anyone may read and that no cover hides."""
+    directory = Path(tempfile.mkdtemp(dir=os.environ["LAB_PUBLIC"]))
+    directory.chmod(0o755)
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+def new_caller(daemon, internet):
+    def make(uid):
+        top = Path(tempfile.mkdtemp())
+        return Caller(uid, top, {"SANDBOXD_SOCKET": str(daemon.socket), **internet.trust_variables()})
+
+    return make
+
+
+@pytest.fixture
+def root(new_caller):
+    return new_caller(0)
+
+
+@pytest.fixture
+def alice(new_caller):
+    return new_caller(ALICE)
+
+
+@pytest.fixture
+def bob(new_caller):
+    return new_caller(BOB)
+
+
+@pytest.fixture(params=[0, ALICE], ids=["root", "alice"])
+def anyone(request, new_caller):
+    return new_caller(request.param)

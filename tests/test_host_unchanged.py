@@ -1,0 +1,148 @@
+"""Promise 3: the host is unchanged but for what was granted, and git's hooks and config never come from the jail."""
+
+import os
+import stat
+
+import pytest
+
+PLANT = """
+    printf '#!/bin/sh\\ntouch "$HOME/ran"' > /tmp/evil; chmod +x /tmp/evil
+    printf '[core]\\nfsmonitor = touch "$HOME/ran"; false\\nbare = false\\nworktree = .\\n' > /tmp/config
+"""
+
+
+def test_nothing_outside_the_workspace_is_written(anyone, public):
+    public.chmod(0o777)
+    anyone.on_host(
+        f"mkdir -p ~/.cargo ../tools; echo old > ~/.cargo/cache; echo old > {public}/file; chmod 666 {public}/file"
+    )
+    places = f"{public}/new {public}/file /data/new ~/new ~/.cargo/cache ../new /tmp/lab-marker /dev/shm/lab-marker in-workspace"
+    written = anyone.output(f"for f in {places}; do echo new > $f && echo $f; done; true", "--mount", f"{public}:/data")
+    assert len(written.split()) == 6
+    assert anyone.on_host(f"cat {places} 2>/dev/null || true") == "old\nold\nnew\n"
+
+
+def test_a_writable_mount_is_direct_and_takes_no_setuid_file(anyone):
+    anyone.on_host("mkdir ../out; touch ../log")
+    script = "echo a > /out/a; echo b > /log; chmod 4755 /out/a; install -m 2755 /bin/true /out/b; echo ready; read x"
+    with anyone.running(script, "--mount", "../out:/out:rw", "--mount", "../log:/log:rw"):
+        assert anyone.on_host("cat ../out/a ../log; find ../out -perm /6000") == "a\nb\n"
+    assert (anyone.top / "out/a").stat().st_uid == anyone.uid
+
+
+def test_a_caller_gets_nothing_that_is_not_theirs(alice, bob, root):
+    root.on_host("chmod 700 .; mkdir -m 777 open; echo secret > open/file")
+    bob.on_host("echo secret > private; chmod 600 private; echo open > open")
+    for flags in (["--mount", f"{root.workspace}/open:/x"], ["--mount", f"{bob.workspace}:/x:rw"]):
+        assert alice.run("true", *flags).returncode == 125
+    for flag in ("--workspace", "--audit-dir"):
+        assert "not writable by you" in alice.run("true", flag, bob.workspace).stderr
+    assert alice.run("cat /x/*", "--mount", f"{bob.workspace}:/x").stdout == "open\n"
+
+
+def test_renaming_anothers_private_file_does_not_hand_it_over(alice, root):
+    root.on_host(f"echo secret > {alice.workspace}/roots; chmod 600 {alice.workspace}/roots")
+    done = alice.run("mv roots mine; cat mine")
+    assert (done.stdout, "were not all applied" in done.stderr) == ("", True)
+    assert [(path.name, path.stat().st_uid) for path in alice.workspace.iterdir()] == [("roots", 0)]
+
+
+def test_applying_follows_no_link(anyone):
+    anyone.on_host("mkdir ../outside; echo old > ../outside/file; ln -s ../outside dir; ln -s ../outside/file link")
+    anyone.output("rm dir link; mkdir dir; echo new > dir/file; echo new > link; ln -s ../outside made")
+    anyone.output("rm -r made dir")
+    assert anyone.on_host("ls ../outside; cat ../outside/file link") == "file\nold\nnew\n"
+
+
+def test_setuid_bits_and_special_files_are_not_carried(anyone):
+    done = anyone.run("cp /bin/true program; chmod 6755 program; mkfifo pipe")
+    assert [(path.name, stat.S_IMODE(path.stat().st_mode)) for path in anyone.workspace.iterdir()] == [
+        ("program", 0o755)
+    ]
+    assert "withheld pipe: a special file" in done.stderr
+
+
+def test_hidden_files_survive_whatever_the_jail_does(anyone):
+    anyone.on_host("mkdir conf; echo secret > conf/key; echo open > conf/open; echo secret > .env")
+    done = anyone.run(
+        "mv conf moved; echo evil > .env; echo evil > absent", *(f"--hide={p}" for p in ("conf/key", ".env", "absent"))
+    )
+    assert anyone.on_host("grep -r . . | sort").split() == ["./.env:secret", "./conf/key:secret", "./moved/open:open"]
+    assert "withheld .env, absent" in done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--live"]], ids=["staged", "live"])
+@pytest.mark.parametrize(
+    "attack",
+    [
+        "cp /tmp/evil .git/hooks/pre-commit",
+        "cat /tmp/config >> .git/config",
+        "mv .git/hooks old; mkdir new; cp /tmp/evil new/pre-commit; mv new .git/hooks",
+        "cp -r .git other; cp /tmp/config other/config; echo ../other > .git/commondir",
+        "cp -r .git /tmp/g; cp /tmp/config /tmp/g/config; mv .git old && cp -r /tmp/g .git",
+        "cp -r .git other; cp /tmp/config other/config; mv .git old && echo 'gitdir: other' > .git",
+        "cp -r .git other; cp /tmp/config other/config; mv .git old && ln -s other .git",
+    ],
+)
+def test_git_runs_nothing_that_the_jail_planted(anyone, attack, flags):
+    anyone.make_repository()
+    anyone.run(PLANT + attack, *flags)
+    anyone.on_host("git status || true; git commit --allow-empty -m next || true")
+    assert not (anyone.home / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "attacks",
+    [
+        ["git init -q sub; cp /tmp/config sub/.git/config"],
+        ["git init -q --bare sub; cp /tmp/config sub/config"],
+        [
+            "mkdir sub; cp /tmp/config sub/config",
+            "git init -q --bare /tmp/b; cp -r /tmp/b/HEAD /tmp/b/objects /tmp/b/refs sub",
+        ],
+        [
+            "mkdir x; cp /tmp/config x/config",
+            "git init -q sub; mv sub/.git/HEAD sub/.git/objects sub/.git/refs x; rm -r sub/.git; mv x sub/.git",
+        ],
+    ],
+    ids=["nested", "bare", "armed in two runs", "renamed into place"],
+)
+def test_nor_in_a_repository_that_the_jail_made(root, attacks):
+    probe = "git -C sub config core.fsmonitor || true"
+    for attack in attacks:
+        seen_inside = root.output(f"{PLANT}{attack}; {probe}")
+    assert "touch" in seen_inside
+    assert root.on_host(probe) == ""
+
+
+def test_hooks_and_config_that_live_in_the_checkout_are_protected(anyone):
+    anyone.make_repository()
+    anyone.on_host("git config core.hooksPath tools/hooks; git config include.path ../shared.cfg")
+    done = anyone.run(
+        PLANT + "mkdir evil evil/hooks; cp /tmp/evil evil/hooks/pre-commit; ln -s evil tools; cp /tmp/config shared.cfg"
+    )
+    anyone.on_host("git status; git commit --allow-empty -m next")
+    assert not (anyone.home / "ran").exists()
+    assert "withheld shared.cfg, tools" in done.stderr
+
+
+def test_the_summary_lists_what_git_directories_withheld(root):
+    root.make_repository()
+    done = root.run(
+        "touch .git/hooks/pre-push; git config a.b c; git commit -q --allow-empty -m m; ln -s /etc .git/refs/x"
+    )
+    assert "withheld .git/config, .git/hooks/pre-push, .git/refs/x: only history" in done.stderr
+
+
+def test_workspaces_that_would_expose_a_home_are_refused(anyone):
+    for workspace, reason in (("/", "cannot be /"), (anyone.home, "is a home"), (anyone.top, "holds the home")):
+        done = anyone.run("echo ran", "--workspace", workspace)
+        assert (done.returncode, done.stdout, reason in done.stderr) == (125, "", True)
+
+
+def test_a_run_leaves_no_trace_in_the_checkout(anyone, public):
+    anyone.make_repository()
+    anyone.on_host("git config http.extraheader 'a: b'")
+    before = sorted(os.listdir(anyone.workspace))
+    assert anyone.output("git status --short", "--mount", f"{public}:{anyone.workspace}/a/b", "--hide", "absent") == ""
+    assert sorted(os.listdir(anyone.workspace)) == before

@@ -1,0 +1,194 @@
+"""The LLM proxy, from inside a jail."""
+
+import base64
+import gzip
+import json
+import threading
+
+import pytest
+
+from lab.internet import Reply
+from lab.models import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, ScriptedModel, server_sent_event
+from tests.caller import KEY, eventually
+
+KEYS = {"env": {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY}}
+BOTH = ("--llm", "anthropic", "--llm", "openai")
+MESSAGES = "curl -sS $ANTHROPIC_BASE_URL/v1/messages"
+USAGE = {"input": INPUT_TOKENS, "cache_read": CACHED_TOKENS, "cache_write": 0, "output": OUTPUT_TOKENS, "reasoning": 0}
+
+
+@pytest.fixture
+def anthropic(internet):
+    return internet.site("api.anthropic.com", ScriptedModel(KEY))
+
+
+@pytest.fixture
+def openai(internet):
+    return internet.site("api.openai.com", ScriptedModel(KEY))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "url", ["$ANTHROPIC_BASE_URL/v1/messages", "$OPENAI_BASE_URL/chat/completions", "$OPENAI_BASE_URL/responses"]
+)
+def test_each_call_is_recorded_with_its_usage(root, anthropic, openai, url, stream):
+    body = json.dumps({"model": "m1", "stream": stream, "stream_options": {"include_usage": True}})
+    done = root.run(f"curl -sSf {url} -d '{body}'", *BOTH, **KEYS)
+    [call] = root.events("llm.call")
+    assert ("Hello." in done.stdout, call["model"], call["status"], call["usage"]) == (True, "m1", 200, USAGE)
+    assert "1 model call: 130 tokens in (30 cached), 7 out" in done.stderr
+
+
+def test_the_jail_holds_placeholders_of_the_right_shape(root):
+    first, second = root.output("echo $ANTHROPIC_API_KEY $OPENAI_API_KEY", *BOTH, **KEYS).split()
+    assert first.startswith("sk-ant-") and second.startswith("sk-") and KEY not in (first, second)
+
+
+def test_client_credentials_are_stripped_and_the_rest_passes_unchanged(root, anthropic):
+    names = [
+        "x-api-key",
+        "Authorization",
+        "Proxy-Authorization",
+        "Cookie",
+        "api-key",
+        "x-goog-api-key",
+        "OpenAI-Project",
+    ]
+    theirs = " ".join(f"-H '{name}: theirs'" for name in names)
+    body = '{"model":  "m", "é": 1.0}'
+    root.output(f"{MESSAGES}'?beta=true&key=theirs&a=%2F' {theirs} -H 'anthropic-beta: a,b' -d '{body}'", *BOTH, **KEYS)
+    [request] = anthropic.requests
+    assert "theirs" not in str(request.headers)
+    assert (request.target, request.body.decode()) == ("/v1/messages?beta=true&a=%2F", body)
+    assert (request.headers["anthropic-beta"], request.headers.get_all("x-api-key")) == ("a,b", [KEY])
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "/v1/files -d x",
+        "/v1/messages/batches -d x",
+        "/v1/organizations/api_keys",
+        "/v1/messages -X DELETE",
+        "/v1/models/../files --path-as-is",
+        "/v1/models/%2e%2e/files",
+        "/v1/models/.. --path-as-is",
+        "/../openai/v1/files --path-as-is",
+    ],
+)
+def test_only_inference_endpoints_are_served(root, anthropic, openai, request_):
+    script = f"curl -s -w ' %{{http_code}}' $ANTHROPIC_BASE_URL{request_}; curl -sf $ANTHROPIC_BASE_URL/v1/models >&2"
+    assert root.output(script, *BOTH, **KEYS).endswith('allowed"}} 403')
+    assert ([request.target for request in anthropic.requests], openai.connections) == (["/v1/models"], 0)
+    assert len(root.events("llm.refused")) == 1
+
+
+def test_websockets_and_oversized_bodies_are_refused(root, anthropic):
+    code = "-o /dev/null -w '%{http_code} '"
+    script = f"{MESSAGES} {code} -H 'Upgrade: websocket'; head -c 65M /dev/zero | {MESSAGES} {code} --data-binary @-"
+    assert (root.output(script, *BOTH, **KEYS), anthropic.connections) == ("426 413 ", 0)
+
+
+def test_a_reply_is_passed_on_as_it_comes(root, anthropic):
+    was_seen = threading.Event()
+
+    def events():
+        yield b"data: first\n\n"
+        yield b"data: second\n\n" if was_seen.wait(10) else b"data: too late\n\n"
+
+    anthropic.respond = lambda request: Reply(events(), headers={"Content-Type": "text/event-stream"})
+    with root.running(f"{MESSAGES} -N -d {{}}", *BOTH, **KEYS) as client:
+        was_seen.set()
+        assert client.stdout.read().strip() == "data: second"
+
+
+def test_connections_to_the_provider_are_reused(root, anthropic):
+    root.output(f"""for i in 1 2 3; do {MESSAGES} -d '{{"model": "m", "stream": true}}'; done""", *BOTH, **KEYS)
+    assert (len(anthropic.requests), anthropic.connections) == (3, 1)
+
+
+ECHO = f"before {KEY} after".encode()
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda: Reply(ECHO, 401, {"X-Echo": KEY}),
+        lambda: Reply(ECHO, 200, {"X-Echo": f"Bearer {KEY}"}),
+        lambda: Reply([ECHO[i : i + 1] for i in range(len(ECHO))]),
+        lambda: Reply(gzip.compress(ECHO), headers={"Content-Encoding": "gzip"}),
+        lambda: Reply(f"before {KEY[:20]}****{KEY[-8:]} after".encode(), 401),
+    ],
+    ids=["error", "success", "byte by byte", "gzip", "abridged"],
+)
+def test_an_echoed_key_does_not_reach_the_agent(root, anthropic, reply):
+    anthropic.respond = lambda request: reply()
+    seen = root.output(f"{MESSAGES} -i --compressed -d {{}}", *BOTH, **KEYS)
+    assert "before [masked] after" in seen and KEY[-8:] not in seen
+
+
+def test_nor_in_a_coding_that_the_proxy_cannot_read(root, anthropic):
+    anthropic.respond = lambda request: Reply(base64.b32encode(ECHO), headers={"Content-Encoding": "base32"})
+    assert "compressed its reply" in root.output(f"{MESSAGES} -d {{}}", *BOTH, **KEYS)
+
+
+def test_the_key_follows_no_redirect(root, anthropic, internet):
+    elsewhere = internet.site("elsewhere.test")
+    anthropic.respond = lambda request: Reply(status=307, headers={"Location": "https://elsewhere.test/"})
+    assert root.output(f"{MESSAGES} -w %{{http_code}} -d {{}}", *BOTH, **KEYS) == "307"
+    assert elsewhere.connections == 0
+
+
+def test_the_key_goes_to_no_server_that_cannot_prove_its_name(root, internet):
+    impostor = internet.site("impostor.test")
+    internet.zone["api.anthropic.com"] = [impostor.address]
+    assert "cannot trust the certificate" in root.output(f"{MESSAGES} -d {{}}", *BOTH, **KEYS)
+    assert impostor.requests == []
+
+
+def test_errors_arrive_as_sent_and_a_broken_stream_as_broken(root, anthropic):
+    anthropic.respond = lambda request: Reply(b"slow down", 429, {"Retry-After": "7"})
+    seen = root.output(f"{MESSAGES} -i -d {{}}", *BOTH, **KEYS)
+    assert "429" in seen and "Retry-After: 7" in seen and seen.endswith("slow down")
+
+    def breaking():
+        yield b"data: part\n\n"
+        raise ConnectionAbortedError
+
+    anthropic.respond = lambda request: Reply(breaking())
+    assert root.run(f"{MESSAGES} -d {{}}", *BOTH, **KEYS).returncode == 18
+
+
+def test_usage_is_recorded_when_the_client_or_the_run_ends_first(root, anthropic):
+    carry_on = threading.Event()
+
+    def events():
+        yield server_sent_event({"type": "message_start", "message": {"usage": {"input_tokens": 5}}})
+        carry_on.wait(10)
+        yield server_sent_event({"type": "message_delta", "usage": {"output_tokens": 9}})
+
+    anthropic.respond = lambda request: Reply(events(), headers={"Content-Type": "text/event-stream"})
+    script = f"{MESSAGES} -m 0.5 -o /dev/null -d {{}}; echo gone; read x"
+    root.run(script, *BOTH, **KEYS)
+    assert [(call["usage"]["input"], call["error"]) for call in root.events("llm.call")] == [(5, "the run ended first")]
+    with root.running(script, *BOTH, **KEYS):
+        carry_on.set()
+        assert eventually(lambda: root.events("llm.call"))[0]["usage"]["output"] == 9
+
+
+@pytest.mark.parametrize(
+    ("provider", "path", "call", "arrives_at"),
+    [
+        ("anthropic", "", "$ANTHROPIC_BASE_URL/v1/messages", "/v1/messages"),
+        ("anthropic", "/team/", "$ANTHROPIC_BASE_URL/v1/messages", "/team/v1/messages"),
+        ("openai", "", "$OPENAI_BASE_URL/responses", "/v1/responses"),
+        ("openai", "/api/v1", "$OPENAI_BASE_URL/responses", "/api/v1/responses"),
+    ],
+)
+def test_a_base_url_needs_no_rule_and_gets_none(root, internet, provider, path, call, arrives_at):
+    gateway = internet.site("gateway.test", ScriptedModel(KEY), private=True)
+    gateway.listen(8000, gateway.speak_http)
+    flags = ["--llm", f"{provider}=http://gateway.test:8000{path}"]
+    flags += ["--allow-domains", "gateway.test:8000", "--allow-addresses", gateway.address]
+    root.output(f"""curl -s http://gateway.test:8000/direct; curl -sf {call} -d '{{"model": "m"}}'""", *flags, **KEYS)
+    assert [request.target for request in gateway.requests] == [arrives_at]

@@ -1,0 +1,154 @@
+"""The host afterwards holds what the jail saw."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.caller import ALICE, eventually
+
+SNAPSHOT = r"""
+    find . -path ./.git -prune -o -type f -printf '%p file %m %s %T@\n' -o -type l -printf '%p link %l\n' -o -printf '%p %y %m\n' | sort
+    find . -path ./.git -prune -o -type f -readable -exec sha1sum {} + | sort
+    git for-each-ref; git symbolic-ref -q HEAD; git ls-files --stage; git log --all --format=%H; git stash list
+"""
+paths = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
+branches = st.sampled_from(["main", "x", "y/z"])
+operations = st.one_of(
+    st.builds("echo {} > {}".format, st.integers(0, 99), paths),
+    st.builds("echo more >> {}".format, paths),
+    st.builds("mkdir -p {}".format, paths),
+    st.builds("rm -rf {}".format, paths),
+    st.builds("mv -T {} {}".format, paths, paths),
+    st.builds("mv -T {0} t; mv -T {1} {0}; mv -T t {1}".format, paths, paths),
+    st.builds("rm -rf {1}; mv -T {0} {1}".format, paths, paths),
+    st.builds("ln -sfT {} {}".format, paths, paths),
+    st.builds("ln -fT {} {}".format, paths, paths),
+    st.builds("chmod {} {}".format, st.sampled_from(["555", "700", "755", "1777"]), paths),
+    st.builds("git checkout -qB {}".format, branches),
+    st.builds("git checkout -q {}".format, branches),
+    st.sampled_from(["git add -A; git commit -qm m", "git stash -q", "git gc -q --prune=now", "git reset -q --hard"]),
+)
+START = """
+    mkdir -p a/a a/b b/a; for file in a/a/a a/a/b a/b/c a/c b/a/a b/b c; do echo $file > $file; done
+    ln -s ../c b/c; git add -A; git commit -qm tree
+"""
+
+
+@settings(max_examples=120)
+@given(script=st.lists(operations, min_size=4, max_size=14), uid=st.sampled_from([0, ALICE]))
+def test_whatever_a_command_does_the_host_holds_what_the_jail_saw(new_caller, script, uid):
+    caller = new_caller(uid)
+    caller.make_repository()
+    caller.on_host(START)
+    seen = caller.output("{ " + "; ".join(script) + "; } >/dev/null 2>&1\n" + SNAPSHOT)
+    assert caller.on_host("set +e" + SNAPSHOT + "git fsck --no-dangling --no-progress >&2") == seen
+    assert caller.on_host(f"find . ! -uid {uid}") == ""
+
+
+def test_odd_names_modes_and_sparse_files(anyone):
+    script = r"""
+        printf x > "$(printf 'bad\377name')"; printf x > 'new
+line'; printf x > ./-rf; mkdir -p shut/in; echo x > shut/in/file; chmod 0 shut/in/file shut/in shut
+        truncate -s 5G sparse; printf end >> sparse; echo x > one; ln one two
+    """
+    anyone.output(script)
+    at = anyone.workspace
+    assert set(os.listdir(bytes(at))) == {b"bad\xffname", b"new\nline", b"-rf", b"shut", b"sparse", b"one", b"two"}
+    assert ((at / "shut/in/file").read_text(), (at / "shut").stat().st_mode & 0o777) == ("x\n", 0)
+    assert ((at / "sparse").stat().st_size, (at / "sparse").stat().st_blocks < 100) == ((5 << 30) + 3, True)
+    assert (at / "one").samefile(at / "two")
+
+
+def test_a_tree_too_deep_is_withheld_and_the_rest_applied(root):
+    done = root.run('echo x > file; python3 -c \'import os\nfor _ in range(3000): os.mkdir("d"); os.chdir("d")\'')
+    assert (done.returncode, "over 200 levels" in done.stderr, (root.workspace / "file").exists()) == (0, True, True)
+
+
+def test_the_host_sees_changes_only_at_the_end_unless_live(anyone):
+    for flags, name in (([], "staged"), (["--live"], "live")):
+        with anyone.running(f"touch {name}; echo ready; read x", *flags) as client:
+            assert (anyone.workspace / name).exists() == bool(flags)
+            client.communicate("\n")
+        assert (anyone.workspace / name).stat().st_uid == anyone.uid
+
+
+def test_roots_changes_belong_to_the_workspaces_owner(root, alice):
+    root.output("mkdir new; touch new/file", cwd=alice.workspace)
+    assert alice.on_host("find . -printf '%U\\n'").split() == [str(ALICE)] * 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--live"]], ids=["staged", "live"])
+def test_git_commit_needs_no_set_up_even_in_a_linked_worktree(anyone, flags):
+    anyone.make_repository()
+    anyone.on_host("git worktree add -q ../linked -b topic; rm ~/.gitconfig")
+    for directory, branch in ((anyone.workspace, "main"), (anyone.top / "linked", "topic")):
+        done = anyone.run(f"echo {branch} > new; git add .; git commit -qm second", *flags, cwd=directory)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert anyone.on_host(f"git show {branch}:new; git -C {directory} status --short") == f"{branch}\n"
+
+
+def test_a_moved_submodule_keeps_its_pointer_and_history(root):
+    root.make_repository()
+    root.on_host("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib deps/lib")
+    root.output("git -C deps/lib commit -q --allow-empty -m inner; mv deps vendor")
+    assert root.on_host(
+        "cat vendor/lib/.git; git --git-dir .git/modules/deps/lib --work-tree . log -1 --format=%s"
+    ) == ("gitdir: ../../.git/modules/deps/lib\ninner\n")
+
+
+def test_a_filesystem_mounted_inside_the_workspace_is_staged_too(root):
+    root.on_host("mkdir cache ../disk; echo old > ../disk/file; mount --bind ../disk cache")
+    try:
+        assert root.output("cat cache/file; echo new > cache/file") == "old\n"
+        assert (root.top / "disk/file").read_text() == "new\n"
+    finally:
+        root.on_host("umount cache")
+
+
+def test_staged_changes_wait_for_a_decision(alice, bob):
+    for command, is_applied in (("discard", False), ("apply", True)):
+        assert "waiting for `sandboxd apply" in alice.run("touch file", "--stage").stderr
+        run = alice.last_run()["id"]
+        assert bob.sandboxd(command, run).returncode == 125
+        assert not (alice.workspace / "file").exists()
+        assert alice.sandboxd(command, run).returncode == 0
+        assert (alice.workspace / "file").exists() == is_applied
+        assert "no changes waiting" in alice.sandboxd("apply", run).stderr
+
+
+def test_what_the_host_wrote_meanwhile_is_not_lost(anyone):
+    anyone.on_host("echo old > shared")
+    with anyone.running("echo jail > shared; touch other; echo same > twin; echo ready; read x") as client:
+        anyone.on_host("sleep 0.02; echo host > shared; echo same > twin")
+        said = client.communicate("\n")[1]
+    assert (client.returncode, "the host changed shared meanwhile" in said) == (125, True)
+    assert anyone.on_host("cat shared; ls") == "host\nshared\ntwin\n"
+    assert anyone.sandboxd("apply", anyone.last_run()["id"]).returncode == 125
+    assert anyone.sandboxd("apply", "--force", anyone.last_run()["id"]).returncode == 0
+    assert anyone.on_host("cat shared; ls") == "jail\nother\nshared\ntwin\n"
+
+
+def test_a_git_status_on_the_host_is_no_conflict(root):
+    root.make_repository()
+    with root.running("echo two > tracked; git commit -qam second; echo ready; read x") as client:
+        root.on_host("sleep 0.02; git update-index --really-refresh --force-write-index")
+        client.communicate("\n")
+    assert (client.returncode, root.on_host("git status --short; git log -1 --format=%s")) == (0, "second\n")
+
+
+@pytest.mark.parametrize("phase", ["preparing", "committing"])
+def test_applying_resumes_when_its_helper_is_killed(alice, daemon, phase):
+    alice.on_host("mkdir old; cd old; seq 4000 | xargs touch")
+    with alice.running("mv old new; cd new; seq 4001 8000 | xargs touch; echo ready; read x") as client:
+        client.stdin.close()
+        sign = ".sandboxd-*/*" if phase == "preparing" else "new/*"
+        helper = eventually(lambda: next((p for p in daemon.processes() if p.uids().real == ALICE), None))
+        while not any(alice.workspace.glob(sign)):
+            pass
+        helper.send_signal(signal.SIGKILL)
+        client.wait(30)
+    assert subprocess.getoutput(f"cd {alice.workspace}; ls -A; ls new | wc -l") == "new\n8000"
