@@ -34,6 +34,11 @@ all: .venv/base.done
 	@mkdir -p $(@D) && cp $< $(@D) && cd $(@D) && npm install --silent --no-package-lock --no-fund --no-audit
 	@touch $@
 
+.tools/wheels/done: .venv/base.done
+	@echo "Downloading into $(@D): what the installation tests install, since the lab has no route out"
+	@$(PIP) download --dest $(@D) -r requirements/base.txt hatchling
+	@touch $@
+
 demo: .venv/lab.done
 	@scripts/need ip=iproute2 curl=curl git=git python3
 	@$(LAB) -m lab.demo
@@ -49,7 +54,7 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 # What `make test` leaves out.
-test-all: lint .tools/agents/done
+test-all: lint .tools/agents/done .tools/wheels/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
 	@$(LAB) -m pytest -m heavy $(ARGS)
 

@@ -1,0 +1,22 @@
+"""`make bench`, or `make bench ARGS="startup tunnels"` for some groups."""
+
+import os
+import platform
+import sys
+
+from bench import memory, startup, tunnels
+from bench.setting import Setting
+
+GROUPS = {"startup": startup.measure, "tunnels": tunnels.measure, "memory": memory.measure}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"no group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, Python {platform.python_version()}"
+    )
+    print("\n| Work | sandboxd | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|", flush=True)
+    with Setting() as setting:
+        for name in sys.argv[1:] or GROUPS:
+            for row in GROUPS[name](setting):
+                print(row, flush=True)

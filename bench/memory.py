@@ -1,0 +1,44 @@
+"""What an idle run costs."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import psutil
+
+from bench.figures import Row
+from bench.setting import SERVICES, Setting
+from lab.places import SANDBOXD
+
+
+def _megabytes(processes: list[psutil.Process]) -> float:
+    return sum(process.memory_full_info().pss for process in processes) / 1e6
+
+
+def measure(setting: Setting) -> Iterator[Row]:
+    daemon = setting.daemon
+
+    def everything() -> float:
+        return _megabytes([psutil.Process(daemon.process.pid), *daemon.settled_processes()])
+
+    def idle_run() -> None:
+        command = [SANDBOXD, "run", *SERVICES, "--", "sh", "-c", "echo; exec sleep 600"]
+        runs.enter_context(setting.serving(*command, stdout=subprocess.PIPE)).stdout.readline()
+
+    def is_in_use(process: psutil.Process) -> bool:
+        """Spares hold no socket of a jail's, and have no command."""
+        if process.name() == "sandboxd-jail":
+            return bool(process.children())
+        return process.name() == "sleep" or (process.uids().real != 0 and process.num_fds() > 5)
+
+    at_rest = everything()
+    with ExitStack() as runs:
+        idle_run()
+        own = [process for process in daemon.settled_processes() if is_in_use(process)]
+        if sorted(process.name() for process in own) != ["sandboxd-fw", "sandboxd-jail", "sandboxd-llm", "sleep"]:
+            raise SystemExit(f"cannot tell the run's processes from spares: {own}")
+        yield Row("memory of one idle run: firewall, proxy, init, command", "MB PSS", _megabytes(own), at_most=40)
+        for _ in range(19):
+            idle_run()
+        yield Row("memory added by each of 20 idle runs", "MB PSS", (everything() - at_rest) / 20)
+    yield Row("memory of the daemon at rest, with parents and spares", "MB PSS", at_rest)

@@ -1,0 +1,83 @@
+"""The peers, each set up as its own documentation suggests."""
+
+import glob
+import json
+import os
+import re
+import socket
+import subprocess
+import tarfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from bench.setting import Setting
+from lab.places import CHECKOUT
+
+BUBBLEWRAP = "bwrap --ro-bind / / --dev /dev --proc /proc --unshare-all --die-with-parent".split()
+SQUID_PORT = 3128
+
+
+def srt(setting: Setting) -> list[str]:
+    network = {"allowedDomains": ["bench.test"], "deniedDomains": []}
+    filesystem = {"denyRead": [], "allowWrite": ["."], "denyWrite": []}
+    (settings := setting.directory / "srt.json").write_text(json.dumps({"network": network, "filesystem": filesystem}))
+    return [f"{CHECKOUT}/.tools/peers/node_modules/.bin/srt", "--settings", str(settings)]
+
+
+@contextmanager
+def docker(setting: Setting) -> Iterator[list[str]]:
+    """An engine of the lab's own. Yields `docker run --rm` for an image that holds only `true`."""
+    data, cgroup = setting.directory / "docker", f"lab-docker-{os.urandom(4).hex()}"
+    if os.path.isdir("/etc/docker"):  # the machine's settings are not the lab's, and the engine writes there
+        setting.call("mount", "-t", "tmpfs", "tmpfs", "/etc/docker")
+    options = ["--iptables=false", f"--data-root={data}", "--exec-opt=native.cgroupdriver=cgroupfs"]
+    try:
+        with setting.serving("dockerd", *options, f"--cgroup-parent={cgroup}"):
+            _wait_for("dockerd", lambda: not subprocess.run(["docker", "info"], capture_output=True).returncode)
+            with tarfile.open(image := setting.directory / "image.tar", "w", dereference=True) as archive:
+                for path in ("/bin/true", *re.findall(r"/\S+", setting.call("ldd", "/bin/true"))):
+                    archive.add(path)
+            setting.call("docker", "import", image, "bench")
+            yield ["docker", "run", "--rm", "bench"]
+    finally:
+        for directory in glob.glob(f"/sys/fs/cgroup/**/{cgroup}", recursive=True):
+            with suppress(OSError):
+                os.rmdir(directory)
+
+
+@contextmanager
+def squid(setting: Setting) -> Iterator[None]:
+    (directory := setting.directory / "squid").mkdir()
+    directory.chmod(0o777)
+    (directory / "squid.conf").write_text(f"""
+        http_port 127.0.0.1:{SQUID_PORT}
+        acl allowed dstdomain .bench.test
+        http_access allow allowed
+        http_access deny all
+        cache deny all
+        access_log daemon:{directory}/access.log
+        cache_log {directory}/cache.log
+        pid_filename none
+        pinger_enable off
+        shutdown_lifetime 0 seconds
+    """)
+    with setting.serving("squid", "-N", "-n", f"lab{os.urandom(4).hex()}", "-f", directory / "squid.conf"):
+        wait_for_port("127.0.0.1", SQUID_PORT)
+        yield
+
+
+def wait_for_port(address: str, port: int) -> None:
+    def is_open() -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((address, port)) == 0
+
+    _wait_for(f"{address}:{port}", is_open)
+
+
+def _wait_for(what: str, is_up: Callable[[], bool]) -> None:
+    for _ in range(300):
+        if is_up():
+            return
+        time.sleep(0.1)
+    raise SystemExit(f"{what} did not come up")
