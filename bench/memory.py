@@ -1,5 +1,7 @@
 """What an idle run costs."""
 
+import glob
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -26,10 +28,11 @@ def measure(setting: Setting) -> Iterator[Row]:
         runs.enter_context(setting.serving(*command, stdout=subprocess.PIPE)).stdout.readline()
 
     def is_in_use(process: psutil.Process) -> bool:
-        """Spares hold no socket of a jail's, and have no command."""
+        """A spare jail has no command, and a spare service no event loop."""
         if process.name() == "sandboxd-jail":
             return bool(process.children())
-        return process.name() == "sleep" or (process.uids().real != 0 and process.num_fds() > 5)
+        loops = ("eventpoll" in os.readlink(fd) for fd in glob.glob(f"/proc/{process.pid}/fd/*"))
+        return process.name() == "sleep" or any(loops)
 
     at_rest = everything()
     with ExitStack() as runs:

@@ -32,6 +32,7 @@ def docker(setting: Setting) -> Iterator[list[str]]:
     if os.path.isdir("/etc/docker"):  # the machine's settings are not the lab's, and the engine writes there
         setting.call("mount", "-t", "tmpfs", "tmpfs", "/etc/docker")
     options = ["--iptables=false", f"--data-root={data}", "--exec-opt=native.cgroupdriver=cgroupfs"]
+    litter = [] if os.path.exists("/opt/containerd") else [f"/opt/containerd/{name}" for name in ("bin", "lib", "")]
     try:
         with setting.serving("dockerd", *options, f"--cgroup-parent={cgroup}"):
             _wait_for("dockerd", lambda: not subprocess.run(["docker", "info"], capture_output=True).returncode)
@@ -41,7 +42,7 @@ def docker(setting: Setting) -> Iterator[list[str]]:
             setting.call("docker", "import", image, "bench")
             yield ["docker", "run", "--rm", "bench"]
     finally:
-        for directory in glob.glob(f"/sys/fs/cgroup/**/{cgroup}", recursive=True):
+        for directory in (*litter, *glob.glob(f"/sys/fs/cgroup/**/{cgroup}", recursive=True)):
             with suppress(OSError):
                 os.rmdir(directory)
 

@@ -21,7 +21,6 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
     if isinstance(trust, Refusal):
         raise trust
     confine(channel)
-    loop = uvloop.new_event_loop()  # only now, or libuv would come to rely on io_uring
     order, (events, listener) = channel.receive(ServeModels)
 
     async def until_dismissed() -> None:
@@ -29,7 +28,7 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
             channel.send(Ready())
             await readable(channel.fileno())
 
-    asyncio.set_event_loop(loop)
+    asyncio.set_event_loop(loop := uvloop.new_event_loop())  # once confined, or libuv would rely on io_uring
     loop.run_until_complete(until_dismissed())
     channel.send(Ready())
 
