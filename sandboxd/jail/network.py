@@ -3,8 +3,10 @@
 import os
 import socket
 import struct
+from contextlib import suppress
 
 from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, TRANSPARENT_PORT, Blueprint
+from sandboxd.linux import write_setting
 
 _NETLINK_NETFILTER = 12
 _NLMSG_ERROR = 2
@@ -14,6 +16,9 @@ _BACKLOG = 4096
 def set_up(blueprint: Blueprint) -> list[socket.socket]:
     _send(socket.NETLINK_ROUTE, blueprint.route_messages, "set up the jail's routes")
     _send(_NETLINK_NETFILTER, blueprint.nftables_messages, "set up nftables (it needs the nft_tproxy module)")
+    # A loopback is never congested, and the pacing of the host's choice, such as BBR, costs a timer for each burst.
+    with suppress(OSError):  # /proc/sys may be read-only in a container
+        write_setting("/proc/sys/net/ipv4/tcp_congestion_control", "reno")
     transparent, proxy, llm = socket.socket(), socket.socket(), socket.socket()
     transparent.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
     for listener, port in ((transparent, TRANSPARENT_PORT), (proxy, PROXY_PORT), (llm, LLM_PORT)):
