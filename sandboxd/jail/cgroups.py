@@ -11,7 +11,7 @@ from sandboxd.linux import write_setting
 
 CONTROLLERS = ("memory", "pids", "cpu")
 _CPU_PERIOD = 100_000
-_DAEMONS_LEAF = "sandboxd"
+_DAEMONS_LEAF, _JAILS_LEAF = "sandboxd", "jail"
 
 Parents = dict[str, str]  # for each controller, the directory under which jails' groups are made
 
@@ -50,9 +50,13 @@ def _delegate(own: str, top: str) -> Parents:
             write_setting(f"{own}/{_DAEMONS_LEAF}/cgroup.procs", 0)
     for directory in (own, *(above for above in ancestors(own) if is_within(above, top))):
         with suppress(OSError):
-            write_setting(f"{directory}/cgroup.subtree_control", "+memory +pids")
+            _hand_down(directory)
             return dict.fromkeys(CONTROLLERS, directory)
     return {}
+
+
+def _hand_down(directory: str, controllers: str = "+memory +pids") -> None:
+    write_setting(f"{directory}/cgroup.subtree_control", controllers)
 
 
 def _words(path: str) -> list[str]:
@@ -61,15 +65,28 @@ def _words(path: str) -> list[str]:
 
 
 class Cgroup:
+    """In version 2 the jail's group lies inside a holder, which does nothing but hand controllers down to it.
+
+    On a reload, systemd turns off the controllers that its own units do not need, and the limits go with them.
+    The kernel refuses that while a group below is handing them down.
+    """
+
     def __init__(self, parents: Parents, name: str) -> None:
         self._of = {controller: f"{parent}/sandboxd-{name}" for controller, parent in parents.items()}
         self._is_v2 = self._of["memory"] == self._of["pids"] and os.path.exists(
             f"{parents['memory']}/cgroup.controllers"
         )
+        self._holder = self._of["memory"] if self._is_v2 else None
+        if self._holder:
+            self._of = dict.fromkeys(parents, f"{self._holder}/{_JAILS_LEAF}")
 
     def create(self) -> dict[str, str]:
         """Returns each directory, with where the jail sees it."""
         try:
+            if self._holder:
+                _hand_down(os.path.dirname(self._holder))  # again, since nothing kept them on between jails
+                os.mkdir(self._holder, 0o755)
+                _hand_down(self._holder)
             for directory in set(self._of.values()):
                 os.mkdir(directory, 0o755)
                 os.chmod(directory, 0o755)
@@ -91,7 +108,7 @@ class Cgroup:
         # Enabled only now, because it changes how the kernel shares time among our neighbours.
         for above in reversed(list(ancestors(self._of["cpu"]))) if self._is_v2 else ():
             with suppress(OSError):
-                write_setting(f"{above}/cgroup.subtree_control", "+cpu")
+                _hand_down(above, "+cpu")
         try:
             self._set("cpu", *(("max", f"{quota} {_CPU_PERIOD}") if self._is_v2 else ("cfs_quota_us", quota)))
         except (KeyError, OSError):
@@ -113,7 +130,7 @@ class Cgroup:
 
     def remove(self) -> bool:
         """False while the kernel still counts a process in it."""
-        for directory in self._of.values():
+        for directory in (self._of["memory"], self._holder) if self._holder else self._of.values():
             try:
                 os.rmdir(directory)
             except OSError as error:
