@@ -9,6 +9,8 @@ LAB := $(BIN)/python -B -m lab
 
 all: .venv/base.done
 
+include vm.mk
+
 .venv/pyvenv.cfg:
 	@[ -n "$(PYTHON)$$(scripts/newest-python)" ] || scripts/need python3 python3-venv
 	@python=$(or $(PYTHON),$$(scripts/newest-python)); \
@@ -54,7 +56,7 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 # What `make test` leaves out.
-test-all: lint .tools/agents/done .tools/wheels/done
+test-all: lint .tools/agents/done .tools/wheels/done .tools/vm/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
 	@$(LAB) -m pytest -m heavy $(ARGS)
 

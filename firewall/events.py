@@ -22,6 +22,12 @@ class NetworkVerdict(Struct, tag="network.verdict", frozen=True, omit_defaults=T
     request: str | None = None
 
 
+class NameLookedUp(Struct, tag="network.lookup", frozen=True):
+    """An allowed name is about to be resolved outside, whatever then becomes of the connection."""
+
+    host: str
+
+
 class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=True):
     """The end of a connection that an allowing verdict led to."""
 
@@ -34,5 +40,5 @@ class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=
     error: str | None = None
 
 
-FirewallEvent = NetworkVerdict | ConnectionClosed
+FirewallEvent = NetworkVerdict | NameLookedUp | ConnectionClosed
 Sink = Callable[[FirewallEvent], None]

@@ -10,7 +10,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from firewall.addresses import AddressGuard
-from firewall.events import ConnectionClosed, NetworkVerdict, Sink, Via
+from firewall.events import ConnectionClosed, NameLookedUp, NetworkVerdict, Sink, Via
 from firewall.lookup import look_up
 from firewall.names import Destination, is_address
 from firewall.policy import FirewallPolicy
@@ -38,11 +38,12 @@ class Route(Struct, frozen=True):
 class Upstream:
     """A connection outwards and its byte counts."""
 
-    __slots__ = ("address", "number", "received", "sent", "stream", "to")
+    __slots__ = ("address", "error", "number", "received", "sent", "stream", "to")
 
     def __init__(self, number: int, to: Destination, address: str, stream: Stream) -> None:
         self.number, self.to, self.address, self.stream = number, to, address, stream
         self.sent = self.received = 0
+        self.error: str | None = None
 
 
 class Unreachable(OSError):
@@ -68,6 +69,7 @@ class Gate:
         if not known or known[0] < self.reactor.now:
             if len(self._routes) >= MAX_REMEMBERED:
                 self._routes.clear()
+            self._sink(NameLookedUp(to.host))
             pending = self.reactor.in_thread(lambda: self._resolve(to, verdict))
             known = self._routes[to] = (self.reactor.now + RESOLUTION_SECONDS, pending)
         route = await known[1]()
@@ -143,5 +145,5 @@ class Gate:
 
     def hang_up(self, upstream: Upstream) -> None:
         upstream.stream.close()
-        host, port = upstream.to
-        self._sink(ConnectionClosed(upstream.number, host, port, upstream.address, upstream.sent, upstream.received))
+        counts = upstream.sent, upstream.received
+        self._sink(ConnectionClosed(upstream.number, *upstream.to, upstream.address, *counts, upstream.error))

@@ -18,7 +18,7 @@ LINGER_SECONDS = 2
 RECORDED_PATH_LENGTH = 256
 
 _ABSOLUTE_URL = re.compile(r"http://([^/?#@]*)([/?].*)?", re.IGNORECASE)
-_FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
+_DROPPED = (b"host", b"proxy-authorization", b"proxy-connection", b"upgrade")
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -39,9 +39,8 @@ async def send_last(client: Stream, data: bytes) -> None:
     await client.send(data)
     client.socket.shutdown(socket.SHUT_WR)
     client.expire_in(LINGER_SECONDS)
-    for _ in range(1024):
-        if not await client.receive():
-            break
+    while await client.receive(1 << 20):
+        await client.pause()
 
 
 class _Peer:
@@ -128,15 +127,16 @@ class HttpSession:
                 raise ValueError(f"its URL names another host, {host}")
             to = to or Destination(host, port or HTTP_PORT)
             target, authority = "/" + (url[2] or "").removeprefix("/"), authority or url[1]
+        if https := re.match(r"(?i)https://([\w.:-]{1,260})", target, re.ASCII):
+            raise ValueError(f"it asked for https://{https[1]} without CONNECT; unset HTTPS_PROXY for that program")
         if not to or request.method == b"CONNECT" or not (target.startswith("/") or target == "*"):
             raise ValueError("this proxy takes an http:// URL, or CONNECT as a connection's first request")
         if b"content-length" in fields and b"transfer-encoding" in fields:
             raise ValueError("it has both Content-Length and Transfer-Encoding")
-        dropped = [b"host", *_FOR_THE_PROXY]
-        if fields.get(b"upgrade", b"").lower() != b"websocket":
-            dropped.append(b"upgrade")  # HTTP/2 in the clear would hide later requests
         headers: Headers = [(b"Host", (authority or str(to)).encode("latin-1"))]
-        headers += [field for field in request.headers.raw_items() if field[0].lower() not in dropped]
+        headers += [field for field in request.headers.raw_items() if field[0].lower() not in _DROPPED]
+        if _is_websocket(request):  # any other protocol, such as HTTP/2 in the clear, would hide later requests
+            headers.append((b"Upgrade", b"websocket"))
         claimed = parse_authority(authority)[0] if authority else to.host
         return to, claimed, h11.Request(method=request.method, target=target, headers=headers)
 
@@ -156,19 +156,24 @@ class HttpSession:
         upload = Background(self._gate.reactor, self._upload(server))
         while server.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             event = await server.next()
-            if isinstance(event, h11.Response):
-                headers = event.headers.raw_items()
-                event = h11.Response(status_code=event.status_code, reason=event.reason, headers=headers)
-            elif isinstance(event, h11.InformationalResponse):
-                if client.http.their_http_version == b"1.0":
+            if isinstance(event, h11.Response | h11.InformationalResponse):
+                if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS and not _is_websocket(event):
+                    raise h11.RemoteProtocolError("it switched to a protocol that was not offered")
+                if event.status_code < HTTPStatus.OK and client.http.their_http_version == b"1.0":
                     continue
-                headers = event.headers.raw_items()
-                event = h11.InformationalResponse(status_code=event.status_code, reason=event.reason, headers=headers)
+                # h11 sends only HTTP/1.1, whatever the server spoke.
+                event = type(event)(
+                    status_code=event.status_code, reason=event.reason, headers=event.headers.raw_items()
+                )
             assert isinstance(event, h11.Event)
             await client.send(event)
             await self._gate.reactor.pause()
-        if client.http.their_state in (h11.SEND_BODY, h11.ERROR):
-            return False
+        if client.http.their_state is h11.SEND_BODY:  # many clients read the reply only once they have sent it all
+            if client.http.our_state is h11.MUST_CLOSE:
+                client.stream.socket.shutdown(socket.SHUT_WR)
+            client.stream.expire_in(IDLE_SECONDS)
+            self._hang_up()
+        client.stream.wake_reader()
         await upload.finished()
         if server.http.their_state is h11.SWITCHED_PROTOCOL:
             await client.stream.send(server.http.trailing_data[0])
@@ -181,13 +186,30 @@ class HttpSession:
         return client.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
 
     async def _upload(self, server: _Peer) -> None:
+        client = self._client
         try:
-            while isinstance(event := await self._client.next(), h11.Data):
-                await server.send(event)
+            while not isinstance(event := await client.next(), h11.EndOfMessage):
+                assert isinstance(event, h11.Data)
+                await _offer(server, event)
                 await self._gate.reactor.pause()
-            await server.send(h11.EndOfMessage())  # without trailers, which nothing has checked
+            await _offer(server, h11.EndOfMessage())  # without trailers, which nothing has checked
+            if client.http.trailing_data[0] or not await self._client_leaves(server):
+                return
         except (h11.ProtocolError, ConnectionResetError):
-            server.stream.socket.shutdown(socket.SHUT_WR)  # or the server would wait for the rest
+            pass
+        # The server decides what a client that says no more means, as it would without us.
+        server.stream.socket.shutdown(socket.SHUT_WR)
+        server.stream.expire_in(IDLE_SECONDS)
+
+    async def _client_leaves(self, server: _Peer) -> bool:
+        """Waits until the client closes or speaks again, or the reply is over."""
+        stream = self._client.stream
+        while server.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+            try:
+                return not stream.socket.recv(1, socket.MSG_PEEK)
+            except BlockingIOError:
+                await stream.readable()
+        return False
 
     def _hang_up(self) -> None:
         if self._link:
@@ -195,6 +217,19 @@ class HttpSession:
             upstream.sent += server.written
             upstream.received += server.read
             self._gate.hang_up(upstream)
+
+
+async def _offer(server: _Peer, event: h11.Event) -> None:
+    """A server that has stopped reading may still have answered, so the rest of the body is just dropped."""
+    if server.http.our_state is h11.SEND_BODY:
+        try:
+            await server.send(event)
+        except OSError:
+            server.http.send_failed()
+
+
+def _is_websocket(message: h11.Request | h11.Response | h11.InformationalResponse) -> bool:
+    return [value.lower() for name, value in message.headers if name == b"upgrade"] == [b"websocket"]
 
 
 def _is_quiet(server: _Peer) -> bool:

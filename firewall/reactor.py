@@ -145,6 +145,14 @@ class Stream:
         if self._closed_by:
             self._raise_closed()
 
+    def wake_reader(self) -> None:
+        if self.reader:
+            self._reactor.spawn(self.reader)
+            self.reader = None
+
+    async def pause(self) -> None:
+        await self._reactor.pause()
+
     async def receive(self, limit: int = 65536) -> bytes:
         while True:
             try:

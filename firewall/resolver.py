@@ -10,6 +10,7 @@ import dns.rcode
 import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
+import dns.update  # or parsing would import it, after privileges are gone
 
 from firewall.gate import Gate
 from firewall.names import is_address, parse_host

@@ -148,7 +148,11 @@ class Firewall:
                 break
             except hello.Incomplete:
                 pass
-            if not (more := await client.receive()):
+            try:
+                more = await client.receive()
+            except OSError:
+                more = b""
+            if not more:
                 return self._gate.record(via, *route.to, route.verdict)
             data += more
         if refusal is None:

@@ -1,9 +1,11 @@
 """Moving bytes both ways with splice, so that they never enter this process."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
+import struct
 
 from firewall.gate import Upstream
 from firewall.reactor import Background, Reactor, Stream
@@ -50,7 +52,13 @@ class Tunnels:
         except BrokenPipeError:
             # The target stopped reading, but what it has already said must still arrive.
             return
-        except OSError:
+        except OSError as error:
+            if error.errno == errno.ECONNRESET:
+                counts.error = "the connection was reset"
+                # Passed on as a reset, or what was cut short would look whole.
+                for stream in (source, target):
+                    with contextlib.suppress(OSError):
+                        stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             source.close()
             target.close()
 

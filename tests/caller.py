@@ -22,7 +22,7 @@ def eventually(condition, seconds=10):
 
 class Caller:
     def __init__(self, uid, top, environment):
-        self.uid, self.top = uid, top
+        self.uid, self.top, self.groups = uid, top, []
         self.home, self.workspace = top / "home", top / "work"
         for directory in (top, self.home, self.workspace):
             directory.mkdir(exist_ok=True)
@@ -32,7 +32,8 @@ class Caller:
 
     def as_self(self, *command):
         """The checkout may lie in root's home, so a client may read any file. The daemon sees only its uid."""
-        ids = [f"--reuid={self.uid}", f"--regid={self.uid}", "--clear-groups"]
+        groups = f"--groups={','.join(map(str, self.groups))}" if self.groups else "--clear-groups"
+        ids = [f"--reuid={self.uid}", f"--regid={self.uid}", groups]
         reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
         return [*(["setpriv", *ids, *reading] if self.uid else []), *map(os.fspath, command)]
 

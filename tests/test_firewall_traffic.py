@@ -2,10 +2,13 @@
 
 import hashlib
 import random
+import socket
+import struct
 
 import pytest
 
 from lab.internet import Reply, files
+from tests.caller import eventually
 
 ALLOW = ("--allow-domains", "listed.test")
 WITH_AND_WITHOUT_PROXY = pytest.mark.parametrize(
@@ -113,3 +116,35 @@ for _ in range(400):
 print(urllib.request.urlopen("https://listed.test").read().decode(), end="")
 """
     assert root.python(code, *ALLOW) == "hello from listed.test\n"
+
+
+def test_a_reset_arrives_as_a_reset(root, internet):
+    def serve(sock):
+        sock.recv(1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.close()
+
+    internet.site("listed.test").listen(2222, serve)
+    code = "import socket; s = socket.create_connection(('listed.test', 2222)); s.send(b'x'); s.recv(1)"
+    assert "ConnectionResetError" in root.run("python3 -", "--allow-domains", "listed.test:2222", input=code).stderr
+
+
+def test_a_reply_that_comes_before_the_upload_ends_is_not_lost(root, internet):
+    def serve(sock):
+        sock.sendall(b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n")
+        while sock.recv(1 << 20):
+            pass
+
+    internet.site("listed.test").listen(8080, serve)
+    code = """
+import urllib.request, urllib.error
+try: urllib.request.urlopen("http://listed.test:8080", bytes(20_000_000))
+except urllib.error.HTTPError as error: print(error.code)
+"""
+    assert root.python(code, "--allow-domains", "listed.test:8080") == "401\n"
+
+
+def test_a_client_that_gives_up_frees_its_connection(root, internet):
+    internet.site("listed.test").listen(8080, lambda sock: sock.makefile("rb").read())
+    with root.running("curl -sm 0.3 http://listed.test:8080; echo gone; read x", "--allow-domains", "listed.test:8080"):
+        assert eventually(lambda: root.events("network.closed"), seconds=3)

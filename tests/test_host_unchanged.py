@@ -146,3 +146,29 @@ def test_a_run_leaves_no_trace_in_the_checkout(anyone, public):
     before = sorted(os.listdir(anyone.workspace))
     assert anyone.output("git status --short", "--mount", f"{public}:{anyone.workspace}/a/b", "--hide", "absent") == ""
     assert sorted(os.listdir(anyone.workspace)) == before
+
+
+def test_a_moved_git_directory_cannot_be_aimed_at_the_jails_files(root):
+    root.make_repository()
+    root.on_host(
+        "git worktree add -q ../other; git init -q lib; mkdir lib/s; ln -s ../../s/hook lib/.git/hooks/pre-commit"
+    )
+    attack = "cp -r .git/objects .git/refs .; mkdir sub; mv .git/worktrees/other sub/.git; cp /tmp/config config;"
+    attack += "mv lib moved; cp /tmp/evil moved/s/hook; git -C sub config core.fsmonitor"
+    assert "touch" in root.output(PLANT + attack)
+    root.on_host("git -C sub status || true; git -C moved commit --allow-empty -m m")
+    assert not (root.home / "ran").exists()
+
+
+def test_other_worktrees_survive_a_prune(anyone):
+    anyone.make_repository()
+    anyone.on_host("git worktree add -q ../other")
+    assert anyone.output("git worktree prune; git worktree list | wc -l") == "1\n"
+    assert anyone.on_host("git -C ../other branch --show-current") == "other\n"
+
+
+def test_a_hooks_path_in_the_callers_own_settings_is_protected_and_must_exist_for_live(root):
+    root.make_repository()
+    root.on_host("mkdir -p ~/.config/git; git config --file ~/.config/git/config core.hooksPath .githooks")
+    assert "withheld .githooks" in root.run("mkdir .githooks; touch .githooks/pre-commit").stderr
+    assert "cannot be made read-only" in root.run("true", "--live").stderr

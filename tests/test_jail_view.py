@@ -78,3 +78,9 @@ def test_a_caller_whose_workspace_the_daemon_cannot_see_is_told(root):
     script = f"mount -t tmpfs own .; cd $PWD; {SANDBOXD} run -- true 2>&1; true"
     assert "one mount namespace" in root.on_host(f"unshare --mount sh -c '{script}'")
     assert root.on_host(f"unshare --mount {SANDBOXD} run -- echo same") == "same\n"
+
+
+def test_a_home_behind_a_link_keeps_its_spelling(alice):
+    alice.on_host("ln -s home ../link; mkdir -p ~/bin; echo 'echo works' > ~/bin/tool; chmod +x ~/bin/tool")
+    linked = {"HOME": f"{alice.top}/link", "PATH": f"{alice.top}/link/bin:{os.environ['PATH']}"}
+    assert alice.output("tool", env=linked) == "works\n"

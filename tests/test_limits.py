@@ -39,7 +39,7 @@ def test_processes(root):
 
 
 def test_cpu_time(root):
-    spin = "import time\nend = time.time() + 1\nwhile time.time() < end: pass\nprint(time.process_time())"
+    spin = "from time import *\nused, end = process_time(), time() + 1\nwhile time() < end: pass\nprint(process_time() - used)"
     assert float(root.python(spin, "--cpus", "0.1")) < 0.25
 
 

@@ -168,3 +168,22 @@ def test_hide(anyone, public):
     hide = [f"--hide={path}" for path in ("secrets", ".env", public / "file")]
     assert anyone.run(look, "--mount", f"{public}:/data").stdout == "x\nx\nxxy\n"
     assert anyone.run(look, "--mount", f"{public}:/data", *hide).stdout == "y\n"
+
+
+def test_credentials_in_less_obvious_places(root):
+    root.make_repository()
+    root.on_host(
+        f"""mkdir -p ~/.nvm/versions/node/v20/etc .cargo; echo '//host/:_authToken={CANARY}' > ~/.nvm/versions/node/v20/etc/npmrc
+        echo {CANARY} > .cargo/credentials.toml; git update-ref -m 'pull https://x:{CANARY}@github.com/o/r' HEAD $(git commit-tree -m x HEAD:)
+        seq 600 | xargs mkdir
+        for top in ~/go/src/x deps/org/tool; do git init -q $top; git -C $top config http.extraheader 'x: {CANARY}'; done"""
+    )
+    job = {"CARGO_HOME": f"{root.workspace}/.cargo", "GITHUB_ACTIONS": "true"}
+    job |= {
+        "GIT_CONFIG_COUNT": "1",
+        "GIT_CONFIG_KEY_0": "a.b",
+        "GIT_CONFIG_VALUE_0": CANARY,
+        "INDEX": f"https://{CANARY}@a.test",
+    }
+    seen = root.output(f"grep -rl {CANARY} . ~; env | grep {CANARY}; git reflog | wc -l", "--env-all", env=job)
+    assert seen == "2\n"

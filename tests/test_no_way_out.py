@@ -93,7 +93,8 @@ def test_a_request_cannot_be_smuggled_or_upgraded_past_the_check(root, internet)
     )
     assert ("400 Bad Request" in root.python(code, *ALLOW), site.connections) == (True, 0)
     root.output("curl -sf --http2 http://listed.test", *ALLOW)
-    assert site.requests[0].headers["Upgrade"] is None
+    root.output("curl -sf -H 'Upgrade: h2c' -H 'Upgrade: websocket' http://listed.test", *ALLOW)
+    assert [request.headers["Upgrade"] for request in site.requests] == [None, None]
 
 
 @BOTH_MODES

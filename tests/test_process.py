@@ -142,7 +142,7 @@ def test_workflow_commands_are_inert_under_actions(root, tmp_path):
     actions = {"GITHUB_ACTIONS": "true"}
     assert root.output(script) == live
     done = root.run(script, env=actions)
-    assert (done.stdout, done.stderr) == (inert, inert)
+    assert done.stdout == inert and done.stderr.startswith(f"{inert}sandboxd: spaces were put into stdout")
     with (tmp_path / "out").open("w") as file:
         root.run(script, env=actions, stdout=file)
     assert (tmp_path / "out").read_text() == live

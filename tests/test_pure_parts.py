@@ -158,3 +158,9 @@ def test_no_workflow_command_survives_and_only_spaces_are_added(words, points):
 def test_git_reads_back_the_configuration_that_is_written(value):
     entries = [("a.flag", None), ('remote.o.r"i\\g.url', value)]
     assert git_config.parse(git_config.render(entries).encode(), "") == entries
+
+
+@given(points=cuts, encoding=st.sampled_from(["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]))
+def test_a_byte_order_mark_cannot_switch_the_runners_encoding(points, encoding):
+    defuser, text = Defuser(), "\ufeff::error::x\n".encode(encoding)
+    assert b"".join(map(defuser.feed, cut(text, points))) + defuser.finish() == b" " + text

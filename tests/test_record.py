@@ -80,3 +80,17 @@ def test_logs_can_be_followed(root):
         client.communicate("\n")
     rest = follower.communicate(timeout=10)[0]
     assert "late.test" in rest and "run.ended" in rest
+
+
+def test_a_lookup_is_on_record_even_if_its_client_vanishes(root, internet):
+    internet.site("listed.test")
+    code = """
+import os, socket, time
+with socket.create_connection(("127.0.0.1", int(os.environ["HTTP_PROXY"].rpartition(":")[2]))) as s:
+    s.sendall(b"CONNECT data.listed.test:443 HTTP/1.1\\r\\n\\r\\n"); time.sleep(0.2)
+"""
+    root.python(code, "--allow-domains", "listed.test")
+    assert [(event["type"], event["host"]) for event in root.events()[1:-1]] == [
+        ("network.lookup", "data.listed.test"),
+        ("network.verdict", "data.listed.test"),
+    ]

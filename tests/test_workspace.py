@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.caller import ALICE, eventually
+from tests.caller import ALICE
 
 SNAPSHOT = r"""
     find . -path ./.git -prune -o -type f -printf '%p file %m %s %T@\n' -o -type l -printf '%p link %l\n' -o -printf '%p %y %m\n' | sort
@@ -141,14 +142,44 @@ def test_a_git_status_on_the_host_is_no_conflict(root):
 
 
 @pytest.mark.parametrize("phase", ["preparing", "committing"])
-def test_applying_resumes_when_its_helper_is_killed(alice, daemon, phase):
+def test_applying_resumes_when_its_helper_is_killed(alice, phase):
     alice.on_host("mkdir old; cd old; seq 4000 | xargs touch")
     with alice.running("mv old new; cd new; seq 4001 8000 | xargs touch; echo ready; read x") as client:
         client.stdin.close()
         sign = ".sandboxd-*/*" if phase == "preparing" else "new/*"
-        helper = eventually(lambda: next((p for p in daemon.processes() if p.uids().real == ALICE), None))
         while not any(alice.workspace.glob(sign)):
             pass
+        everyone = psutil.process_iter(["name", "uids"])
+        [helper] = [p for p in everyone if p.info["name"] == "sandboxd-task" and p.info["uids"].real == ALICE]
         helper.send_signal(signal.SIGKILL)
         client.wait(30)
     assert subprocess.getoutput(f"cd {alice.workspace}; ls -A; ls new | wc -l") == "new\n8000"
+
+
+def test_a_directory_that_both_sides_made_keeps_what_each_put_there(root):
+    with root.running("mkdir out; touch out/jails; echo ready; read x") as client:
+        root.on_host("sleep 0.02; mkdir out; touch out/hosts")
+        client.communicate("\n")
+    assert (client.returncode, root.on_host("ls out")) == (0, "hosts\njails\n")
+
+
+@pytest.mark.parametrize("meanwhile", ["mv ../results out", "chmod 700 old"])
+def test_what_the_host_moved_in_or_locked_is_a_conflict(root, meanwhile):
+    root.on_host("mkdir old ../results; touch ../results/data")
+    with root.running("mkdir out; touch old/new; echo ready; read x") as client:
+        root.on_host(f"sleep 0.02; {meanwhile}")
+        assert "nothing was applied" in client.communicate("\n")[1]
+
+
+def test_a_workspace_that_a_group_shares(alice, bob):
+    team = 42000
+    alice.groups = bob.groups = [team]
+    bob.on_host(f"umask 2; chgrp {team} .; chmod 2770 .; mkdir build src; echo old > src/file")
+    alice.output("echo new > src/file; touch src/added; rmdir build; mkdir build", cwd=bob.workspace, umask=0o022)
+    assert bob.on_host("cat src/file; stat -c %g src/*") == f"new\n{team}\n{team}\n"
+
+
+def test_a_clone_that_borrows_objects_works(alice):
+    alice.make_repository()
+    alice.on_host("git clone -q --shared . ../borrower")
+    assert alice.output("git log --format=%s", cwd=alice.top / "borrower") == "first\n"

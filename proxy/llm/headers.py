@@ -13,7 +13,14 @@ _PER_HOP = {
 _NOT_FORWARDED = _PER_HOP | {
     *("accept-encoding", "expect", "forwarded", "host", "range", "via"),
     # These would pick another account or endpoint for our key.
-    *("openai-organization", "openai-project", "x-http-method", "x-http-method-override", "x-method-override"),
+    *(
+        "anthropic-workspace-id",
+        "openai-organization",
+        "openai-project",
+        "x-http-method",
+        "x-http-method-override",
+        "x-method-override",
+    ),
     *("x-original-url", "x-rewrite-url"),
 }
 _NOT_RETURNED = _PER_HOP | {"alt-svc", "set-cookie"}

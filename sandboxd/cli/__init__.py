@@ -4,7 +4,7 @@ import os
 import sys
 
 from sandboxd.cli.options import parse_run
-from sandboxd.errors import EXIT_FAILED, Refusal
+from sandboxd.errors import EXIT_FAILED, Refusal, explain
 
 
 def main() -> None:
@@ -16,12 +16,14 @@ def main() -> None:
         from sandboxd.cli.commands import dispatch
 
         dispatch()
-    except Refusal as error:
-        from sandboxd.cli.output import say
-
-        say(str(error))
-        os._exit(EXIT_FAILED)
     except KeyboardInterrupt:
         os._exit(130)
     except BrokenPipeError:
         os._exit(141)
+    except (Refusal, OSError) as error:
+        from sandboxd.cli.output import say
+
+        try:
+            say(explain(error))
+        finally:
+            os._exit(EXIT_FAILED)

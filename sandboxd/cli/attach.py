@@ -51,6 +51,10 @@ class Attachment:
         self._defusers = {fd: Defuser() for fd in (1, 2) if reaches_actions_log(fd)}
         self._closed: set[int] = set()
 
+    @property
+    def has_changed_stdout(self) -> bool:
+        return 1 in self._defusers and self._defusers[1].has_changed
+
     def relay(self, stream: BufferedReader) -> dict[str, Any]:
         """Returns the ended run."""
         self._path = f"/v1/runs/{json.loads(self._next_frame(stream)[1])['id']}"

@@ -10,6 +10,7 @@ _COMMANDS = b"""
     add-mask add-matcher add-path command debug echo endgroup error group internal-set-repo-path notice
     remove-matcher save-state section set-env set-output stop-commands warning
 """.split()
+_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -56,13 +57,24 @@ class Defuser:
         self._beginnings = {start[:size] for start in starts for size in range(1, len(start) + 1)}
         self._longest = max(map(len, starts))
         self._previous, self._held = b"\n", b""
+        self._is_first = True
+        self.has_changed = False
 
     def feed(self, data: bytes) -> bytes:
         """What may be the beginning of a command is held back until that is known."""
+        # The runner would take a byte-order mark as a switch to UTF-16 or UTF-32, in which nothing here matches.
+        if self._is_first and (data := self._held + data):
+            self._held = data if any(mark.startswith(data) and mark != data for mark in _MARKS) else b""
+            if self._held:
+                return b""
+            self._is_first = False
+            if data.startswith(_MARKS):
+                self.has_changed, data = True, b" " + data
         text = self._previous + self._held + data
         sizes = range(min(self._longest, len(text) - 1), 0, -1)
         clear = len(text) - next((size for size in sizes if text[-size:].lower() in self._beginnings), 0)
         cuts = [found.end() for found in self._command.finditer(text, 1) if found.start() < clear]
+        self.has_changed |= bool(cuts)
         self._previous, self._held = text[clear - 1 : clear], text[clear:]
         return b" ".join(text[start:end] for start, end in zip([1, *cuts], [*cuts, clear], strict=True))
 

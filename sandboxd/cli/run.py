@@ -44,6 +44,10 @@ def run(settings: Settings, command: list[str]) -> int:
 
     lines = summarise(result, bool(policy.get("env-all")))
     status: int = result["exit_status"]
+    if attachment.has_changed_stdout:
+        lines.append(
+            "spaces were put into stdout to make workflow commands inert; for exact bytes, redirect it to a file"
+        )
     if attachment.output_error:
         lines, status = [attachment.output_error, *lines], status or EXIT_FAILED
     try:

@@ -1,13 +1,16 @@
-"""What on a host is private, and what a build needs from it. Looked up with the caller's rights."""
+"""What on a host is private. Looked up with the caller's rights."""
 
 import os
 import pwd
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from sandboxd.jail.mount_table import HostMount
 from sandboxd.jail.paths import ancestors, is_below, is_within, rebase
-from sandboxd.policy.environment import RUNNER_FILE_VARIABLES, TOOLCHAIN_VARIABLES
+from sandboxd.policy.credentials import holds_a_credential
+from sandboxd.policy.environment import RUNNER_FILE_VARIABLES
+from sandboxd.workspace.git_config import read_small_file
 
 KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
 TEMPORARY_DIRECTORIES = ("/tmp", "/var/tmp")
@@ -22,26 +25,14 @@ _PRIVATE = {
         /etc/boto.cfg /etc/krb5.keytab /etc/ssl/private /var/lib/cloud /var/lib/waagent""",
 }
 # These hold settings that builds need, and sometimes a password too. Only then are they hidden.
-MAYBE_PRIVATE = """
+_MAYBE_PRIVATE = """
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc
     /etc/gemrc /etc/conda/.condarc /etc/maven/settings.xml /etc/apt/apt.conf /etc/apt/sources.list
     /etc/yum.conf /etc/dnf/dnf.conf
 """.split()
-MAYBE_PRIVATE_DIRECTORIES = ("/etc/apt/apt.conf.d", "/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/profile.d")
+_MAYBE_PRIVATE_DIRECTORIES = ("/etc/apt/apt.conf.d", "/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/profile.d")
 
-_HOME_TOOLCHAINS = """
-    .asdf .bun .cargo .deno .dotnet .gem .ghcup .gradle .ivy2 .m2 .nodenv .npm .npm-global .nuget/packages
-    .nvm .opam .pyenv .rbenv .rustup .rvm .sdkman .volta go miniconda3 miniforge3 .claude/local
-    .cache/go-build .cache/ms-playwright .cache/node .cache/pip .cache/pre-commit .cache/uv .cache/yarn
-    .local/lib .local/pipx .local/share/claude .local/share/fnm .local/share/mise .local/share/pipx
-    .local/share/pnpm .local/share/uv/python .local/share/uv/tools
-""".split()
-_TOOLCHAIN_CREDENTIALS = """
-    credentials credentials.toml .credentials auth.json .netrc .npmrc etc/npmrc .pypirc pip.conf .condarc
-    .env settings.xml settings-security.xml gradle.properties init.gradle init.d daemon NuGet.Config _logs
-    corefx
-""".split()
-_TOOLCHAIN_SETTINGS = ("config", "config.toml", "conf/settings.xml")
+_PASSWORD_SETTING = re.compile(r"(?im)^[^#;\n]*(_auth|_password|<password>\s*[^\s<$]{3,}</)")
 _SYSTEM_TOPS = {"bin", "sbin", "usr", "lib", "lib64", "etc", "proc", "sys", "dev"}
 _SHARED = {"/", "/opt", "/srv", "/var", "/var/lib", "/mnt", *TEMPORARY_DIRECTORIES}
 _FIRST_PERSON_UID = 1000
@@ -115,18 +106,15 @@ def _read(path: str) -> bytes:
         return file.read(4096)
 
 
-def toolchains(home: str, environment: Mapping[str, str]) -> list[str]:
-    named = (environment.get(name, "") for name in TOOLCHAIN_VARIABLES)
-    paths = [*(f"{home}/{name}" for name in _HOME_TOOLCHAINS), *named]
-    return [os.path.normpath(path) for path in paths if path.startswith("/") and _is_directory(path)]
+def configuration_with_passwords() -> Iterator[str]:
+    listed = (path for directory in _MAYBE_PRIVATE_DIRECTORIES for path in names_in(directory))
+    return filter(holds_a_password, (*_MAYBE_PRIVATE, *listed))
 
 
-def toolchain_credentials(directory: str) -> tuple[list[str], list[str]]:
-    """The files in it that hold credentials, and those that may."""
-    present = {os.path.basename(path) for path in names_in(directory)}
-    certain = [f"{directory}/{name}" for name in _TOOLCHAIN_CREDENTIALS if name.partition("/")[0] in present]
-    possible = [f"{directory}/{name}" for name in _TOOLCHAIN_SETTINGS if name.partition("/")[0] in present]
-    return [path for path in certain if os.path.lexists(path)], possible
+def holds_a_password(path: str) -> bool:
+    text = os.fsdecode(read_small_file(path) or b"")
+    settings = re.sub(r"(?ms)<!--.*?-->|^\s*(#|;|//(?=\s))[^\n]*", "", text)
+    return holds_a_credential(settings) or bool(_PASSWORD_SETTING.search(settings))
 
 
 def aliases(path: str, mounts: list[HostMount]) -> Iterator[str]:
@@ -146,7 +134,3 @@ def names_in(directory: str) -> list[str]:
         return [f"{directory.rstrip('/')}/{name}" for name in os.listdir(directory)]
     except OSError:
         return []
-
-
-def _is_directory(path: str) -> bool:
-    return os.access(path + "/.", os.F_OK)

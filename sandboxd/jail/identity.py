@@ -25,6 +25,7 @@ def git_settings(name: str, callers: list[Entry]) -> str:
     # An idmap changes each file's owner, and git would read them all again to see if more had changed.
     settings["core.checkStat"] = "minimal"
     settings["safe.directory"] = "*"
+    settings["gc.worktreePruneExpire"] = "never"  # other worktrees are hidden, not gone
     settings["gc.autoDetach"] = settings["maintenance.autoDetach"] = "false"  # a run's end would kill it midway
     return render(list(settings.items()))
 

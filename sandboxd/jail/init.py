@@ -35,7 +35,8 @@ def supervise(channel: Channel, launch: Launch, omitted: dict[str, str]) -> None
         command = _spawn(launch, near)
     except OSError as error:
         return channel.send(_not_started(launch.command[0], error))
-    for fd in set(near):
+    # The terminal stays open here, or it would hang up while a command had only redirected its stdio.
+    for fd in set(near) - {near[fd] for fd in launch.stdio.terminal}:
         os.close(fd)
 
     while (status := _reap(command)) is None:

@@ -42,6 +42,7 @@ class Layout:
         self._hidden, self._rewritten = hidden, rewritten
         self._steps: dict[str, Step] = {}
         self._files: dict[str, str | None] = {}  # None makes a file absent
+        self._links: dict[str, str] = {}
         self._layers = 0
 
     def show(self, grant: Grant) -> None:
@@ -81,6 +82,12 @@ class Layout:
         self._steps.pop(at, None)
         self._files[at] = text
 
+    def link(self, at: str, target: str) -> None:
+        """Put back a link that a cover hides, unless something is shown through it."""
+        is_in_use = any(is_within(path, at) for path in (*self._steps, *self._files))
+        if not is_in_use and isinstance(self.step_for(at), Cover | Scratch):
+            self._links[at] = target
+
     def pin(self, at: str, why: str) -> None:
         """Make something read-only within a writable step."""
         if at not in self._steps and not (at in self._files and self._files[at] is None):
@@ -95,6 +102,9 @@ class Layout:
         steps = dict(self._steps)
         trees = {at: step for at, step in steps.items() if not isinstance(step, Pin)}
         patches: dict[str, list[Patch]] = {}
+        for at, target in self._links.items():
+            parent = nearest_above(at, trees) or "/"
+            patches.setdefault(parent, []).append(Patch("link", relative(at, parent), target))
         for at, text in self._files.items():
             parent = nearest_above(at, trees) or "/"
             if isinstance(trees[parent], Bind):

@@ -202,6 +202,8 @@ def _write_patches(top: str, patches: list[Patch], lower: int | None, uid: int) 
                 made[directory] = _status(lower, directory)
         if patch.kind == "absent":
             os.mknod(f"{top}/{patch.path}", stat.S_IFCHR, 0)  # a whiteout
+        elif patch.kind == "link":
+            os.symlink(patch.text or "", f"{top}/{patch.path}")
         elif patch.kind == "file":
             _write_file(f"{top}/{patch.path}", patch.text or "")
             made[patch.path] = original if original and stat.S_ISREG(original.st_mode) else None

@@ -8,9 +8,9 @@ from msgspec import Struct
 class Patch(Struct, frozen=True):
     """A difference from what a step would show. It lives in a layer of its own, never on the host."""
 
-    kind: Literal["directory", "file", "absent"]
+    kind: Literal["directory", "file", "absent", "link"]
     path: str  # relative to the step
-    text: str | None = None  # a directory, or a file with no text, is made only if missing, to mount on
+    text: str | None = None  # a file's content or a link's target; with none, it is made only if missing, to mount on
 
 
 class Owner(Struct, frozen=True):

@@ -19,11 +19,12 @@ _SHAPE = re.compile(
       | xox[a-z]-[\w-]{10,} | (?:npm|hf)_[A-Za-z0-9]{30,} | pypi-Ag[\w-]{30,} | dckr_pat_[\w-]{20,}
       | hv[sb]\.[\w-]{20,} | SG\.[\w-]{20,}\.[\w-]{20,} | AGE-SECRET-KEY-\w+
       | (?<![_-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*
-      | (?:Bearer|Basic)\ (?=[\w.~+/=-]{0,200}[0-9=])[\w.~+/=-]{16,}
+      | (?i:Bearer|Basic)\ (?=[\w.~+/=-]{0,200}[0-9=])[\w.~+/=-]{16,}
       | (?i:password|passwd|pwd|secret|token|api_?key|accountkey|sig)"?\s?[=:]\s?"?[^\s;&"/$][^\s;&"]{5,}
     )
     | -----BEGIN\ [A-Z ]{0,30}PRIVATE\ KEY[^\0]*
     | (?<=://)[^\s/@:]*+:[^\s/@]++(?=@)
+    | (?:(?<=http://)|(?<=https://))[^\s/@:]{8,}+(?=@)
     | hooks\.slack\.com/services/[\w/]+
     """,
     re.VERBOSE | re.ASCII,

@@ -38,6 +38,11 @@ _ALLOWED = {*TOOLCHAIN_VARIABLES, *TRUST_VARIABLES, *_SETTINGS, *(f"GITHUB_{name
 _ALLOWED_PREFIXES = ("LC_", "JAVA_HOME_", "GOROOT_")
 
 RUNNER_FILE_VARIABLES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
+# These say where things are on the host, for planning what to hide.
+PLANNING_VARIABLES = (
+    *("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "RUNNER_TEMP", "RUNNER_WORKSPACE"),
+    *RUNNER_FILE_VARIABLES,
+)
 # These point at things that are not in the jail, and would only make programs fail.
 _HOST_ONLY = {
     *RUNNER_FILE_VARIABLES,
@@ -69,7 +74,8 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
             continue
         # A password may well equal the repository's name, so the allowlist is searched for real keys alone.
         copies = (secret in value for secret in (keys if is_allowed else secrets))
-        if name in named or holds_a_credential(value) or any(copies):
+        # Settings for git come as a numbered set, which it refuses with one missing, and often carry a token.
+        if name in named or name.startswith("GIT_CONFIG_") or holds_a_credential(value) or any(copies):
             withheld.append(name)
         elif name:
             inherited[name] = value

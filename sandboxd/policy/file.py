@@ -42,7 +42,7 @@ def _load(path: str) -> CommentedMap:
         raise Refusal(f"{path}:{mark.line + 1 if mark else 1}: this is not valid YAML: {problem}{hint}") from None
     except YAMLError as error:
         raise Refusal(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8 text") from None
-    except (RecursionError, ValueError, TypeError):
+    except (RecursionError, ValueError, TypeError, LookupError, AssertionError):
         raise Refusal(f"{path}: this YAML nests too deeply, or holds a value that cannot be read") from None
     if document is None:
         return CommentedMap()
@@ -70,7 +70,7 @@ def _variable(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"{name}={str(value).lower()}"
     # YAML has already turned 3.10 into 3.1, and 007 into 7.
-    if isinstance(value, str) or type(value) is int:
+    if isinstance(value, str) or type(value) is int or (isinstance(value, int) and value == 0):
         return f"{name}={value}"
     raise Invalid(("env", name), "put the value in quotes, to keep it as written")
 

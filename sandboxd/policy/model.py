@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 
 from sandboxd.errors import Refusal
 from sandboxd.policy.values import (
+    UNUSABLE,
     Address,
     AddressRange,
     DomainRule,
@@ -89,7 +90,7 @@ class RunRequest(Strict, frozen=True):
         if not self.cwd.startswith("/"):
             raise ValueError("cwd must be an absolute path")
         texts = " ".join((self.cwd, *self.command, *self.environment, *self.environment.values()))
-        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", texts):  # the other surrogates stand for raw bytes
+        if UNUSABLE.search(texts):
             raise ValueError("a command, a path or a variable holds a NUL character, or is not Unicode")
 
 
@@ -106,6 +107,8 @@ def convert(data: object, model: type[T]) -> T:
     """Numbers may come as text, as they do from flags."""
     try:
         return msgspec.convert(data, model, strict=False, dec_hook=lambda kind, value: kind.parse(value))
+    except UnicodeError:
+        raise Invalid((), "a key or a number is not valid text") from None
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
     steps = re.findall(r"\.([\w-]+)|\[(\d+)\]", path)

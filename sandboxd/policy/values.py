@@ -11,6 +11,7 @@ from firewall.rules import parse_rule
 from proxy.llm.providers import PROVIDERS
 
 MAX_PATH_LENGTH = 4095
+UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 
 
 class Text(str):
@@ -23,8 +24,8 @@ class Text(str):
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             raise ValueError(f"expected text, not {'nothing' if value is None else repr(value)[:60]}")
         text = cls(value)
-        if "\0" in text:
-            raise ValueError("it holds a NUL character")
+        if UNUSABLE.search(text):
+            raise ValueError("it holds a NUL character, or is not Unicode")
         text.check()
         return text
 

@@ -65,7 +65,7 @@ class Result(Struct, kw_only=True):
             case ConnectionClosed():
                 network.sent += event.sent
                 network.received += event.received
-                if event.error:
+                if event.error and not event.address:
                     _note(network.failures, f"{event.host}:{event.port}", event.error)
             case NetworkVerdict():
                 network.refused += 1

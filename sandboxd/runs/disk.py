@@ -63,7 +63,7 @@ class DiskWatch:
             allowance.growth += max(0, self._free - free)
         self._free = free
         floor = min(FLOOR_BYTES, disk.f_blocks * disk.f_frsize // 20)
-        return free < floor or (disk.f_files > 0 and disk.f_ffree < FLOOR_INODES)
+        return disk.f_bavail * disk.f_frsize < floor or (disk.f_files > 0 and disk.f_ffree < FLOOR_INODES)
 
     async def _watch(self) -> None:
         while self._allowances:

@@ -126,6 +126,8 @@ class Runs:
         kept = f"{directory}/{staging.KEPT}"
         if not (claim := staging.Claim.read(kept)):
             raise WrongState(f"run {run_id} has no changes waiting")
+        if not apply and any(staging.is_partly_applied(kept, tree) for tree in claim.trees):
+            raise WrongState(f"the changes of run {run_id} are partly applied; finish with `sandboxd apply`")
         if (lock := try_lock(kept)) is None:
             raise WrongState(f"the changes of run {run_id} are being applied")
         record = await asyncio.to_thread(Record.reopen, directory)

@@ -5,8 +5,9 @@ import os
 from msgspec import Struct
 
 from sandboxd.errors import Refusal
-from sandboxd.jail.plan import Plan, Wishes
+from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, Launch, Stdio
+from sandboxd.jail.site import Wishes
 from sandboxd.policy import environment, services
 from sandboxd.policy.credentials import mask_credentials
 from sandboxd.policy.model import RunRequest, Window, plain
@@ -45,8 +46,7 @@ class Order:
 
     def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool) -> MakePlan:
         policy, request = self.policy, self.request
-        places = ("HOME", "RUNNER_TEMP", "RUNNER_WORKSPACE", *environment.RUNNER_FILE_VARIABLES)
-        callers = {name: value for name in places if (value := request.environment.get(name))}
+        callers = {name: value for name in environment.PLANNING_VARIABLES if (value := request.environment.get(name))}
         wishes = Wishes(
             cwd=request.cwd,
             workspace=plain(policy.workspace),

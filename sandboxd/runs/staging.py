@@ -55,7 +55,7 @@ def changed_trees(claim: Claim, directory: str) -> list[StagedTree]:
 
 
 async def apply_tree(errands: Errands, claim: Claim, directory: str, tree: StagedTree, force: bool) -> WorkspaceSettled:
-    job = Apply(claim.caller, claim.run_id, claim.run_uid, directory, tree, None if force else claim.since_ns)
+    job = Apply(claim.caller, claim.run_id, claim.run_uid, directory, tree, claim.since_ns, force)
     try:
         try:
             report = (await errands.run(job, Applied))[0].report
@@ -88,3 +88,9 @@ def _keep(claim: Claim, trees: list[StagedTree], scratch: str, directory: str) -
     os.link(f"{scratch}/{_CLAIM}", f"{directory}/{_CLAIM}")  # a link, since the disk may be full
     with linux.closing(os.open(directory, os.O_RDONLY)) as fd:
         linux.sync_filesystem(fd)  # the overlay was mounted not to
+
+
+def is_partly_applied(directory: str, tree: StagedTree) -> bool:
+    """Then some of the host's own files may be in the holding directory, on their way to a new name."""
+    journal = f"{directory}/{tree.layer}/journal"
+    return os.path.exists(journal) and os.path.getsize(journal) > 0

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 BUFFER_BYTES = 1 << 20
 _READ_BYTES = 1 << 18
+_CHUNK_OVERHEAD = 100  # what holding even one byte costs
 
 
 class Streams:
@@ -41,7 +42,7 @@ class Streams:
                 await self._news.wait()
                 continue
             name, data = self._chunks.popleft()
-            self._size -= len(data)
+            self._size -= len(data) + _CHUNK_OVERHEAD
             yield name, data
 
     async def write(self, data: bytes) -> bool:
@@ -110,18 +111,15 @@ class Streams:
         except BlockingIOError:
             return False
         except OSError:  # how a terminal says that nobody has it open
-            if name == "terminal":  # closing it would hang up on a command that has only redirected its stdio
-                self._loop.remove_reader(self._outputs[name])
-                return False
             data = b""
         if not data:
             self.close_output(name)
             return False
         self._chunks.append((name, data))
-        self._size += len(data)
+        self._size += len(data) + _CHUNK_OVERHEAD
         self._news.set()
         if self._size > BUFFER_BYTES and self.is_attached:
             self._set_reading(False)
         while self._size > BUFFER_BYTES and not self.is_attached:
-            self._size -= len(self._chunks.popleft()[1])
+            self._size -= len(self._chunks.popleft()[1]) + _CHUNK_OVERHEAD
         return True

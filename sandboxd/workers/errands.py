@@ -7,7 +7,8 @@ from typing import assert_never
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain
-from sandboxd.jail.plan import RECORD_FILES, Planner, Wishes
+from sandboxd.jail.plan import RECORD_FILES, make_plan
+from sandboxd.jail.site import Site, Wishes
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, acting_as, become, become_master_of_own_files
 from sandboxd.processes.warm import serve_forks
@@ -35,7 +36,8 @@ class Apply(Message, frozen=True):
     run_uid: int
     scratch: str
     tree: StagedTree
-    unless_changed_since: int | None
+    since_ns: int
+    force: bool
 
 
 class Applied(Message, frozen=True):
@@ -67,9 +69,9 @@ def _plan(channel: Channel, job: MakePlan) -> None:
     callers_root = _root_if_foreign(job.caller_pid)
     become(job.caller)
     os.umask(job.umask)
-    planner = Planner(job.wishes, job.caller, job.caller_pid, job.run_uid, job.own_paths)
-    audit = [_open_audit_dir(planner.audit_dir)] if planner.audit_dir and not job.is_dry_run else []
-    plan = planner.plan()
+    site = Site(job.wishes, job.caller, job.caller_pid, job.own_paths)
+    audit = [_open_audit_dir(site.audit_dir)] if site.audit_dir and not job.is_dry_run else []
+    plan = make_plan(site, job.run_uid)
     for path in plan.sources if callers_root is not None else ():
         with suppress(OSError):
             if os.path.samestat(os.stat(path), os.stat(path.lstrip("/") or ".", dir_fd=callers_root)):
@@ -101,11 +103,11 @@ def _apply(job: Apply) -> TreeReport:
     marks = seal(upper, job.run_uid, tree.owner)
     with acting_as(job.caller):
         host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
-    if job.unless_changed_since is not None and os.fstat(host.fd).st_ino != tree.inode:
+    if not job.force and os.fstat(host.fd).st_ino != tree.inode:
         return TreeReport(conflicts=["."])
     with open(os.open(f"{layer}/journal", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as journal:
         become_master_of_own_files(tree.owner)
-        return Application(tree, host, upper, job.run_id).run(marks, journal, job.unless_changed_since)
+        return Application(tree, host, upper, job.run_id, job.since_ns).run(marks, journal, job.force)
 
 
 def _export(job: Export, directory: int, records: list[int]) -> None:

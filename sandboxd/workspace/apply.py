@@ -19,7 +19,7 @@ from sandboxd.processes.channel import decode, encode
 from sandboxd.workspace.changes import Comparison
 from sandboxd.workspace.conflicts import find_conflicts, settle_indexes
 from sandboxd.workspace.seal import Marks
-from sandboxd.workspace.tree import Tree
+from sandboxd.workspace.tree import Tree, is_directory
 from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
 
 _MAKES_A_FILE = ("write", "move", "copy", "text")
@@ -32,17 +32,19 @@ class _Journal(Struct):
 
 
 class Application:
-    def __init__(self, tree: StagedTree, host: Tree, upper: Tree, run_id: str) -> None:
+    def __init__(self, tree: StagedTree, host: Tree, upper: Tree, run_id: str, since_ns: int) -> None:
+        self._since_ns = since_ns
         self._tree, self._host, self._upper = tree, host, upper
         self._holding = f".sandboxd-{run_id}"
+        self._bequeathers: dict[str, str | None] = {}
         self._first_names: dict[tuple[int, int], str] = {}
 
-    def run(self, marks: Marks, journal_file: BinaryIO, unless_changed_since: int | None) -> TreeReport:
+    def run(self, marks: Marks, journal_file: BinaryIO, force: bool) -> TreeReport:
         if (recorded := journal_file.read()).endswith(b"\n"):
             journal: _Journal = decode(recorded, _Journal)
         else:
             self.clear_holding()
-            journal = self._decide(marks, unless_changed_since)
+            journal = self._decide(marks, force)
             if journal.report.conflicts or not journal.changes:
                 return journal.report
             try:
@@ -61,11 +63,11 @@ class Application:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._holding, dir_fd=self._host.fd)
 
-    def _decide(self, marks: Marks, since_ns: int | None) -> _Journal:
-        comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding)
+    def _decide(self, marks: Marks, force: bool) -> _Journal:
+        comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
         changes, conflicts = _copying_what_stays(comparison.changes), list[str]()
-        if since_ns is not None:
-            conflicts = find_conflicts(changes, self._host, self._upper, since_ns)
+        if not force:
+            conflicts = find_conflicts(changes, comparison.replaced, self._host, self._upper, self._since_ns)
             changes, conflicts = settle_indexes(changes, conflicts, comparison.git_dirs)
         report = TreeReport(
             written=sum(change.action in _MAKES_A_FILE for change in changes),
@@ -92,7 +94,7 @@ class Application:
 
     def _make(self, change: Change, name: str, holding: int) -> None:
         if change.action == "text":
-            with open(_create(name, holding), "wb") as file:
+            with open(self._create(change.path, name, holding), "wb") as file:
                 file.write(os.fsencode(self._tree.portable[change.source]))
                 return os.fchmod(file.fileno(), change.mode)
         source, path = (self._upper, change.path) if change.action == "write" else (self._host, change.source)
@@ -112,17 +114,38 @@ class Application:
                 first = self._first_names.setdefault((status.st_dev, status.st_ino), name)
                 if first != name:
                     return os.link(first, name, src_dir_fd=holding, dst_dir_fd=holding)
-            with linux.closing(_create(name, holding)) as copy:
+            with linux.closing(self._create(change.path, name, holding)) as copy:
                 _copy_data(original, copy, status)
                 self._inherit(change.path, copy)
                 os.fchmod(copy, change.mode)
                 return os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 
+    def _create(self, path: str, name: str, holding: int) -> int:
+        if (heir_of := self._bequeather(_split(path)[0])) is None:
+            return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=holding)
+        with linux.closing(self._host.open(heir_of)) as directory:
+            fd = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=directory)
+        os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=holding, follow_symlinks=True)
+        return fd
+
+    def _bequeather(self, directory: str) -> str | None:
+        """The host's directory that gives a new file here its group or ACL, if any does."""
+        if directory not in self._bequeathers:
+            found: str | None = None
+            if not (status := self._host.status(directory)) or not is_directory(status):
+                found = self._bequeather(_split(directory)[0])
+            else:
+                with linux.closing(self._host.open(directory, os.O_RDONLY)) as fd:
+                    if status.st_mode & stat.S_ISGID or "system.posix_acl_default" in os.listxattr(fd):
+                        found = directory
+            self._bequeathers[directory] = found
+        return self._bequeathers[directory]
+
     def _inherit(self, path: str, copy: int) -> None:
-        """An edited file keeps the group and the ACL that the host gave it, as far as its owner can."""
+        """An edited file keeps its group and its user attributes, as far as its owner can."""
         with suppress(OSError), linux.closing(self._host.open_file(path)) as replaced:
             for name in os.listxattr(replaced):
-                if name.startswith("user.") or name == "system.posix_acl_access":
+                if name.startswith("user."):
                     os.setxattr(copy, name, os.getxattr(replaced, name))
             os.fchown(copy, -1, os.fstat(replaced).st_gid)
 
@@ -193,10 +216,6 @@ def _copy_data(original: int, copy: int, status: os.stat_result) -> None:
             at += sent
     if is_sparse:
         os.ftruncate(copy, size)
-
-
-def _create(name: str, directory: int) -> int:
-    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
 
 
 def _split(path: str) -> tuple[str, str]:

@@ -19,7 +19,8 @@ _FILE_MODE = 0o1777  # no setuid or setgid
 NOT_HISTORY = "only history is carried from a git directory"
 GIT_POINTER = "a .git file or link made in the jail"
 WOULD_ARM = "it would turn existing files into git's hooks or configuration"
-PROTECTED = "the path is hidden, or git reads hooks or configuration from it"
+PROTECTED = "the path is hidden, or holds git's hooks, its configuration or another worktree"
+UPROOTED = "its repository moved, so its tokens and its paths to hooks and configuration were dropped"
 SPECIAL = "a special file"
 TOO_DEEP = f"the path is over {MAX_DEPTH} levels or {MAX_PATH_BYTES} bytes"
 
@@ -40,10 +41,13 @@ class _InGit(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, tree: StagedTree, host: Tree, upper: Tree, marks: Marks, reserved: str) -> None:
+    def __init__(self, tree: StagedTree, host: Tree, upper: Tree, marks: Marks, reserved: str, since_ns: int) -> None:
         self.changes: list[Change] = []  # in the order to make them
         self.withheld: list[Withheld] = []
         self.git_dirs: list[str] = []
+        self.replaced: set[str] = set()  # directories of the host whose content the jail did not build on
+        self._uprooted: set[str] = set()  # git directories that moved
+        self._since_ns = since_ns
         self._host, self._upper, self._marks = host, upper, marks
         self._hidden = set(tree.hidden)
         self._protected = {*tree.hidden, *tree.protected, reserved}
@@ -76,13 +80,22 @@ class Comparison:
         if not stat.S_ISREG(mode) and not stat.S_ISLNK(mode):
             self._withhold(path, SPECIAL)
             return self._place(path, None, present, None)
+        if self._would_point_elsewhere(path, node):
+            return self._withhold(path, UPROOTED)
         if present and is_directory(present) and not self._remove(path, present):
             return self._withhold(path, TOO_DEEP)
         if node.origin is None:
             return self.changes.append(Change("write", path, mode & _FILE_MODE))
         if node.origin in self._portable:
+            self._withhold(path, UPROOTED)
             return self.changes.append(Change("text", path, mode & _FILE_MODE, node.origin))
         return self.changes.append(Change("move", path, mode & _FILE_MODE, node.origin))
+
+    def _would_point_elsewhere(self, path: str, node: _Node) -> bool:
+        """A relative path in a git directory that has moved could now lead to what the jail wrote."""
+        if stat.S_ISLNK(node.status.st_mode):
+            return not self._uprooted.isdisjoint(("", *_ancestors(path)))
+        return _name(path) == "commondir" and path.rpartition("/")[0] in self._uprooted
 
     def _remove(self, path: str, present: os.stat_result) -> bool:
         """Returns whether all of it goes."""
@@ -102,7 +115,9 @@ class Comparison:
         written = self._upper.entries(path) if node.in_upper else {}
         disarmed: tuple[str, ...] = ()
         if self._will_be_git_dir(path, node, written):
-            git, disarmed = self._enter_git_dir(path, node, exists)
+            outer, (git, disarmed) = git, self._enter_git_dir(path, node, exists)
+            if git.base not in (None, path) and not (outer and outer.base == git.base):
+                self._uprooted.add(path)
         if not exists:
             if present and git_layout.is_dot_git(_name(path)):
                 return self._withhold(path, NOT_HISTORY)
@@ -118,7 +133,10 @@ class Comparison:
             held = self._host.entries(path) if exists else {}
             below = {} if node.origin is None else self._host.entries(node.origin)
             inherited = self._host.entries(git.base) if git and git.base not in (None, path, node.origin) else {}
-            names = {*written, *held, *below, *inherited}
+            # overlayfs marks any new directory as replacing its namesake, even one that the host made later.
+            older = (name for name, status in held.items() if status.st_ctime_ns <= self._since_ns)
+            names = {*written, *older, *below, *inherited}
+            self.replaced.add(path)
         for name in sorted(names):
             child_path = join(path, name)
             child = self._child(child_path, node, written.get(name), below.get(name))
@@ -127,7 +145,8 @@ class Comparison:
             else:
                 self._place_in_git(child_path, child, held.get(name), git, name in disarmed)
 
-        if not present or not exists or (mode != present.st_mode & _FILE_MODE and git is None):
+        is_ours = present and present.st_uid == os.geteuid() and git is None
+        if not present or not exists or (is_ours and mode != present.st_mode & _FILE_MODE):
             self.changes.append(Change("chmod", path, mode))
         return None
 

@@ -9,22 +9,30 @@ from sandboxd.workspace.types import Change
 _BLOCK = 1 << 20
 
 
-def find_conflicts(changes: list[Change], host: Tree, upper: Tree, since_ns: int) -> list[str]:
+def find_conflicts(changes: list[Change], replaced: set[str], host: Tree, upper: Tree, since_ns: int) -> list[str]:
+    def is_newer(status: os.stat_result | None) -> bool:
+        return status is not None and status.st_ctime_ns > since_ns
+
     moved = {change.source for change in changes if change.action == "move"}  # nothing of these is lost
     new_directories = {change.path for change in changes if change.action == "mkdir"}
+    # Files keep their times when the host moves their directory into place.
+    unseen = {path for path in replaced - new_directories if is_newer(host.status(path))}
     conflicts = []
     for change in changes:
-        if change.action in ("mkdir", "chmod") or change.path in moved:
-            continue
-        if change.path.rpartition("/")[0] in new_directories:
+        parent = change.path.rpartition("/")[0]
+        if (
+            change.path in moved
+            or parent in new_directories
+            or (change.path in new_directories and change.action != "delete")
+        ):
             continue
         present = host.status(change.path)
-        if not present or present.st_ctime_ns <= since_ns:
+        if not present or not (is_newer(present) or parent in unseen):
             continue
-        if is_directory(present) and change.action != "rmdir":
+        if is_directory(present) and change.action not in ("rmdir", "chmod"):
             continue  # its own removal is judged
         if not (change.action == "write" and _same_content(host, upper, change.path, present)):
-            conflicts.append(change.path)
+            conflicts.append(change.path or ".")
     return conflicts
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import stat
 import subprocess
+from functools import cache
 
 from sandboxd.errors import Refusal
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
@@ -36,6 +37,7 @@ def needs_care(content: bytes) -> bool:
     return bool(_WORTH_PARSING.search(content)) or holds_a_credential(os.fsdecode(content))
 
 
+@cache  # a submodule's is met twice
 def parse(content: bytes, search_path: str) -> list[Entry] | None:
     """None if git is missing or cannot read it."""
     command = ["git", "config", "--file", "-", "--no-includes", "--null", "--list"]
@@ -57,13 +59,17 @@ def without_credentials(entries: list[Entry]) -> list[Entry]:
         if _WEB_URL_WITH_USER.search(key) or holds_a_credential(key):
             continue
         if value is not None:
-            value = _WEB_URL_WITH_USER.sub(r"\1", value)
+            value = without_url_credentials(value)
             if holds_a_credential(value):
                 value = _URL_WITH_USER.sub("", value)
             if holds_a_credential(value):
                 continue
         kept.append((key, value))
     return kept
+
+
+def without_url_credentials(text: str) -> str:
+    return _WEB_URL_WITH_USER.sub(r"\1", text)
 
 
 def is_include(key: str) -> bool:

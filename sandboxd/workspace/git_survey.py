@@ -3,13 +3,15 @@
 import os
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from sandboxd.errors import Refusal
 from sandboxd.workspace import git_config, git_layout
 
-# Start-up must not grow with the workspace, so the search for nested checkouts is bounded: it lists
-# every directory of the first level, and deeper ones, nearest first, up to this many in all.
-MAX_LISTED_DIRECTORIES = 200
+# Start-up must not grow with the workspace, so unless told otherwise the search for nested checkouts
+# stops after this many directories, nearest first.
+MAX_SEARCHED = 500
 MAX_INCLUDE_DEPTH = 10  # git's own limit
 _NOT_SEARCHED = {".git", "node_modules", "__pycache__"}
 
@@ -25,9 +27,10 @@ class GitSurvey:
     instructions: set[str] = field(default_factory=set)  # hooks and configuration outside git directories
     masked: dict[str, str] = field(default_factory=dict)  # configuration less its credentials
     portable: dict[str, str] = field(default_factory=dict)
+    other_worktrees: set[str] = field(default_factory=set)  # their git directories
 
-    def search(self, top: str) -> None:
-        for directory in _checkouts(top):
+    def search(self, top: str, is_exhaustive: bool) -> None:
+        for directory in _checkouts(top, is_exhaustive):
             self.add_checkout(directory)
         if _is_git_dir(top):
             self._add_git_dir(top, None)
@@ -50,6 +53,34 @@ class GitSurvey:
             self._add_git_dir(path, directory)
         return found
 
+    def protect_worktrees_outside(self, workspace: str) -> None:
+        """A jail cannot see them, so its git would take them for abandoned."""
+        for git_dir in self.git_dirs:
+            if (work_tree := _work_tree_of(git_dir)) and not f"{work_tree}/".startswith(f"{workspace}/"):
+                self.other_worktrees.add(git_dir)
+
+    def borrowed_objects(self, git_dir: str) -> list[str]:
+        """Those of `git clone --shared` or `--reference`."""
+        lines = os.fsdecode(git_config.read_small_file(f"{git_dir}/objects/info/alternates") or b"").splitlines()
+        paths = [os.path.realpath(os.path.join(git_dir, "objects", line)) for line in lines if "\0" not in line]
+        return [path for path in paths if path.endswith("/objects") and _is_git_dir(os.path.dirname(path))]
+
+    def _mask_reflogs(self, git_dir: str) -> None:
+        """`git pull URL` writes its URL there, token and all."""
+        if not self._mask_reflog(f"{git_dir}/logs/HEAD"):
+            return
+        for directory, _, names in os.walk(f"{git_dir}/logs/refs"):
+            for name in names:
+                self._mask_reflog(f"{directory}/{name}")
+
+    def _mask_reflog(self, path: str) -> bool:
+        with suppress(Refusal):  # years of history are no fresh checkout's
+            if b"://" in (content := git_config.read_small_file(path) or b""):
+                text = os.fsdecode(content)
+                if (clean := git_config.without_url_credentials(text)) != text:
+                    self.masked[path] = self.portable[path] = clean
+        return path in self.masked
+
     def _add_git_dir(self, git_dir: str, work_tree: str | None) -> None:
         for name in ("config", "config.worktree"):
             self.add_config(f"{git_dir}/{name}", work_tree or git_dir)
@@ -57,6 +88,7 @@ class GitSurvey:
             return
         self.git_dirs.add(git_dir)
         self._add_hooks(f"{git_dir}/hooks")
+        self._mask_reflogs(git_dir)
         for nested in (*_git_dirs_below(f"{git_dir}/modules"), *_git_dirs_below(f"{git_dir}/worktrees")):
             self._add_git_dir(nested, _work_tree_of(nested))
 
@@ -107,21 +139,20 @@ def _entries(directory: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _checkouts(top: str) -> Iterator[str]:
+def _checkouts(top: str, is_exhaustive: bool) -> Iterator[str]:
     if os.path.lexists(f"{top}/.git"):
         yield top
-    pending, listed = deque([(top, 0)]), 0
+    pending, searched = deque([top]), 0
     while pending:
-        directory, depth = pending.popleft()
-        if depth > 1 and listed >= MAX_LISTED_DIRECTORIES:
-            return
-        listed += 1
-        for entry in _entries(directory):
-            if entry.is_dir(follow_symlinks=False) and entry.name not in _NOT_SEARCHED:
-                if os.access(f"{entry.path}/.git", os.F_OK):
-                    yield entry.path
-                if _may_have_subdirectories(entry):
-                    pending.append((entry.path, depth + 1))
+        with suppress(OSError), os.scandir(pending.popleft()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False) and entry.name not in _NOT_SEARCHED:
+                    if (searched := searched + 1) > MAX_SEARCHED and not is_exhaustive:
+                        return
+                    if os.access(f"{entry.path}/.git", os.F_OK):
+                        yield entry.path
+                    if _may_have_subdirectories(entry):
+                        pending.append(entry.path)
 
 
 def _may_have_subdirectories(entry: os.DirEntry[str]) -> bool:

@@ -19,9 +19,10 @@ def seal(upper: Tree, run_uid: int, owner: User) -> Marks:
     pending = [("", os.fstat(upper.fd))]
     while pending:
         path, status = pending.pop()
-        # Only the run's own files: one that the kernel copied up for another user may be unreadable to ours.
-        if status.st_uid == run_uid:
-            os.chown(path or ".", owner.uid, owner.gid, dir_fd=upper.fd, follow_symlinks=False)
+        # Only the run's own ids: a file that the kernel copied up for another user may be unreadable to ours.
+        if run_uid in (status.st_uid, status.st_gid):
+            uid, gid = (owner.uid if status.st_uid == run_uid else -1), (owner.gid if status.st_gid == run_uid else -1)
+            os.chown(path or ".", uid, gid, dir_fd=upper.fd, follow_symlinks=False)
         if stat.S_ISDIR(status.st_mode) and not is_too_deep(path):
             _read_marks(upper, path, marks)
             children = ((join(path, name), child) for name, child in upper.entries(path).items())
