@@ -5,7 +5,6 @@ import itertools
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
 
 from msgspec import Struct
 
@@ -15,7 +14,7 @@ from firewall.lookup import look_up
 from firewall.names import Destination, is_address
 from firewall.policy import FirewallPolicy
 from firewall.reactor import Reactor, Stream
-from firewall.rules import Rules, Verdict
+from firewall.rules import WEB_PORTS, Rules, Verdict
 
 CONNECT_SECONDS = 15
 # An address with others behind it in line gets less, so that a broken IPv6 route costs little.
@@ -54,27 +53,28 @@ class Gate:
     def __init__(self, reactor: Reactor, policy: FirewallPolicy, sink: Sink) -> None:
         self.reactor = reactor
         self.rules = Rules(policy)
-        self._decide = lru_cache(MAX_REMEMBERED)(self.rules.decide)
         self._guard = AddressGuard(policy.allow_addresses)
         self._dns_servers = policy.dns_servers
         self._sink = sink
         self._numbers = itertools.count(1)
-        self._routes: dict[Destination, tuple[float, Callable[[], Awaitable[Route]]]] = {}
+        self._routes: dict[Destination, tuple[float, Route]] = {}
+        self._resolving: dict[Destination, Callable[[], Awaitable[Route]]] = {}
 
     async def route(self, to: Destination) -> Route:
-        verdict = self._decide(to)
-        if not verdict.allowed:  # before the lookup, which would carry the name out
+        if (known := self._routes.get(to)) and known[0] > self.reactor.now:
+            return known[1]
+        verdict = self.rules.decide(to)
+        if not verdict:  # before the lookup, which would carry the name out
             return Route(to, verdict)
-        known = self._routes.get(to)
-        if not known or known[0] < self.reactor.now:
-            if len(self._routes) >= MAX_REMEMBERED:
-                self._routes.clear()
+        if to not in self._resolving:
             self._sink(NameLookedUp(to.host))
-            pending = self.reactor.in_thread(lambda: self._resolve(to, verdict))
-            known = self._routes[to] = (self.reactor.now + RESOLUTION_SECONDS, pending)
-        route = await known[1]()
-        if route.lookup_error:
-            self._routes.pop(to, None)
+            self._resolving[to] = self.reactor.in_thread(lambda: self._resolve(to, verdict))
+        route = await self._resolving[to]()
+        self._resolving.pop(to, None)
+        if len(self._routes) >= MAX_REMEMBERED:
+            self._routes.clear()
+        if not route.lookup_error:
+            self._routes[to] = self.reactor.now + RESOLUTION_SECONDS, route
         return route
 
     def _resolve(self, to: Destination, verdict: Verdict) -> Route:
@@ -128,13 +128,16 @@ class Gate:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         sock = socket.SocketType(family, _NONBLOCKING_TCP)
         stream = Stream(self.reactor, sock)
+        stream.is_drained = True
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             stream.expire_in(CONNECT_SECONDS if is_last else EARLY_CONNECT_SECONDS)
+            if port in WEB_PORTS:  # we speak first there, so the handshake's last ACK can ride with those bytes
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
             code = sock.connect_ex((address, port))
             if code == errno.EINPROGRESS:
                 await stream.writable()
-                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                code = stream.has_ended and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
                 raise OSError(code, os.strerror(code))
         except OSError:

@@ -1,5 +1,7 @@
 """The server name in a TLS ClientHello (RFC 8446 section 4.1.2, RFC 6066 section 3). No I/O."""
 
+from functools import lru_cache
+
 from firewall.names import parse_host
 
 MAX_HELLO_BYTES = 65536
@@ -46,6 +48,7 @@ def server_name(data: bytes) -> str | None:
     return name
 
 
+@lru_cache(1024)
 def _only_name(extension: bytes) -> str:
     name = extension[5:]
     if extension[:5] != (len(name) + 3).to_bytes(3)[1:] + b"\0" + len(name).to_bytes(2):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 MAX_NAME_LENGTH = 253
@@ -41,6 +42,7 @@ def parse_host(text: str) -> str:
     raise ValueError(f"{text[:80]!a} is not a host name or an IP address")
 
 
+@lru_cache(1024)
 def parse_authority(text: str) -> tuple[str, int | None]:
     """Split `host`, `host:port` or `[address]:port`."""
     parts = _AUTHORITY.fullmatch(text)

@@ -22,8 +22,9 @@ MAX_THREADS = 8
 
 _ENDED = select.EPOLLERR | select.EPOLLHUP
 _READABLE = select.EPOLLIN | _ENDED
+_PEER_IS_DONE = select.EPOLLRDHUP | _ENDED
 _WRITABLE = select.EPOLLOUT | _ENDED
-_WATCHED = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+_WATCHED = select.EPOLLIN | select.EPOLLOUT | select.EPOLLRDHUP | select.EPOLLET
 
 
 @types.coroutine
@@ -80,9 +81,12 @@ class Reactor:
             self.now = time.monotonic()
             for fd, happened in events:
                 if stream := streams.get(fd):
-                    if happened & _READABLE and stream.reader:
-                        ready.append(stream.reader)
-                        stream.reader = None
+                    if happened & _READABLE:
+                        stream.is_drained = False
+                        stream.has_ended = happened & _PEER_IS_DONE
+                        if stream.reader:
+                            ready.append(stream.reader)
+                            stream.reader = None
                     if happened & _WRITABLE and stream.writer:
                         ready.append(stream.writer)
                         stream.writer = None
@@ -112,8 +116,6 @@ class Reactor:
 class Stream:
     """A non-blocking socket. One task at a time may wait to read it, and one to write it."""
 
-    __slots__ = ("_closed_by", "_reactor", "_watched", "deadline", "fd", "reader", "socket", "writer")
-
     def __init__(self, reactor: Reactor, sock: socket.SocketType) -> None:
         self._reactor = reactor
         self._watched = False
@@ -123,6 +125,9 @@ class Stream:
         self.reader: Task | None = None
         self.writer: Task | None = None
         self.deadline = 0.0
+        self.is_drained = False  # known to have nothing to read, which saves a call that would only fail
+        self.has_ended = 0  # the events by which epoll has said so
+        self.is_finished = False  # its end has been read
         reactor.streams[self.fd] = self
 
     def expire_in(self, seconds: float | None) -> None:
@@ -155,16 +160,20 @@ class Stream:
 
     async def receive(self, limit: int = 65536) -> bytes:
         while True:
+            if self.is_drained:
+                await self.readable()
             try:
-                return self.socket.recv(limit)
+                data = self.socket.recv(limit)
             except BlockingIOError:
-                pass
-            await self.readable()
+                self.is_drained = True
+                continue
+            self.is_drained = 0 < len(data) < limit and not self.has_ended
+            return data
 
     async def send(self, data: bytes) -> None:
         while data:
             try:
-                data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+                data = data[self.socket.send(data) :]
                 continue
             except BlockingIOError:
                 pass

@@ -58,7 +58,8 @@ class Firewall:
         self._reactor.close()
 
     async def _accept(self, sock: socket.socket, via: Via, serve: Callable[[Stream], Awaitable[None]]) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit these
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)  # an ACK rides with the answer
         listener = Stream(self._reactor, sock)
         while True:
             try:

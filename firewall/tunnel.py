@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import select
 import socket
 import struct
 
@@ -42,7 +43,9 @@ class Tunnels:
                 for _ in range(TURN_SPLICES):
                     moved = await self._move(source, target)
                     if not moved:
-                        target.socket.shutdown(socket.SHUT_WR)
+                        if not target.is_finished:  # or else both directions are over, and closing follows
+                            target.socket.shutdown(socket.SHUT_WR)
+                        source.is_finished = True
                         return
                     if outward:
                         counts.sent += moved
@@ -65,19 +68,24 @@ class Tunnels:
     async def _move(self, source: Stream, target: Stream) -> int:
         idle = self._idle_pipes
         while True:
+            if source.is_drained:
+                await source.readable()
             if not idle:
                 idle.append(_new_pipe())
             try:
-                moved = os.splice(source.fd, idle[-1][1], PIPE_BYTES, flags=_FLAGS)
+                moved = os.splice(source.fd, idle[-1][1], PIPE_BYTES, None, None, _FLAGS)
                 break
             except BlockingIOError:
-                pass
-            await source.readable()
+                source.is_drained = True
+        if not moved:
+            return 0
         pipe, left = idle.pop(), moved
+        # If the source's end has already come, ours can ride with the last bytes.
+        flags = _FLAGS | os.SPLICE_F_MORE if source.has_ended == select.EPOLLRDHUP else _FLAGS
         try:
             while left:
                 try:
-                    left -= os.splice(pipe[0], target.fd, left, flags=_FLAGS)
+                    left -= os.splice(pipe[0], target.fd, left, None, None, flags)
                     continue
                 except BlockingIOError:
                     pass
