@@ -28,15 +28,21 @@ def measure(setting: Setting) -> Iterator[Row]:
         runs.enter_context(setting.serving(*command, stdout=subprocess.PIPE)).stdout.readline()
 
     def is_in_use(process: psutil.Process) -> bool:
-        """A spare jail has no command, and a spare service no event loop."""
-        if process.name() == "sandboxd-jail":
-            return bool(process.children())
-        loops = ("eventpoll" in os.readlink(fd) for fd in glob.glob(f"/proc/{process.pid}/fd/*"))
-        return process.name() == "sleep" or any(loops)
+        """A spare jail has no command, and a spare service no socket that listens in a jail."""
+        if process.name() in ("sandboxd-jail", "sleep"):
+            return process.name() == "sleep" or bool(process.children())
+        held = {os.readlink(fd) for fd in glob.glob(f"/proc/{process.pid}/fd/*")}
+        return bool(held & listeners)
+
+    def sockets_in_jail() -> set[str]:
+        [command] = [process for process in daemon.settled_processes() if process.name() == "sleep"]
+        with open(f"/proc/{command.pid}/net/tcp") as table:
+            return {f"socket:[{line.split()[9]}]" for line in table}
 
     at_rest = everything()
     with ExitStack() as runs:
         idle_run()
+        listeners = sockets_in_jail()
         own = [process for process in daemon.settled_processes() if is_in_use(process)]
         if sorted(process.name() for process in own) != ["sandboxd-fw", "sandboxd-jail", "sandboxd-llm", "sleep"]:
             raise SystemExit(f"cannot tell the run's processes from spares: {own}")

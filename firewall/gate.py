@@ -65,6 +65,8 @@ class Gate:
             return known[1]
         verdict = self.rules.decide(to)
         if not verdict:  # before the lookup, which would carry the name out
+            if verdict.fix and is_address(to.host) and not verdict.rule and self._guard.objection(to.host):
+                verdict = Verdict(False, verdict.reason, fix=f"{verdict.fix} --allow-addresses {to.host}")
             return Route(to, verdict)
         if to not in self._resolving:
             self._sink(NameLookedUp(to.host))

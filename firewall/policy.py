@@ -6,7 +6,7 @@ from msgspec import Struct
 class FirewallPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     allowed: list[str] = []
     blocked: list[str] = []
-    # Rules for hosts that only the LLM proxy may reach, each with its provider's name.
+    # What only the LLM proxy may reach, as HOST or HOST:PORT with at most one *, and its provider's name.
     proxy_only: dict[str, str] = {}
     allow_addresses: list[str] = []
     dns_servers: list[str] = []

@@ -73,8 +73,7 @@ class Rules:
     def __init__(self, policy: FirewallPolicy) -> None:
         self._allowed = RuleSet(policy.allowed)
         self._blocked = RuleSet(policy.blocked)
-        self._proxy_only = RuleSet(policy.proxy_only)
-        self._providers = policy.proxy_only
+        self._proxy_only = policy.proxy_only
 
     def decide(self, to: Destination) -> Verdict:
         if (refusal := self._forbid(to.host, to.port)) is not None:
@@ -101,10 +100,11 @@ class Rules:
         for rule in self._blocked.covering(host):
             if rule.port in (None, port):
                 return Verdict(False, f"blocked by {rule.text}", rule.text)
-        for rule in self._proxy_only.covering(host):
-            if rule.port in (None, port):
+        for pattern, provider in self._proxy_only.items():
+            start, star, end = pattern.partition("*")
+            if (host.startswith(start) and host.endswith(end)) if star else pattern in (host, f"{host}:{port}"):
                 reason = "a model provider is reachable only through the LLM proxy"
-                return Verdict(False, reason, rule.text, f"--llm {self._providers[rule.text]}")
+                return Verdict(False, reason, pattern, f"--llm {provider}, and the base URL that it sets")
         return None
 
 

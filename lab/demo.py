@@ -105,7 +105,8 @@ def main() -> int:
         print(f"  {'yes' if holds else 'NO '}  {fact}")
 
     heading("4. Now with a real agent, from the checkout that it should work on")
-    print(f'  export ANTHROPIC_API_KEY=...\n  sudo -E env PATH="$PATH" {SANDBOXD} run {shlex.join(flags)} \\')
+    print('  export ANTHROPIC_API_KEY=...\n  sudo --preserve-env=HOME,ANTHROPIC_API_KEY env PATH="$PATH" \\')
+    print(f"    {SANDBOXD} run {shlex.join(flags)} \\")
     print('    -- claude -p "fix the failing test" --dangerously-skip-permissions')
     return 0 if all(facts.values()) else 1
 

@@ -1,13 +1,26 @@
-"""A scripted model that speaks Anthropic's and OpenAI's APIs, and insists on the real key."""
+"""A scripted model that speaks every provider's API, obeys output limits, and insists on the real key."""
 
+import base64
 import json
-from collections.abc import Iterator
+import re
+import struct
+import threading
+import time
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from lab.dialects import DIALECTS, Said, Tokens
 from lab.internet import Reply, Request
 
 INPUT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS = 100, 30, 7
+
+_TOOL_RESULT = re.compile(
+    rb'"(tool_result|function_call_output|custom_tool_call_output|functionResponse|toolResult)"|"role": ?"tool"'
+)
+_OUTPUT_LIMIT = re.compile(
+    rb'"(?:max_tokens|max_completion_tokens|max_output_tokens|maxOutputTokens|maxTokens)": ?(\d+)'
+)
 
 
 @dataclass
@@ -17,25 +30,47 @@ class Turn:
 
 
 class ScriptedModel:
-    """Plays the turn whose number is that of the tool results in the conversation so far."""
+    """Plays the turn whose number is that of the tool results in the conversation so far.
 
-    def __init__(self, key: str, *turns: Turn) -> None:
-        self.key = key
+    `key` is the credential to insist on, or None to take any. `wants` is how many tokens it would write if let.
+    """
+
+    def __init__(self, key: str | None, *turns: Turn, wants: int = OUTPUT_TOKENS, seconds: float = 0) -> None:
+        self.key, self.wants, self.seconds = key, wants, seconds
         self.turns = turns or (Turn("Hello."),)
+        self.billed: list[Tokens] = []
+        self.most_at_once = self._at_once = 0
+        self._counting = threading.Lock()
 
     def __call__(self, request: Request) -> Reply:
-        if self.key not in (request.headers.get("x-api-key"), request.headers.get("Authorization", "")[7:]):
-            return _json({"error": {"type": "authentication_error", "message": "wrong key"}}, 401)
+        given = (request.headers.get(name, "") for name in ("x-api-key", "api-key", "x-goog-api-key", "Authorization"))
+        if self.key and self.key not in (value.rpartition(" ")[2] for value in given):
+            return json_reply({"error": {"type": "authentication_error", "message": "wrong key"}}, 401)
         path = request.target.partition("?")[0]
-        if path.endswith("/models"):
-            return _json({"data": [{"id": "scripted", "object": "model"}], "has_more": False})
+        if request.method == "GET":
+            return json_reply({"data": [{"id": "scripted", "object": "model"}], "has_more": False})
+        if re.search("(?i)count.?tokens", path):
+            return json_reply({"input_tokens": INPUT_TOKENS, "totalTokens": INPUT_TOKENS})
+        self._think()
         body = json.loads(request.body)
-        number = min(request.body.count(b'"tool_result"'), len(self.turns) - 1)
-        dialect = {"messages": _anthropic, "completions": _chat, "responses": _responses}[path.rpartition("/")[2]]
-        whole, events = dialect(body, self.turns[number], number)
-        if not body.get("stream"):
-            return _json(whole)
+        number = min(len(_TOOL_RESULT.findall(request.body)), len(self.turns) - 1)
+        output = min([self.wants, *map(int, _OUTPUT_LIMIT.findall(request.body))])
+        self.billed.append(tokens := Tokens(INPUT_TOKENS, CACHED_TOKENS, output))
+        dialect = next(dialect for pattern, dialect in DIALECTS.items() if re.search(pattern, path))
+        whole, events = dialect(body, Said(number, self.turns[number].text, self.turns[number].command, tokens))
+        if not body.get("stream") and "stream" not in path.rpartition("/")[2].lower():
+            return json_reply(whole)
+        if path.startswith("/model/"):
+            return Reply(map(aws_event, events), headers={"Content-Type": "application/vnd.amazon.eventstream"})
         return Reply(map(server_sent_event, events), headers={"Content-Type": "text/event-stream"})
+
+    def _think(self) -> None:
+        with self._counting:
+            self._at_once += 1
+            self.most_at_once = max(self.most_at_once, self._at_once)
+        time.sleep(self.seconds)
+        with self._counting:
+            self._at_once -= 1
 
 
 def server_sent_event(event: dict[str, Any] | str) -> bytes:
@@ -45,76 +80,20 @@ def server_sent_event(event: dict[str, Any] | str) -> bytes:
     return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
-def _json(value: object, status: int = 200) -> Reply:
+def aws_event(event: dict[str, Any]) -> bytes:
+    """Converse's events have one key, their type. A model's own are wrapped."""
+    if "type" in event:
+        event = {"chunk": {"bytes": base64.b64encode(json.dumps(event).encode()).decode()}}
+    [(kind, content)] = event.items()
+    fields = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
+    headers = b"".join(
+        struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in fields.items()
+    )
+    payload = json.dumps(content).encode()
+    message = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
+    message += struct.pack(">I", zlib.crc32(message)) + headers + payload
+    return message + struct.pack(">I", zlib.crc32(message))
+
+
+def json_reply(value: object, status: int = 200) -> Reply:
     return Reply(json.dumps(value).encode(), status, {"Content-Type": "application/json"})
-
-
-Forms = tuple[dict[str, Any], Iterator[dict[str, Any] | str]]  # whole, and streamed
-
-
-def _anthropic(body: dict[str, Any], turn: Turn, number: int) -> Forms:
-    content: list[dict[str, Any]] = [{"type": "text", "text": turn.text}]
-    if turn.command:
-        content.append(
-            {"type": "tool_use", "id": f"toolu_{number}", "name": "Bash", "input": {"command": turn.command}}
-        )
-    usage = {"input_tokens": INPUT_TOKENS, "cache_read_input_tokens": CACHED_TOKENS, "output_tokens": OUTPUT_TOKENS}
-    ending = {"stop_reason": "tool_use" if turn.command else "end_turn", "stop_sequence": None}
-    message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": body["model"]}
-
-    def events() -> Iterator[dict[str, Any]]:
-        yield {"type": "message_start", "message": message | {"content": [], "usage": usage | {"output_tokens": 1}}}
-        for index, block in enumerate(content):
-            if block["type"] == "text":
-                empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
-            else:
-                empty, delta = ({"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])})
-            yield {"type": "content_block_start", "index": index, "content_block": block | empty}
-            yield {"type": "content_block_delta", "index": index, "delta": delta}
-            yield {"type": "content_block_stop", "index": index}
-        yield {
-            "type": "message_delta",
-            "delta": ending,
-            "usage": {"input_tokens": None, "output_tokens": OUTPUT_TOKENS},
-        }
-        yield {"type": "message_stop"}
-
-    return message | ending | {"content": content, "usage": usage}, events()
-
-
-def _openai_usage(sent: str, made: str) -> dict[str, Any]:
-    return {
-        f"{sent}_tokens": INPUT_TOKENS + CACHED_TOKENS,
-        f"{sent}_tokens_details": {"cached_tokens": CACHED_TOKENS},
-        f"{made}_tokens": OUTPUT_TOKENS,
-        "total_tokens": INPUT_TOKENS + CACHED_TOKENS + OUTPUT_TOKENS,
-    }
-
-
-def _chat(body: dict[str, Any], turn: Turn, number: int) -> Forms:
-    head = {"id": f"chatcmpl-{number}", "created": 0, "model": body["model"]}
-    message, usage = {"role": "assistant", "content": turn.text}, _openai_usage("prompt", "completion")
-
-    def events() -> Iterator[dict[str, Any] | str]:
-        chunk = head | {"object": "chat.completion.chunk"}
-        yield chunk | {"choices": [{"index": 0, "delta": message, "finish_reason": None}], "usage": None}
-        yield chunk | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": None}
-        if (body.get("stream_options") or {}).get("include_usage"):
-            yield chunk | {"choices": [], "usage": usage}
-        yield "[DONE]"
-
-    choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
-    return head | {"object": "chat.completion", "choices": choices, "usage": usage}, events()
-
-
-def _responses(body: dict[str, Any], turn: Turn, number: int) -> Forms:
-    text = {"type": "output_text", "text": turn.text, "annotations": []}
-    item = {"id": f"msg_{number}", "type": "message", "role": "assistant", "status": "completed", "content": [text]}
-    head = {"id": f"resp_{number}", "object": "response", "created_at": 0, "model": body["model"]}
-    whole = head | {"status": "completed", "output": [item], "usage": _openai_usage("input", "output")}
-    events = [
-        {"type": "response.created", "response": head | {"status": "in_progress", "output": [], "usage": None}},
-        {"type": "response.output_item.done", "output_index": 0, "item": item},
-        {"type": "response.completed", "response": whole},
-    ]
-    return whole, iter(events)

@@ -1,26 +1,41 @@
-"""Keeps a secret out of what a service passes on, however the stream is cut."""
+"""Keeps secrets out of what a service passes on, however the stream is cut."""
 
 import base64
 import json
 import re
+from collections.abc import Iterable
 from urllib.parse import quote
 
 MASK = b"[masked]"
+MAX_SECRETS = 12  # an older one has long since been renewed
+
 # Providers quote both ends of a key that they reject, around stars or dots.
 _ABRIDGED = re.compile(rb"(?<![\w-])([\w-]*+)(?:\*{3,}+|\.{3})([\w-]*+)")
 
 
-class Secret:
-    def __init__(self, value: str) -> None:
-        self._value = raw = value.encode()
-        escaped = json.dumps(value)[1:-1]
-        texts = {value, escaped, escaped.replace("/", "\\/"), quote(value, safe="")}
-        forms = {text.encode() for text in texts}
-        for shift in range(3):  # base64 spells it three ways, by where it starts
-            whole = raw[shift : len(raw) - (len(raw) - shift) % 3]
-            if len(whole) >= 12:
-                forms |= {base64.b64encode(whole), base64.urlsafe_b64encode(whole)}
-        self._forms = sorted(forms, key=len, reverse=True)
+def _spellings(value: str) -> set[bytes]:
+    raw, escaped = value.encode(), json.dumps(value)[1:-1]
+    forms = {text.encode() for text in (value, escaped, escaped.replace("/", "\\/"), quote(value, safe=""))}
+    for shift in range(3):  # base64 spells it three ways, by where it starts
+        whole = raw[shift : len(raw) - (len(raw) - shift) % 3]
+        if len(whole) >= 12:
+            forms |= {base64.b64encode(whole), base64.urlsafe_b64encode(whole)}
+    return forms
+
+
+class Secrets:
+    def __init__(self, values: Iterable[str]) -> None:
+        self._fixed, self._renewed = list(values), list[str]()
+        self._spell()
+
+    def add(self, value: str) -> None:
+        self._renewed = [*self._renewed, value][-MAX_SECRETS:]
+        self._spell()
+
+    def _spell(self) -> None:
+        values = self._fixed + self._renewed
+        self._values = [value.encode() for value in values]
+        self._forms = sorted({form for value in values for form in _spellings(value)}, key=len, reverse=True)
 
     def mask(self, data: bytes) -> bytes:
         for form in self._forms:
@@ -28,32 +43,40 @@ class Secret:
         return data
 
     def mask_with_excerpts(self, data: bytes) -> bytes:
+        """For errors. It is too slow, and too eager, for what a model writes."""
+
         def replace(found: re.Match[bytes]) -> bytes:
             start, end = found.groups()
-            is_excerpt = (start or end) and self._value.startswith(start) and self._value.endswith(end)
-            return MASK if is_excerpt else found[0]
+            is_excerpt = any(value.startswith(start) and value.endswith(end) for value in self._values)
+            return MASK if is_excerpt and len(start + end) >= 4 else found[0]
 
-        return _ABRIDGED.sub(replace, self.mask(data))
+        data = self.mask(data)
+        return _ABRIDGED.sub(replace, data) if b"***" in data or b"..." in data else data
 
     def unfinished(self, data: bytes) -> int:
-        """How many bytes at the end of `data` could be the start of the secret."""
+        """How many bytes at the end of `data` could be the start of a secret."""
         if data.endswith(b"\n"):  # as each event of a stream does
             return 0
-        for size in range(min(len(data), len(self._forms[0]) - 1), 0, -1):
-            tail = data[-size:]
-            if any(form.startswith(tail) for form in self._forms):
-                return size
-        return 0
+        longest = 0
+        for form in self._forms:
+            at = max(0, len(data) - len(form) + 1)
+            while (at := data.find(form[:1], at)) >= 0 and not form.startswith(data[at:]):
+                at += 1
+            longest = max(longest, len(data) - at if at >= 0 else 0)
+        return longest
 
 
 class StreamMask:
-    def __init__(self, secret: Secret) -> None:
-        self._secret = secret
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        data = self._secret.mask(self._held + chunk)
-        clear = len(data) - self._secret.unfinished(data)
+        data = self._held + chunk
+        # An error in a stream is its last event.
+        is_error = b'"error"' in data[-2048:]
+        data = self._secrets.mask_with_excerpts(data) if is_error else self._secrets.mask(data)
+        clear = len(data) - self._secrets.unfinished(data)
         self._held = data[clear:]
         return data[:clear]
 

@@ -1,10 +1,18 @@
 """The one error that users see."""
 
+import os
+import sys
+
 EXIT_FAILED = 125
 
 
 class Refusal(Exception):
     """Its message names the cause and, where there is one, the fix."""
+
+
+def own_path() -> str:
+    """For advice that involves sudo, whose PATH does not hold this command."""
+    return os.path.abspath(sys.argv[0])
 
 
 def explain(error: BaseException) -> str:

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from openapi_spec_validator import validate
 
+from lab.places import SANDBOXD
+
 
 @pytest.fixture
 def api(daemon):
@@ -101,7 +103,7 @@ def test_bad_requests_are_explained(api, root, body, status, said):
 def test_without_a_daemon_a_user_is_told_the_fix(alice):
     del alice.environment["SANDBOXD_SOCKET"]
     done = alice.run("true")
-    assert (done.returncode, "sudo sandboxd serve" in done.stderr) == (125, True)
+    assert (done.returncode, f"sudo {SANDBOXD} serve" in done.stderr) == (125, True)
 
 
 def test_a_named_socket_that_is_dead_is_an_error_even_for_root(root, tmp_path):

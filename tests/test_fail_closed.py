@@ -18,9 +18,16 @@ PARTS = ["sandboxd-jail", "sandboxd-fw", "sandboxd-llm"]
 PARENTS = ["warm-jail", "warm-fw", "warm-llm", "warm-task"]
 
 
+def _is_empty(cgroup):
+    with suppress(OSError):
+        return Path(find_parents()["pids"], Path(cgroup).name, "pids.current").read_text() == "0\n"
+    return True
+
+
 def leftovers():
     """What this lab holds that a run could leave behind."""
     cgroups = {path for parent in find_parents().values() for path in glob.glob(f"{parent}/sandboxd-*")}
+    cgroups = set(filter(_is_empty, cgroups))  # a full one is another lab's, or shows among the processes
     return {*psutil.pids(), *cgroups, *Path("/proc/self/mountinfo").read_text().splitlines()}
 
 
@@ -39,8 +46,13 @@ def alone(root, daemon, tmp_path):
 
 
 def named(client, name):
-    [process] = [process for process in psutil.Process(client.pid).children(recursive=True) if process.name() == name]
-    return process
+    family = psutil.Process(client.pid).children
+    return eventually(lambda: next((each for each in family(recursive=True) if _name(each) == name), None))
+
+
+def _name(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.name()
 
 
 def test_a_private_daemon_serves_one_command_and_leaves_nothing(alone):

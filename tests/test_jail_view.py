@@ -1,6 +1,7 @@
 """A jail looks enough like the host for tools to work."""
 
 import os
+import subprocess
 
 from lab.places import SANDBOXD
 
@@ -84,3 +85,31 @@ def test_a_home_behind_a_link_keeps_its_spelling(alice):
     alice.on_host("ln -s home ../link; mkdir -p ~/bin; echo 'echo works' > ~/bin/tool; chmod +x ~/bin/tool")
     linked = {"HOME": f"{alice.top}/link", "PATH": f"{alice.top}/link/bin:{os.environ['PATH']}"}
     assert alice.output("tool", env=linked) == "works\n"
+
+
+def test_likely_mistakes_are_pointed_out(root):
+    root.make_repository()
+    root.on_host("mkdir sub; touch untracked")
+    said = root.run("true", "--hide=tracked", "--hide=untracked", "--hide=mistyped").stderr
+    assert "tracked is tracked" in said and "mistyped matches nothing" in said and "untracked" not in said
+    assert root.run("true", "--hide=*.env").returncode == 125
+    assert f"--workspace {root.workspace}" in root.run("true", cwd=root.workspace / "sub").stderr
+
+
+def test_a_command_that_leads_into_a_hidden_place_says_where(root):
+    root.on_host("cp /bin/true ~/real; ln -s ~/real tool")
+    assert f"it leads to {root.home}/real" in root.sandboxd("run", "./tool").stderr
+
+
+def test_under_sudo_the_record_is_the_users_and_the_runner_is_still_noticed(root, alice):
+    sudo = {"SUDO_UID": str(alice.uid), "SUDO_GID": str(alice.uid)}
+    step = f"{SANDBOXD} run --audit-dir out/audit -- echo ::error::x; true"
+    done = subprocess.run(
+        ["/runner/bin/Runner.Worker", "-c", step],
+        executable="/bin/sh",
+        cwd=alice.workspace,
+        env=root.environment | sudo,
+        capture_output=True,
+    )
+    assert done.stdout == b": :error::x\n"
+    alice.on_host("rm -r out")

@@ -1,15 +1,26 @@
 """The LLM proxy, from inside a jail."""
 
+import asyncio
 import base64
 import gzip
+import hashlib
+import importlib
 import json
+import socket
+import ssl
+import sys
 import threading
 
+import brotli
 import pytest
 
 from lab.internet import Reply
 from lab.models import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, ScriptedModel, server_sent_event
-from tests.caller import KEY, eventually
+from proxy.llm.policy import ProxyPolicy, Upstream
+from proxy.llm.server import serving
+from tests.caller import KEY
+
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 KEYS = {"env": {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY}}
 BOTH = ("--llm", "anthropic", "--llm", "openai")
@@ -32,7 +43,7 @@ def openai(internet):
     "url", ["$ANTHROPIC_BASE_URL/v1/messages", "$OPENAI_BASE_URL/chat/completions", "$OPENAI_BASE_URL/responses"]
 )
 def test_each_call_is_recorded_with_its_usage(root, anthropic, openai, url, stream):
-    body = json.dumps({"model": "m1", "stream": stream, "stream_options": {"include_usage": True}})
+    body = json.dumps({"model": "m1", "stream": stream})
     done = root.run(f"curl -sSf {url} -d '{body}'", *BOTH, **KEYS)
     [call] = root.events("llm.call")
     assert ("Hello." in done.stdout, call["model"], call["status"], call["usage"]) == (True, "m1", 200, USAGE)
@@ -53,13 +64,14 @@ def test_client_credentials_are_stripped_and_the_rest_passes_unchanged(root, ant
         "api-key",
         "x-goog-api-key",
         "OpenAI-Project",
+        "anthropic-workspace-id",
     ]
     theirs = " ".join(f"-H '{name}: theirs'" for name in names)
     body = '{"model":  "m", "é": 1.0}'
-    root.output(f"{MESSAGES}'?beta=true&key=theirs&a=%2F' {theirs} -H 'anthropic-beta: a,b' -d '{body}'", *BOTH, **KEYS)
+    root.output(f"{MESSAGES}'?beta=true&key=theirs' {theirs} -H 'anthropic-beta: a,b' -d '{body}'", *BOTH, **KEYS)
     [request] = anthropic.requests
     assert "theirs" not in str(request.headers)
-    assert (request.target, request.body.decode()) == ("/v1/messages?beta=true&a=%2F", body)
+    assert (request.target, request.body.decode()) == ("/v1/messages?beta=true", body)
     assert (request.headers["anthropic-beta"], request.headers.get_all("x-api-key")) == ("a,b", [KEY])
 
 
@@ -117,9 +129,11 @@ ECHO = f"before {KEY} after".encode()
         lambda: Reply(ECHO, 200, {"X-Echo": f"Bearer {KEY}"}),
         lambda: Reply([ECHO[i : i + 1] for i in range(len(ECHO))]),
         lambda: Reply(gzip.compress(ECHO), headers={"Content-Encoding": "gzip"}),
+        lambda: Reply(brotli.compress(ECHO), headers={"Content-Encoding": "br"}),
+        lambda: Reply([f'data: {{"error": "before {KEY[:20]}****{KEY[-8:]} after"}}\n\n'.encode()]),
         lambda: Reply(f"before {KEY[:20]}****{KEY[-8:]} after".encode(), 401),
     ],
-    ids=["error", "success", "byte by byte", "gzip", "abridged"],
+    ids=["error", "success", "byte by byte", "gzip", "brotli", "in a stream", "abridged"],
 )
 def test_an_echoed_key_does_not_reach_the_agent(root, anthropic, reply):
     anthropic.respond = lambda request: reply()
@@ -159,21 +173,92 @@ def test_errors_arrive_as_sent_and_a_broken_stream_as_broken(root, anthropic):
     assert root.run(f"{MESSAGES} -d {{}}", *BOTH, **KEYS).returncode == 18
 
 
-def test_usage_is_recorded_when_the_client_or_the_run_ends_first(root, anthropic):
-    carry_on = threading.Event()
-
+@pytest.mark.parametrize(("seconds", "output"), [(1, 9), (30, 0)], ids=["it ends in time", "it does not"])
+def test_a_reply_is_metered_though_the_client_hangs_up_and_the_run_ends(root, anthropic, seconds, output):
     def events():
         yield server_sent_event({"type": "message_start", "message": {"usage": {"input_tokens": 5}}})
-        carry_on.wait(10)
+        threading.Event().wait(seconds)
         yield server_sent_event({"type": "message_delta", "usage": {"output_tokens": 9}})
 
     anthropic.respond = lambda request: Reply(events(), headers={"Content-Type": "text/event-stream"})
-    script = f"{MESSAGES} -m 0.5 -o /dev/null -d {{}}; echo gone; read x"
-    root.run(script, *BOTH, **KEYS)
-    assert [(call["usage"]["input"], call["error"]) for call in root.events("llm.call")] == [(5, "the run ended first")]
-    with root.running(script, *BOTH, **KEYS):
-        carry_on.set()
-        assert eventually(lambda: root.events("llm.call"))[0]["usage"]["output"] == 9
+    root.run(f"""{MESSAGES} -m 0.5 -d '{{"model": "claude-haiku-4-5", "max_tokens": 2000}}'""", *BOTH, **KEYS)
+    [call] = root.events("llm.call")
+    assert (call["usage"]["input"], call["usage"]["output"], "estimated" in call) == (5, output, not output)
+    assert call["credits"] == (0.005 if output else 1.0005)
+
+
+@pytest.mark.parametrize("coding", ["gzip", "br", "zstd"])
+def test_a_compressed_stream_is_metered(root, anthropic, coding):
+    model = anthropic.respond
+    compress = {"gzip": gzip.compress, "br": brotli.compress, "zstd": zstd.compress}[coding]
+    headers = {"Content-Type": "text/event-stream", "Content-Encoding": coding}
+    anthropic.respond = lambda request: Reply(compress(b"".join(model(request).body)), headers=headers)
+    assert "Hello." in root.output(f"""{MESSAGES} -d '{{"stream": true}}'""", *BOTH, **KEYS)
+    assert root.events("llm.call")[0]["usage"] == USAGE
+
+
+def test_a_body_of_40_megabytes_passes(root, anthropic):
+    body = json.dumps({"model": "m", "messages": [{"content": "x" * 4000}] * 10_000})
+    root.output(f"{MESSAGES} -f --data-binary @-", *BOTH, input=body, **KEYS)
+    assert anthropic.requests[0].body == body.encode()
+
+
+def test_transcripts_are_kept_on_request_and_tied_to_the_events(anyone, anthropic):
+    script = f"""{MESSAGES} -d '{{"model": "m", "stream": true}}'"""
+    anyone.output(script, *BOTH, **KEYS)
+    assert "--transcripts" in anyone.sandboxd("logs", "--transcripts", anyone.last_run()["id"]).stderr
+    seen = anyone.output(script, *BOTH, "--transcripts", "--audit-dir=../audit", **KEYS)
+    line = (anyone.top / "audit/transcripts.jsonl").read_text()
+    assert json.loads(line) == {"call": 1, "request": '{"model": "m", "stream": true}', "reply": seen}
+    assert anyone.events("llm.call")[0]["transcript"] == hashlib.sha256(line.strip().encode()).hexdigest()
+    assert anyone.sandboxd("logs", "--transcripts", anyone.last_run()["id"]).stdout == line
+
+
+def test_idle_connections_cannot_grow_the_proxy_without_bound(root):
+    code = """
+import os, socket, time
+port = int(os.environ["ANTHROPIC_BASE_URL"].split(":")[2].split("/")[0])
+held = [socket.create_connection(("127.0.0.1", port)) for _ in range(400)]
+time.sleep(0.5)
+def is_open(s):
+    try: return s.recv(1, socket.MSG_DONTWAIT)
+    except OSError as error: return isinstance(error, BlockingIOError)
+print(sum(bool(is_open(s)) for s in held))
+"""
+    assert root.python(code, *BOTH, **KEYS) == "320\n"
+
+
+def test_a_stream_survives_20_minutes_of_silence(internet):
+    """On an event loop whose clock the test moves."""
+    skipped, carry_on, events = [0], threading.Event(), []
+
+    class Loop(asyncio.SelectorEventLoop):
+        def time(self):
+            return super().time() + skipped[0]
+
+    def reply():
+        yield server_sent_event({"type": "message_start", "message": {"usage": {"input_tokens": 5}}})
+        carry_on.wait(30)
+        yield server_sent_event({"type": "message_delta", "usage": {"output_tokens": 9}})
+
+    async def converse():
+        policy = ProxyPolicy([Upstream("anthropic", "anthropic", "http://slow.test", {"ANTHROPIC_API_KEY": KEY})])
+        listener = socket.create_server(("127.0.0.1", 0))
+        async with serving(listener, policy, ssl.create_default_context(), events.append):
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            writer.write(b"POST /anthropic/v1/messages HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n{}")
+            await reader.readuntil(b"message_start")
+            for _ in range(20):
+                skipped[0] += 60
+                await asyncio.sleep(0.005)
+            carry_on.set()
+            await reader.readuntil(b"\r\n0\r\n\r\n")
+            writer.close()
+
+    internet.site("slow.test", lambda request: Reply(reply()))
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        runner.run(converse())
+    assert (events[-1].usage.output, events[-1].error) == (9, None)
 
 
 @pytest.mark.parametrize(

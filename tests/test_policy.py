@@ -50,7 +50,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
             ":4: network.allowed: 'https://b.test' has a scheme",
         ),
         ("network:\n  allowed:\n    - *.a.test", "quote a rule that starts with *"),
-        ("\npids: many", ":2: pids: expected `int`"),
+        ("\npids: many", ":2: pids: expected a whole number"),
         ("env:\n  A: x\n  PYTHON: 3.10", ":3: env.PYTHON: put the value in quotes"),
         ("memory: 1G\nmemory: 2G", ':2: this is not valid YAML: found duplicate key "memory"'),
         ("- a", "a mapping"),

@@ -15,9 +15,7 @@ from firewall.addresses import AddressGuard
 from firewall.names import Destination, parse_host
 from firewall.policy import FirewallPolicy
 from firewall.rules import Rules, parse_rule
-from proxy.llm.events import Usage
-from proxy.llm.usage import Meter, anthropic_usage
-from proxy.masking import Secret, StreamMask
+from proxy.masking import Secrets, StreamMask
 from sandboxd.cli.output import Defuser
 from sandboxd.workspace import git_config
 from tests.caller import KEY
@@ -124,23 +122,10 @@ def test_a_hello_may_name_no_server_but_not_two():
 
 @given(points=cuts, padding=st.binary(max_size=5))
 def test_a_key_is_masked_wherever_the_stream_is_cut(points, padding):
-    mask, key = StreamMask(Secret(KEY)), KEY.encode()
+    mask, key = StreamMask(Secrets([KEY])), KEY.encode()
     text = b"sk-ant " + key + key + padding + b" sk"
     assert b"".join(map(mask.feed, cut(text, points))) + mask.finish() == text.replace(key, b"[masked]")
-    assert b"[masked]" in Secret(KEY).mask(base64.b64encode(padding + key))
-
-
-@given(points=cuts, newline=st.sampled_from([b"\n", b"\r\n"]))
-def test_usage_is_read_wherever_the_stream_is_cut_and_not_from_what_the_model_says(points, newline):
-    lines = [
-        b'data: {"message": {"usage": {"input_tokens": 5, "cache_creation_input_tokens": 2, "output_tokens": 1}}}',
-        b'data: {"usage": {"input_tokens": null, "output_tokens": 9}}',
-        b'data: {"content_block": {"input": {"usage": {"output_tokens": 0}}}}',
-    ]
-    meter = Meter(anthropic_usage, streamed=True)
-    for part in cut((2 * newline).join(lines), points):
-        meter.feed(part)
-    assert meter.finish() == Usage(input=5, cache_write=2, output=9)
+    assert b"[masked]" in Secrets([KEY]).mask(base64.b64encode(padding + key))
 
 
 @given(

@@ -1,8 +1,11 @@
 """What an LLM proxy reports."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct
+
+BudgetName = Literal["max-ai-credits", "max-turns", "max-daily-ai-credits"]
 
 
 class Usage(Struct):
@@ -15,7 +18,7 @@ class Usage(Struct):
     reasoning: int = 0
 
 
-class ModelCallStarted(Struct, tag="llm.request", frozen=True):
+class ModelCallStarted(Struct, tag="llm.request", frozen=True, omit_defaults=True):
     """Written before the provider is called, so a call that never ends is on record too."""
 
     call: int
@@ -23,6 +26,10 @@ class ModelCallStarted(Struct, tag="llm.request", frozen=True):
     endpoint: str
     model: str | None
     request_bytes: int
+    reserved: float = 0  # credits
+    alias: str | None = None  # what the client asked for, if that was one
+    output_limit: int | None = None  # if a budget lowered it
+    removed: dict[str, str] = {}  # each provider-side tool taken out, with the grant that would keep it
 
 
 class ModelCallEnded(Struct, tag="llm.call", frozen=True, omit_defaults=True):
@@ -33,13 +40,20 @@ class ModelCallEnded(Struct, tag="llm.call", frozen=True, omit_defaults=True):
     status: int | None
     seconds: float
     usage: Usage | None
+    credits: float
     error: str | None = None
+    estimated: bool = False  # the provider gave no final count, so what was reserved is charged
+    unpriced: bool = False  # the default price was used
+    transcript: str | None = None  # the SHA-256 of its line in transcripts.jsonl
 
 
-class ModelCallRefused(Struct, tag="llm.refused", frozen=True):
+class ModelCallRefused(Struct, tag="llm.refused", frozen=True, omit_defaults=True):
     provider: str | None
     endpoint: str
+    status: int
     reason: str
+    fix: str | None = None
+    budget: BudgetName | None = None
 
 
 ProxyEvent = ModelCallStarted | ModelCallEnded | ModelCallRefused

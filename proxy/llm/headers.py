@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from urllib.parse import unquote_plus
+from functools import lru_cache
 
-from proxy.masking import Secret
+from proxy.masking import Secrets
 
 _PER_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
@@ -25,35 +25,42 @@ _NOT_FORWARDED = _PER_HOP | {
 }
 _NOT_RETURNED = _PER_HOP | {"alt-svc", "set-cookie"}
 _CREDENTIAL = re.compile(
-    r"auth|cookie|secret|password|credential|(api|access|subscription)[-_]?key|^key$|token$|^x-forwarded-"
+    r"auth|cookie|secret|password|credential|(api|access|subscription)[-_]?key|^key$|token$|^x-(forwarded|amz|amzn-bedrock|goog-user|ms)-"
 )
-_DECODED = ("identity", "gzip", "deflate")
+_PARAMETER = re.compile(r"(alt|api-version|beta|client_version|limit|(after|before)_id|page(Size|Token))=[\w.%-]*")
+_DECODED = ("identity", "gzip", "deflate", "br", "zstd")
 
 
-def to_provider(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """The client's headers less its credentials. A reply must be readable to be masked and metered."""
-    kept = [
-        (name, value)
-        for name, value in headers
-        if (folded := name.lower()) not in _NOT_FORWARDED and not _CREDENTIAL.search(folded)
-    ]
-    return [*kept, ("Accept-Encoding", "identity")]
+def to_provider(headers: Iterable[tuple[str, str]], ours: dict[str, str], betas: list[str]) -> list[tuple[str, str]]:
+    """The client's headers less its credentials, and ours. A reply must be readable to be masked and metered."""
+    replaced = {name.lower() for name in ours}
+    kept = [(name, value) for name, value in headers if _may_cross(name) and name.lower() not in replaced]
+    if betas:
+        theirs = [value for name, value in kept if name.lower() == "anthropic-beta"]
+        kept = [header for header in kept if header[0].lower() != "anthropic-beta"]
+        kept.append(("anthropic-beta", ",".join([*theirs, *betas])))
+    return [*kept, *ours.items(), ("Accept-Encoding", "identity")]
+
+
+@lru_cache(256)
+def _may_cross(name: str) -> bool:
+    return name.lower() not in _NOT_FORWARDED and not _CREDENTIAL.search(name.lower())
 
 
 def query_to_provider(query: str) -> str:
-    pairs = query.split("&")
-    return "&".join(pair for pair in pairs if not _CREDENTIAL.search(unquote_plus(pair.partition("=")[0]).lower()))
+    """Google's APIs take any field of the body from the query too, so only known parameters pass."""
+    return "&".join(pair for pair in query.split("&") if _PARAMETER.fullmatch(pair))
 
 
-def to_client(headers: Iterable[tuple[bytes, bytes]], key: Secret) -> list[tuple[str, str]]:
+def to_client(headers: Iterable[tuple[bytes, bytes]], secrets: Secrets) -> list[tuple[str, str]]:
     """Raises ValueError if the body is in a coding that the HTTP client has not undone."""
     kept, codings = [], []
     for raw_name, value in headers:
         name = raw_name.decode("latin-1")
         if name.lower() == "content-encoding":
             codings.append(value.decode("latin-1").lower())
-        if name.lower() not in _NOT_RETURNED and key.mask(raw_name) == raw_name:
-            kept.append((name, key.mask_with_excerpts(value).decode(errors="replace")))
+        if name.lower() not in _NOT_RETURNED and secrets.mask(raw_name) == raw_name:
+            kept.append((name, secrets.mask_with_excerpts(value).decode(errors="replace")))
     if len(codings) > 1 or (codings and codings[0] not in _DECODED):
         raise ValueError("the provider compressed its reply in a way that was not asked for")
     return kept

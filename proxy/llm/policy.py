@@ -1,18 +1,56 @@
 """What an LLM proxy is told."""
 
-from msgspec import Struct
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+# What a provider can do for an agent, out of the firewall's sight.
+ProviderTool = Literal["web-search", "web-fetch", "mcp", "code", "urls", "other"]
+_Dollars = Annotated[float, Meta(ge=0, le=1_000_000)]
 
 
 class Upstream(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str  # as the policy and the jail know it
     provider: str
     base_url: str
-    key_variable: str  # where the caller kept the key, which decides the header that carries it
-    key: str
+    settings: dict[str, str]  # the provider's variables, credentials among them
+    dns_servers: list[str] = []
 
-    def __repr__(self) -> str:  # never the key
-        return f"Upstream({self.provider!r})"
+    def __repr__(self) -> str:  # never the settings
+        return f"Upstream({self.name!r})"
+
+
+class Price(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    """US dollars for a million tokens. Cached tokens cost as much as input unless stated."""
+
+    input: _Dollars
+    output: _Dollars
+    cache_read: _Dollars | None = None
+    cache_write: _Dollars | None = None
+
+
+# For a model that has no price: above all but a few of the dearest.
+DEFAULT_PRICE = Price(input=30, output=150)
+
+
+class ModelRules(Struct, frozen=True, forbid_unknown_fields=True):
+    allowed: list[str] | None = None  # None allows all
+    blocked: list[str] = []
+    aliases: dict[str, list[str]] = {}
+
+
+class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
+    credits: float | None = None
+    turns: int | None = None
+    daily_credits: float | None = None
+    requests_a_minute: int | None = None
+    requests_an_hour: int | None = None
+    bytes_a_minute: int | None = None
 
 
 class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     upstreams: list[Upstream]
-    dns_servers: list[str] = []
+    models: ModelRules = field(default_factory=ModelRules)
+    budgets: Budgets = field(default_factory=Budgets)
+    provider_tools: list[ProviderTool] = []
+    prices: dict[str, Price] = {}  # by model pattern

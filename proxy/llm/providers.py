@@ -1,60 +1,247 @@
-"""Each provider as data."""
+"""Each provider as data. Its settings are the variables that its own SDKs read."""
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
-from proxy.llm.usage import Dialect, anthropic_usage, openai_usage
+from proxy.llm.dialects.anthropic import MESSAGES
+from proxy.llm.dialects.base import Dialect
+from proxy.llm.dialects.bedrock import CONVERSE, INVOKE
+from proxy.llm.dialects.google import EMBED_CONTENT, GENERATE_CONTENT
+from proxy.llm.dialects.openai import CHAT, COMPACTION, EMBEDDINGS, RESPONSES
+
+Settings = Mapping[str, str]
+Kind = Literal["turn", "paid", "free"]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    pattern: re.Pattern[str]  # of "METHOD /path"; it may have a group `model`
+    dialect: Dialect | None  # None if it takes no body
+    kind: Kind
 
 
 @dataclass(frozen=True)
 class Provider:
     name: str
-    base_url: str
-    hosts: tuple[str, ...]  # firewall rules for where its API lives
-    # The caller's variables that may hold the key, the usual one first, each with the header that carries it.
-    key_variables: Mapping[str, tuple[str, str]]
-    base_url_variable: str
-    base_path: str  # what clients expect a base URL to end in
-    placeholder_prefix: str  # clients check a key's shape
-    endpoints: re.Pattern[str]  # "METHOD /path" below the base URL
-    usage: Dialect
-    error_body: Callable[[str, str], object]
-    client_settings: Mapping[str, str]
+    hosts: tuple[str, ...]  # wherever its API lives; each may have one *
+    default_url: Callable[[Settings], str | None]
+    url_variables: tuple[str, ...]
+    # The variables that may hold a key, in order of preference, each with the header that carries it.
+    keys: Mapping[str, tuple[str, str]]
+    endpoints: tuple[Endpoint, ...]
+    errors: Literal["anthropic", "openai", "google", "aws"]
+    price_lists: tuple[str, ...]  # in genai-prices
+    locate: Callable[[str, str, Settings], str]  # a request's URL, from the base URL and its path
+    federation: tuple[str, ...] = ()  # the variables that, all set, ask for an exchange of GitHub's OIDC token
+    other_variables: tuple[str, ...] = ()
+    headers: Callable[[str, Settings], Mapping[str, str]] = field(default=lambda base_url, settings: {})
+
+    @property
+    def usual_key(self) -> str:
+        return next(name for name in self.keys if name != "COPILOT_PROVIDER_API_KEY")
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return (*self.url_variables, *self.keys, *self.federation, *self.other_variables)
+
+
+def _endpoints(prefix: str, *table: tuple[str, Dialect | None, Kind]) -> tuple[Endpoint, ...]:
+    """One with a dialect is a POST, and one without a GET."""
+    return tuple(
+        Endpoint(re.compile(f"{'POST' if dialect else 'GET'} {prefix}{path}", re.ASCII), dialect, kind)
+        for path, dialect, kind in table
+    )
+
+
+def _append(base_url: str, path: str, settings: Settings) -> str:
+    """A base URL may already end in the path's first parts, such as /v1 or /openai/v1."""
+    parts = path.split("/")
+    overlap = max((size for size in (2, 3) if base_url.endswith("/".join(parts[:size]))), default=1)
+    return "/".join([base_url, *parts[overlap:]])
+
+
+def _replace_v1(base_url: str, path: str, settings: Settings) -> str:
+    """As to OpenAI's SDKs, a base URL includes the version, if the server has one. A bare origin gets /v1."""
+    return base_url + (path if base_url.count("/") == 2 else path.removeprefix("/v1"))
 
 
 _BEARER = ("Authorization", "Bearer {}")
-_MODEL_LISTING = r"GET /models(/[\w-][\w.:-]*)?"
+_NAME = r"[\w-][\w.:@-]*"
+_MODELS: tuple[str, Dialect | None, Kind] = (rf"/models(/{_NAME})?", None, "free")
+_MESSAGES: tuple[tuple[str, Dialect | None, Kind], ...] = (
+    ("/messages", MESSAGES, "turn"),
+    ("/messages/count_tokens", MESSAGES, "free"),
+)
+_OPENAI: tuple[tuple[str, Dialect | None, Kind], ...] = (
+    ("/(chat/)?completions", CHAT, "turn"),
+    ("/responses", RESPONSES, "turn"),
+    ("/responses/compact", COMPACTION, "turn"),
+    ("/responses/input_tokens", RESPONSES, "free"),
+    ("/embeddings", EMBEDDINGS, "paid"),
+    _MODELS,
+)
+_GOOGLE_MODEL = r"/models/(?P<model>[\w-][\w.@-]*)"
+_GOOGLE: tuple[tuple[str, Dialect | None, Kind], ...] = (
+    (f"{_GOOGLE_MODEL}:(generateContent|streamGenerateContent)", GENERATE_CONTENT, "turn"),
+    (f"{_GOOGLE_MODEL}:countTokens", GENERATE_CONTENT, "free"),
+    (f"{_GOOGLE_MODEL}:(embedContent|batchEmbedContents)", EMBED_CONTENT, "paid"),
+    _MODELS,
+)
 
 ANTHROPIC = Provider(
     name="anthropic",
-    base_url="https://api.anthropic.com",
     hosts=("api.anthropic.com",),
-    key_variables={"ANTHROPIC_API_KEY": ("x-api-key", "{}"), "ANTHROPIC_AUTH_TOKEN": _BEARER},
-    base_url_variable="ANTHROPIC_BASE_URL",
-    base_path="",
-    placeholder_prefix="sk-ant-api03-",
-    endpoints=re.compile(rf"POST /messages(/count_tokens)?|{_MODEL_LISTING}", re.ASCII),
-    usage=anthropic_usage,
-    error_body=lambda kind, message: {"type": "error", "error": {"type": kind, "message": message}},
-    client_settings={"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1"},
+    default_url=lambda settings: "https://api.anthropic.com",
+    url_variables=("ANTHROPIC_BASE_URL",),
+    keys={"ANTHROPIC_API_KEY": ("x-api-key", "{}"), "ANTHROPIC_AUTH_TOKEN": _BEARER},
+    federation=("ANTHROPIC_FEDERATION_RULE_ID", "ANTHROPIC_ORGANIZATION_ID"),
+    other_variables=("ANTHROPIC_SERVICE_ACCOUNT_ID", "ANTHROPIC_WORKSPACE_ID"),
+    endpoints=_endpoints("/v1", *_MESSAGES, _MODELS),
+    errors="anthropic",
+    price_lists=("anthropic",),
+    locate=_append,
 )
 
 OPENAI = Provider(
     name="openai",
-    base_url="https://api.openai.com/v1",
-    hosts=("api.openai.com",),
-    key_variables={"OPENAI_API_KEY": _BEARER, "CODEX_API_KEY": _BEARER},
-    base_url_variable="OPENAI_BASE_URL",
-    base_path="/v1",
-    placeholder_prefix="sk-proj-",
-    endpoints=re.compile(
-        rf"POST /(chat/completions|completions|embeddings|responses(/compact|/input_tokens)?)|{_MODEL_LISTING}",
-        re.ASCII,
-    ),
-    usage=openai_usage,
-    error_body=lambda kind, message: {"error": {"message": message, "type": kind, "code": kind}},
-    client_settings={},
+    hosts=("api.openai.com", "*.api.openai.com"),
+    default_url=lambda settings: "https://api.openai.com/v1",
+    url_variables=("OPENAI_BASE_URL",),
+    keys={"OPENAI_API_KEY": _BEARER, "CODEX_API_KEY": _BEARER},
+    other_variables=("OPENAI_ORG_ID", "OPENAI_PROJECT_ID"),
+    headers=lambda base_url, settings: {
+        header: settings[name]
+        for name, header in (("OPENAI_ORG_ID", "OpenAI-Organization"), ("OPENAI_PROJECT_ID", "OpenAI-Project"))
+        if name in settings
+    },
+    endpoints=_endpoints("/v1", *_OPENAI),
+    errors="openai",
+    price_lists=("openai", "anthropic", "google"),  # a gateway serves them all
+    locate=_replace_v1,
 )
 
-PROVIDERS = {provider.name: provider for provider in (ANTHROPIC, OPENAI)}
+
+def _copilot_url(settings: Settings) -> str:
+    server = settings.get("GITHUB_SERVER_URL", "https://github.com").partition("://")[2].strip("/").lower()
+    if server.endswith(".ghe.com"):
+        return f"https://copilot-api.{server}"
+    return f"https://api.{'' if server == 'github.com' else 'enterprise.'}githubcopilot.com"
+
+
+def _copilot_headers(base_url: str, settings: Settings) -> dict[str, str]:
+    headers = {"Copilot-Integration-Id": "agentic-workflows"}
+    is_enterprise = re.match(r"https://(api\.(enterprise|business)\.githubcopilot|copilot-api\..+\.ghe)\.com", base_url)
+    if is_enterprise and "COPILOT_PROVIDER_API_KEY" not in settings:
+        headers["Authorization"] = f"token {settings['COPILOT_GITHUB_TOKEN']}"
+    return headers
+
+
+COPILOT = Provider(
+    name="copilot",
+    hosts=("*.githubcopilot.com", "copilot-api.*.ghe.com"),
+    default_url=_copilot_url,
+    url_variables=("COPILOT_API_URL",),
+    keys={"COPILOT_PROVIDER_API_KEY": _BEARER, "COPILOT_GITHUB_TOKEN": _BEARER},
+    other_variables=("GITHUB_SERVER_URL",),
+    headers=_copilot_headers,
+    endpoints=_endpoints("/v1", *_MESSAGES) + _endpoints("(/v1)?", *_OPENAI),
+    errors="openai",
+    price_lists=("github-copilot", "openai", "anthropic", "google"),
+    locate=lambda base_url, path, settings: base_url + re.sub("^/v1(?!/messages)", "", path),
+)
+
+GEMINI = Provider(
+    name="gemini",
+    hosts=("generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com"),
+    default_url=lambda settings: "https://generativelanguage.googleapis.com",
+    url_variables=("GOOGLE_GEMINI_BASE_URL",),
+    keys=dict.fromkeys(("GEMINI_API_KEY", "GOOGLE_API_KEY"), ("x-goog-api-key", "{}")),
+    endpoints=_endpoints("/v1(alpha|beta)?", *_GOOGLE),
+    errors="google",
+    price_lists=("google",),
+    locate=_append,
+)
+
+
+def _vertex_url(settings: Settings) -> str:
+    location = settings.get("GOOGLE_CLOUD_LOCATION", "global")
+    return f"https://{'' if location == 'global' else f'{location}-'}aiplatform.googleapis.com"
+
+
+def _locate_vertex(base_url: str, path: str, settings: Settings) -> str:
+    """The project is ours to choose: an agent's own could log what it is sent."""
+    project, location = settings.get("GOOGLE_CLOUD_PROJECT"), settings.get("GOOGLE_CLOUD_LOCATION", "global")
+    scope = f"/projects/{project}/locations/{location}" if project else ""
+    return f"{base_url}/{path.split('/')[1]}{scope}{path[path.rindex('/publishers/') :]}"
+
+
+_VERTEX_SCOPE = rf"/v1(beta1)?(/projects/{_NAME}/locations/{_NAME})?/publishers"
+VERTEX = Provider(
+    name="vertex",
+    hosts=("aiplatform.googleapis.com", "*-aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"),
+    default_url=_vertex_url,
+    url_variables=("GOOGLE_VERTEX_BASE_URL",),
+    keys={"GOOGLE_API_KEY": ("x-goog-api-key", "{}"), "GOOGLE_OAUTH_ACCESS_TOKEN": _BEARER},
+    federation=("GOOGLE_WORKLOAD_IDENTITY_PROVIDER", "GOOGLE_CLOUD_PROJECT"),
+    other_variables=("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_CLOUD_LOCATION"),
+    endpoints=_endpoints(f"{_VERTEX_SCOPE}/google", *_GOOGLE)
+    + _endpoints(
+        f"{_VERTEX_SCOPE}/anthropic",
+        ("/models/count-tokens:rawPredict", MESSAGES, "free"),
+        (rf"(?!/models/count-tokens){_GOOGLE_MODEL}:(rawPredict|streamRawPredict)", MESSAGES, "turn"),
+    ),
+    errors="google",
+    price_lists=("google",),
+    locate=_locate_vertex,
+)
+
+AZURE = Provider(
+    name="azure",
+    hosts=("*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"),
+    default_url=lambda settings: None,
+    url_variables=("AZURE_OPENAI_ENDPOINT",),
+    keys={"AZURE_OPENAI_API_KEY": ("api-key", "{}"), "AZURE_OPENAI_AD_TOKEN": _BEARER},
+    federation=("AZURE_CLIENT_ID", "AZURE_TENANT_ID"),
+    other_variables=("AZURE_AUTHORITY_HOST",),
+    endpoints=_endpoints(rf"/openai(/v1|/deployments/(?P<model>{_NAME}))?", *_OPENAI),
+    errors="openai",
+    price_lists=("azure",),
+    locate=lambda base_url, path, settings: re.sub("/openai(/v1)?$", "", base_url) + path,
+)
+
+
+def aws_region(settings: Settings) -> str | None:
+    return settings.get("AWS_REGION") or settings.get("AWS_DEFAULT_REGION")
+
+
+# A model may be an ARN, percent-encoded. A stored prompt's could bring its own model and tools.
+_BEDROCK_MODEL = r"/model/(?!.*(?i:prompt))(?P<model>[\w-](?:[\w.:-]|%3[Aa]|%2[Ff](?!\.))*)"
+BEDROCK = Provider(
+    name="bedrock",
+    hosts=("bedrock*.amazonaws.com", "bedrock*.api.aws"),
+    default_url=lambda settings: (
+        aws_region(settings) and f"https://bedrock-runtime.{aws_region(settings)}.amazonaws.com"
+    ),
+    url_variables=("AWS_ENDPOINT_URL_BEDROCK_RUNTIME",),
+    keys={"AWS_BEARER_TOKEN_BEDROCK": _BEARER, "AWS_SECRET_ACCESS_KEY": ("", "")},  # the second signs
+    federation=("AWS_ROLE_ARN",),
+    other_variables=("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    endpoints=_endpoints(
+        _BEDROCK_MODEL, ("/invoke(-with-response-stream)?", INVOKE, "turn"), ("/converse(-stream)?", CONVERSE, "turn")
+    ),
+    errors="aws",
+    price_lists=("aws",),
+    locate=lambda base_url, path, settings: base_url + path,
+)
+
+PROVIDERS = {provider.name: provider for provider in (ANTHROPIC, OPENAI, COPILOT, GEMINI, VERTEX, AZURE, BEDROCK)}
+
+OIDC_VARIABLES = ("ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST_TOKEN")
+NO_KEY = "none"  # for a server that wants none
+
+
+def secrets_in(settings: Settings) -> list[str]:
+    names = {*(name for each in PROVIDERS.values() for name in each.keys), "AWS_SESSION_TOKEN", OIDC_VARIABLES[1]}
+    return [value for name, value in settings.items() if name in names and value != NO_KEY]

@@ -1,1 +1,3 @@
 """The daemon: HTTP and JSON on a Unix socket."""
+
+GROUP = "sandboxd"

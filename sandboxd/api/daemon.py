@@ -10,21 +10,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sandboxd import linux
-from sandboxd.errors import EXIT_FAILED, Refusal, explain
+from sandboxd.api import GROUP
+from sandboxd.errors import EXIT_FAILED, Refusal, explain, own_path
 from sandboxd.jail import cgroups
 from sandboxd.runs.parents import Parents
 from sandboxd.runs.state import open_state, remove_tree
 
-GROUP = "sandboxd"
 
-
-def serve_publicly(path: str, state_dir: str) -> None:
+def serve_publicly(path: str, state_dir: str, config: str) -> None:
     if os.geteuid() != 0:
-        raise Refusal("the daemon builds jails, which needs root: run `sudo sandboxd serve`")
+        raise Refusal(f"the daemon builds jails, which needs root: run `sudo {own_path()} serve`")
     path = os.path.abspath(path)
     listener = _listen(path)
     try:
-        _run(listener, state_dir, ("jail", "llm"), None)
+        _run(listener, state_dir, config, ("jail", "llm"), None)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -51,7 +50,7 @@ def _listen(path: str) -> socket.socket:
     return listener
 
 
-def _run(listener: socket.socket, state_dir: str, needs: Iterable[str], lifeline: int | None) -> None:
+def _run(listener: socket.socket, state_dir: str, config: str, needs: Iterable[str], lifeline: int | None) -> None:
     os.umask(0o022)
     linux.prctl(linux.PR_SET_NAME, b"sandboxd")
     linux.prctl(linux.PR_SET_DUMPABLE, 0)  # keys pass through on their way to a proxy
@@ -65,15 +64,22 @@ def _run(listener: socket.socket, state_dir: str, needs: Iterable[str], lifeline
     import uvloop
 
     from sandboxd.api.server import serve
+    from sandboxd.policy.operator import read_operator
 
-    uvloop.run(serve(listener, parents, cgroup_parents, lifeline))
+    try:
+        operator = read_operator(config)
+    except Refusal:
+        parents.stop()
+        remove_tree(parents.directory)
+        raise
+    uvloop.run(serve(listener, parents, cgroup_parents, operator, lifeline))
     remove_tree(parents.directory)
 
 
-def _serve_privately(state_dir: str, *needs: str) -> None:
+def _serve_privately(state_dir: str, config: str, *needs: str) -> None:
     """Standard input is the listening socket. Standard output is a socket to the client, for a last word."""
     try:
-        _run(socket.socket(fileno=os.dup(0)), state_dir, needs, lifeline=1)
+        _run(socket.socket(fileno=os.dup(0)), state_dir, config, needs, lifeline=1)
     except (Refusal, OSError) as error:
         os.write(1, os.fsencode(explain(error)))
         os._exit(EXIT_FAILED)

@@ -25,7 +25,7 @@ def describe_api(operations: list[Operation]) -> dict[str, Any]:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", each.path)
         ]
-        for name, schema in components.pop(each.query.__name__)["properties"].items() if each.query else ():
+        for name, schema in components[each.query.__name__]["properties"].items() if each.query else ():
             parameters.append({"name": name, "in": "query", "schema": schema})
         content = {kind: {"schema": {"type": "string", "description": text}} for kind, text in each.streams.items()}
         content |= as_json(each.reply) if each.reply else {}

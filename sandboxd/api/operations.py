@@ -11,6 +11,7 @@ from sandboxd.api import frames
 from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
+from sandboxd.jail.plan import TRANSCRIPTS
 from sandboxd.policy.model import Invalid, RunRequest, Strict, Window
 from sandboxd.records.record import to_json
 from sandboxd.records.result import Result
@@ -136,8 +137,17 @@ async def inspect_run(call: Call) -> Result:
 
 async def read_events(call: Call) -> web.StreamResponse:
     """A run's events.jsonl."""
+    return await _send_record(call, "events.jsonl")
+
+
+async def read_transcripts(call: Call) -> web.StreamResponse:
+    """A run's transcripts.jsonl, if its policy asked for one."""
+    return await _send_record(call, TRANSCRIPTS)
+
+
+async def _send_record(call: Call, name: str) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/jsonl"})
-    with open(call.runs.events_path(call.caller, call.run_id), "rb", buffering=0) as events:
+    with open(call.runs.record_file(call.caller, call.run_id, name), "rb", buffering=0) as events:
         await response.prepare(call.request)
         while True:
             is_last = not call.query.follow or call.runs.describe(call.caller, call.run_id).state == "ended"
@@ -185,6 +195,9 @@ OPERATIONS = [
     Operation("POST", f"{_RUN}/signal", send_signal, body=Signalling),
     Operation("POST", f"{_RUN}/stop", stop_run, body=Stopping, reply=Result),
     Operation("GET", f"{_RUN}/events", read_events, query=Following, streams={"application/jsonl": "An event a line."}),
+    Operation(
+        "GET", f"{_RUN}/transcripts", read_transcripts, query=Following, streams={"application/jsonl": "A call a line."}
+    ),
     Operation("POST", f"{_RUN}/apply", apply_changes, body=Applying, reply=Result),
     Operation("POST", f"{_RUN}/discard", discard_changes, reply=Result),
     Operation("POST", "/v1/plans", plan_run, body=RunRequest, reply=DryRun),

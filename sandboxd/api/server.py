@@ -8,11 +8,14 @@ import sys
 
 from aiohttp import web
 
+from sandboxd.api import GROUP
 from sandboxd.api.operations import OPERATIONS
 from sandboxd.api.routing import application
 from sandboxd.jail import cgroups
+from sandboxd.policy.operator import Operator
 from sandboxd.processes.uids import RUNTIME_DIR
 from sandboxd.records.store import Store
+from sandboxd.runs.daily import DailyBudgets
 from sandboxd.runs.disk import DiskWatch
 from sandboxd.runs.manager import Runs
 from sandboxd.runs.parents import Parents
@@ -24,7 +27,7 @@ SPARES = 2
 
 
 async def serve(
-    listener: socket.socket, parents: Parents, cgroup_parents: cgroups.Parents, lifeline: int | None
+    listener: socket.socket, parents: Parents, cgroup_parents: cgroups.Parents, operator: Operator, lifeline: int | None
 ) -> None:
     """A daemon with a `lifeline` is one command's own: it keeps no spares, and stops when that pipe closes."""
     loop, stopping, is_private = asyncio.get_running_loop(), asyncio.Event(), lifeline is not None
@@ -32,9 +35,12 @@ async def serve(
         loop.add_signal_handler(number, stopping.set)
     name = listener.getsockname()
     address = "@" + name[1:].decode() if is_private else name
-    own_paths = [parents.state, RUNTIME_DIR, *([] if is_private else [os.path.realpath(address)])]
+    own_paths = [parents.state, RUNTIME_DIR, *operator.files, *([] if is_private else [os.path.realpath(address)])]
     workshop = Workshop(parents, cgroup_parents, 0 if is_private else SPARES)
-    runs = Runs(Shared(workshop, Store(parents.state), DiskWatch(parents.state), address, own_paths), parents.state)
+    state = parents.state
+    runs = Runs(
+        Shared(workshop, Store(state), DiskWatch(state), DailyBudgets(state), operator, address, own_paths), state
+    )
     for parent in parents.all:
         parent.on_death = runs.end_all
     await reclaim_abandoned(parents.state)
@@ -46,7 +52,10 @@ async def serve(
     await runner.setup()
     await web.SockSite(runner, listener, backlog=1024).start()
     if lifeline is None:
-        print(f"sandboxd: listening on {address}", file=sys.stderr, flush=True)
+        users = (
+            f"root and the group {GROUP}" if os.stat(address).st_gid else f"root alone, as there is no group {GROUP}"
+        )
+        print(f"sandboxd: listening on {address}, for {users}", file=sys.stderr, flush=True)
     else:
 
         def client_left() -> None:

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 
-from sandboxd.errors import Refusal
+from sandboxd.errors import Refusal, own_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
 DEFAULT_STATE_DIR = "/var/lib/sandboxd"
+_JOIN = "Join the group with `sudo groupadd -f sandboxd && sudo usermod -aG sandboxd $USER`"
 _DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
@@ -38,20 +39,18 @@ class Daemon:
             self._first = self._dial()
         except PermissionError:
             raise Refusal(
-                f"you may not use {self._address}; join its group with `sudo usermod -aG sandboxd $USER`, "
-                "and log in again"
+                f"you may not use {self._address}. {_JOIN}, restart the daemon if the group is new, and log in again"
             ) from None
         except OSError as error:
             if named:
                 raise Refusal(
                     f"no daemon answers at SANDBOXD_SOCKET={named} ({error.strerror or error}); start one with "
-                    f"`sudo sandboxd serve --socket {named}`, or unset the variable"
+                    f"`sudo {own_path()} serve --socket {named}`, or unset the variable"
                 ) from None
             if os.geteuid() != 0:
                 raise Refusal(
-                    f"no daemon answers at {self._address}. Run this command with `sudo -E`, or set one up: "
-                    "`sudo groupadd -f sandboxd && sudo usermod -aG sandboxd $USER`, then `sudo sandboxd serve`, "
-                    "and log in again"
+                    f"no daemon answers at {self._address}. {_JOIN}, start one with `sudo {own_path()} serve`, and log "
+                    f'in again. Or do without: `sudo --preserve-env=HOME,YOUR_KEY env PATH="$PATH" {own_path()} ...`'
                 ) from None
             self._start_private(needs)
 
@@ -116,7 +115,8 @@ class Daemon:
         """The socket is bound here, so requests can queue while the daemon loads. It has no file to leave behind."""
         self._address = f"@sandboxd-{os.urandom(8).hex()}"
         state = os.environ.get("SANDBOXD_STATE_DIR") or DEFAULT_STATE_DIR
-        command = [sys.executable, "-I", "-X", "utf8", "-m", "sandboxd.api.daemon", state, *needs]
+        config = os.environ.get("SANDBOXD_CONFIG", "")
+        command = [sys.executable, "-I", "-X", "utf8", "-m", "sandboxd.api.daemon", state, config, *needs]
         environment = {name: os.environ[name] for name in _DAEMON_VARIABLES if name in os.environ}
         ours, theirs = socket.socketpair()
         with theirs, socket.socket(socket.AF_UNIX) as listener:

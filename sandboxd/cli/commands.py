@@ -74,11 +74,18 @@ def run(command: tuple[str, ...], **values: Any) -> None:
 @sandboxd.command()
 @click.option("--socket", envvar="SANDBOXD_SOCKET", default=DEFAULT_SOCKET, show_default=True, metavar="PATH")
 @click.option("--state-dir", envvar="SANDBOXD_STATE_DIR", default=DEFAULT_STATE_DIR, show_default=True, metavar="DIR")
-def serve(socket: str, state_dir: str) -> None:
+@click.option(
+    "--config",
+    envvar="SANDBOXD_CONFIG",
+    default="",
+    metavar="FILE",
+    help="Default: /etc/sandboxd/config.yaml, if it exists.",
+)
+def serve(socket: str, state_dir: str, config: str) -> None:
     """Run the daemon, for root and for the group `sandboxd`."""
     from sandboxd.api.daemon import serve_publicly
 
-    serve_publicly(socket, state_dir)
+    serve_publicly(socket, state_dir, config)
 
 
 @sandboxd.command()
@@ -106,13 +113,15 @@ def stop(path: str, grace: float | None) -> None:
 @_run_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print events.jsonl itself.")
-def logs(path: str, follow: bool, as_json: bool) -> None:
+@click.option("--transcripts", is_flag=True, help="Print transcripts.jsonl instead.")
+def logs(path: str, follow: bool, as_json: bool, transcripts: bool) -> None:
     """Print a run's record."""
-    with closing(Daemon()) as daemon, daemon.open("GET", f"{path}/events?follow={int(follow)}") as events:
+    path += f"/{'transcripts' if transcripts else 'events'}?follow={int(follow)}"
+    with closing(Daemon()) as daemon, daemon.open("GET", path) as events:
         partial = b""
         while data := events.read1(1 << 20):
             whole, newline, partial = (partial + data).rpartition(b"\n")
-            if as_json:
+            if as_json or transcripts:
                 write_all(1, (whole + newline).replace(b"##[", rb"#\u0023["))  # the same JSON, and no workflow command
             else:
                 write_lines(1, [views.event_line(json.loads(line)) for line in whole.splitlines()])

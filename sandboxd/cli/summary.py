@@ -19,24 +19,50 @@ def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
         for limit in run["limits_hit"]
         if limit != run["reason"]
     ]
-    network, llm = run["network"], run["llm"]
+    lines += run["notes"]
+    network = run["network"]
     lines += _troubles("refused", network["refusals"])
     lines += _troubles("could not reach", network["failures"])
-    lines += _troubles("the LLM proxy refused", llm["refusals"])
-    lines += _troubles("a call failed at", llm["failures"])
-    if llm["calls"]:
-        usage = llm["usage"]
-        cached = usage["cache_read"] + usage["cache_write"]
-        lines.append(
-            f"{_count(llm['calls'], 'model call')}: {usage['input'] + cached:,} tokens in ({cached:,} cached), "
-            f"{usage['output']:,} out"
-        )
+    lines += _describe_models(run["llm"])
     if run["withheld_variables"] and passes_all_variables:
         lines.append(f"withheld as credentials: {_some(run['withheld_variables'])} (--env NAME passes one)")
     lines += describe_changes(run, only_if_notable=not lines)
     if lines and run["reason"] != "failed" and run["exit_status"] not in (126, 127):
         lines.append(f"the record: sandboxd logs {run['id']}")
     return lines
+
+
+def _describe_models(llm: dict[str, Any]) -> list[str]:
+    lines = _troubles("the LLM proxy refused", llm["refusals"])
+    lines += _troubles("the LLM proxy removed", llm["removed_tools"])
+    lines += _troubles("a call failed at", llm["failures"])
+    if llm["calls"]:
+        usage = llm["usage"]
+        cached = usage["cache_read"] + usage["cache_write"]
+        lines.append(
+            f"{_count(llm['calls'], 'model call')}: {usage['input'] + cached:,} tokens in ({cached:,} cached), "
+            f"{usage['output']:,} out, {_credits(llm['credits'])} credits (${llm['credits'] / 100:,.2f})"
+        )
+    if llm["unpriced_models"]:
+        models = _some([model or "an unnamed model" for model in llm["unpriced_models"]])
+        lines.append(
+            f"no price is known for {models}: charged at the high default; the operator's `prices` can set one"
+        )
+    if llm["estimated_calls"]:
+        lines.append(f"{_count(llm['estimated_calls'], 'call')} gave no final usage: charged what was reserved")
+    if llm["shortened_calls"]:
+        lines.append(f"the output limit of {_count(llm['shortened_calls'], 'call')} was lowered to fit the budget")
+    if daily := llm["daily"]:
+        limit = "" if daily["limit"] is None else f" of {_credits(daily['limit'])}"
+        lines.append(
+            f"daily budget {daily['key']}: {_credits(daily['credits'])}{limit} credits in 24 hours, "
+            "counted per machine, since there is no shared store"
+        )
+    return lines
+
+
+def _credits(amount: float) -> str:
+    return f"{amount:,.{2 if amount >= 1 else 4}f}".rstrip("0").rstrip(".")
 
 
 def describe_changes(run: dict[str, Any], only_if_notable: bool = False) -> list[str]:

@@ -4,6 +4,10 @@ import shlex
 from typing import Any
 
 _COMMAND_WIDTH = 60
+_LIMITS = """
+    timeout memory cpus pids disk max-ai-credits max-daily-ai-credits max-turns rate-limit-rpm rate-limit-rph
+    rate-limit-bytes-pm
+""".split()
 
 
 def table(rows: list[list[str]]) -> list[str]:
@@ -22,14 +26,18 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
                 rows.append([path, "hidden" if patch["kind"] == "absent" else "replaced", ""])
     rows += [["/proc", "fresh", ""], ["/sys", "fresh, read-only", ""], ["/dev", "minimal", ""]]
     policy, network = plan["policy"], plan["policy"]["network"]
-    limits = [f"{name} {policy[name]}" for name in ("timeout", "memory", "cpus", "pids", "disk") if policy[name]]
+    limits = [f"{name} {policy[name]}" for name in _LIMITS if policy[name] is not None]
     facts = {
         "directory": [plan["cwd"]],
         "allowed": network["allowed"] or ["nothing"],
         "blocked": network["blocked"],
         "addresses": network["allow-addresses"],
         "DNS servers": network["dns-servers"],
-        "models": policy["llm"],
+        "providers": policy["llm"],
+        "provider tools": policy["allow-provider-tools"],
+        "allowed models": policy["models"]["allowed"],
+        "blocked models": policy["models"]["blocked"],
+        "aliases": policy["models"]["aliases"],
         "limits": limits,
         "variables": plan["variables"],
         "withheld": plan["withheld_variables"],
@@ -39,6 +47,7 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
         *(f"  {line}" for line in table(rows)),
         "",
         *table([[f"{name}:", ", ".join(values)] for name, values in facts.items() if values]),
+        *(f"note: {note}" for note in plan["notes"]),
     ]
 
 
@@ -81,11 +90,15 @@ def _details(event: dict[str, Any]) -> str:
         case "network.closed":
             return f"{where}: " + str(event.get("error") or f"{event['sent']:,} bytes out, {event['received']:,} in")
         case "llm.request":
-            return f"#{event['call']} {event['provider']} {event['endpoint']} {event['model'] or ''}"
+            notes = [f", removed {tool}" for tool in event.get("removed", ())]
+            notes += [f", output lowered to {event['output_limit']:,} tokens"] if "output_limit" in event else []
+            return f"#{event['call']} {event['provider']} {event['endpoint']} {event['model'] or ''}{''.join(notes)}"
         case "llm.call":
             usage = ", ".join(f"{count:,} {name}" for name, count in (event["usage"] or {}).items() if count)
             outcome = event.get("error") or f"status {event['status']}"
-            return f"#{event['call']} {outcome} in {event['seconds']:.2f} s" + (f"; tokens: {usage}" if usage else "")
+            return f"#{event['call']} {outcome} in {event['seconds']:.2f} s, {event['credits']:.4f} credits" + (
+                f"; tokens: {usage}" if usage else ""
+            )
         case "workspace.settled":
             report = event["report"] or {}
             counts = [f"{report[name]:,} {name}" for name in ("written", "deleted") if report]

@@ -10,6 +10,7 @@ from sandboxd.jail.mount_table import HostMount
 from sandboxd.jail.paths import ancestors, is_below, is_within, rebase
 from sandboxd.policy.credentials import holds_a_credential
 from sandboxd.policy.environment import RUNNER_FILE_VARIABLES
+from sandboxd.runner import runners_above
 from sandboxd.workspace.git_config import read_small_file
 
 KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
@@ -79,7 +80,7 @@ def runner_paths(environment: Mapping[str, str], workspace: str, caller_pid: int
     if temporary.endswith("/_temp"):
         found.add(os.path.dirname(temporary))
     found.add(environment.get("RUNNER_WORKSPACE", ""))
-    found.update(_runners_above(caller_pid))
+    found.update(runners_above(caller_pid))
     candidates = {above for path in existing([workspace, *found]) for above in (path, *ancestors(path))}
     candidates.update(path for top in ("/", "/opt", "/srv", "/mnt", "/data") for path in names_in(top))
     runners = set(filter(_is_runner, candidates - {workspace}))
@@ -90,20 +91,6 @@ def runner_paths(environment: Mapping[str, str], workspace: str, caller_pid: int
 
 def _is_runner(directory: str) -> bool:
     return any(os.access(f"{directory}/{name}", os.F_OK) for name in (".runner", ".credentials", "bin/Runner.Listener"))
-
-
-def _runners_above(pid: int) -> Iterator[str]:
-    with suppress(OSError, ValueError, IndexError):
-        while pid > 1:
-            program = os.fsdecode(_read(f"/proc/{pid}/cmdline").partition(b"\0")[0])
-            if program.endswith(("/Runner.Worker", "/Runner.Listener")):
-                yield os.path.dirname(os.path.dirname(program))
-            pid = int(_read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(4096)
 
 
 def configuration_with_passwords() -> Iterator[str]:

@@ -118,4 +118,9 @@ def _spawn(launch: Launch, streams: list[int]) -> int:
 def _not_started(name: str, error: OSError) -> Exited:
     if error.errno != errno.ENOENT:
         return Exited(126, f"cannot run {name}: {error.strerror}")
+    for path in [name] if "/" in name else (f"{directory}/{name}" for directory in os.get_exec_path()):
+        if os.path.exists(path):
+            return Exited(127, f"cannot run {path}: its interpreter is missing or hidden; --mount can show it")
+        if os.path.islink(path):
+            return Exited(127, f"cannot run {path}: it leads to {os.path.realpath(path)}; --mount can show that")
     return Exited(127, f"{name}: command not found (if it lies in a hidden place, add --mount DIRECTORY)")

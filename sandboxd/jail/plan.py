@@ -7,6 +7,7 @@ from sandboxd.errors import Refusal
 from sandboxd.jail import host, identity, tools
 from sandboxd.jail.layout import Grant, Layout
 from sandboxd.jail.mount_table import read_mounts
+from sandboxd.jail.notes import notes_on
 from sandboxd.jail.paths import is_below, is_within, relative
 from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
@@ -17,7 +18,8 @@ from sandboxd.processes.privileges import User
 from sandboxd.workspace.git_survey import GitSurvey
 from sandboxd.workspace.types import StagedTree
 
-RECORD_FILES = ("events.jsonl", "result.json")
+TRANSCRIPTS = "transcripts.jsonl"
+RECORD_FILES = ("events.jsonl", TRANSCRIPTS, "result.json")
 
 
 class Plan(Message, frozen=True):
@@ -28,6 +30,7 @@ class Plan(Message, frozen=True):
     home: str
     user_name: str
     sources: list[str]  # the paths that the caller named
+    notes: list[str]
 
 
 def make_plan(site: Site, run_uid: int) -> Plan:
@@ -41,7 +44,8 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     for path, text in identity.system_files(site.user_name, site.home, run_uid).items():
         if layout.step_for(path).why == "the host":
             layout.write(path, text)
-    for name, text in {".gitconfig": identity.git_settings(site.user_name, repositories.callers_settings)}.items():
+    git_settings = identity.git_settings(site.user_name, repositories.callers_settings)
+    for name, text in {".gitconfig": git_settings, **site.wishes.home_files}.items():
         if isinstance(layout.step_for(f"{site.home}/{name}"), Scratch):
             layout.write(f"{site.home}/{name}", text)
     if (link := site.place_by_links(site.spelled_home)) != site.home:
@@ -58,6 +62,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         home=site.home,
         user_name=site.user_name,
         sources=[grant.source for grant in chosen],
+        notes=[*notes_on(site, repositories.is_checkout)],
     )
 
 

@@ -28,6 +28,7 @@ class Repositories:
             if os.access(f"{directory}/.git", os.F_OK):
                 survey.add_checkout(directory)
         self._own = survey.add_checkout(workspace)
+        self.is_checkout = bool(self._own)
         survey.protect_worktrees_outside(workspace)
 
     def grants(self) -> Iterator[Grant]:

@@ -26,6 +26,7 @@ class Wishes(Struct, frozen=True):
     hide: list[str]
     audit_dir: str | None
     environment: dict[str, str]  # the caller's
+    home_files: dict[str, str]
 
 
 class Site:

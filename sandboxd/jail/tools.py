@@ -14,6 +14,7 @@ from sandboxd.policy.environment import TOOLCHAIN_VARIABLES, TRUST_VARIABLES
 _IN_THE_HOME = """
     .asdf .bun .cargo .deno .dotnet .gem .ghcup .gradle .ivy2 .m2 .nodenv .npm .npm-global .nuget/packages .nvm
     .opam .pyenv .rbenv .rustup .rvm .sdkman .volta go/bin go/pkg miniconda3 miniforge3 .claude/local
+    .npm-packages .yarn .config/yarn/global .linuxbrew
     .cache/go-build .cache/ms-playwright .cache/node .cache/pip .cache/pre-commit .cache/uv .cache/yarn
     .local/lib .local/pipx .local/share/claude .local/share/fnm .local/share/mise .local/share/pipx
     .local/share/pnpm .local/share/uv/python .local/share/uv/tools

@@ -1,7 +1,8 @@
-"""Policy files: YAML 1.2, with errors that give the line."""
+"""Files of settings: YAML 1.2, with errors that give the line."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
@@ -10,20 +11,29 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from sandboxd.errors import Refusal, explain
 from sandboxd.policy.model import Invalid, Location, Policy, convert
 
+T = TypeVar("T")
+
 MAX_FILE_BYTES = 4 << 20
-_LISTS = ("llm", "mount", "hide", "env", "allowed", "blocked", "allow-addresses", "dns-servers")
-_MAX_DEPTH = 4  # the model's own depth, which also stops aliases from multiplying
+_LISTS = ("llm", "mount", "hide", "env", "allowed", "blocked", "allow-addresses", "dns-servers", "allow-provider-tools")
+_MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 
 
 def read_policy(path: str) -> dict[str, Any]:
     """The keys that the file sets, checked, as plain data for flags to add to."""
+    return _read(path, Policy, _respell)[0]
+
+
+def read_settings(path: str, model: type[T]) -> T:
+    return _read(path, model, lambda document: _plain(document, (), _MAX_DEPTH + 1))[1]
+
+
+def _read(path: str, model: type[T], respell: Callable[[CommentedMap], dict[str, Any]]) -> tuple[dict[str, Any], T]:
     document = _load(path)
     try:
-        settings = _respell(document)
-        convert(settings, Policy)
+        settings = respell(document)
+        return settings, convert(settings, model)
     except Invalid as error:
         raise Refusal(f"{path}:{_line_of(document, error.location)}: {error}") from None
-    return settings
 
 
 def _load(path: str) -> CommentedMap:
@@ -31,10 +41,10 @@ def _load(path: str) -> CommentedMap:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
-            raise Refusal(f"{path}: a policy may have at most {MAX_FILE_BYTES >> 20} MiB")
+            raise Refusal(f"{path}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
         document = YAML().load(content)
     except OSError as error:
-        raise Refusal(f"cannot read the policy {explain(error)}") from None
+        raise Refusal(f"cannot read {explain(error)}") from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = '; quote a rule that starts with *, as in "*.example.com"' if "alias" in str(error) else ""
@@ -47,21 +57,30 @@ def _load(path: str) -> CommentedMap:
     if document is None:
         return CommentedMap()
     if not isinstance(document, CommentedMap):
-        raise Refusal(f"{path}:1: a policy is a mapping of keys, such as `network:`")
+        raise Refusal(f"{path}:1: expected a mapping of keys, each followed by a colon")
     return document
 
 
 def _respell(document: CommentedMap) -> dict[str, Any]:
     """Turn the workflow frontmatter's spellings into the model's."""
-    settings: dict[str, Any] = _plain(document, ())
+    models = document.get("models")
+    if isinstance(models, dict) and isinstance(aliases := models.get("aliases"), dict):
+        models["aliases"] = [f"{name}={_targets(targets)}" for name, targets in aliases.items()]
+    settings: dict[str, Any] = _plain(document, (), _MAX_DEPTH)
     if isinstance(variables := document.get("env"), dict):
         settings["env"] = [_variable(str(name), value) for name, value in variables.items()]
     if "timeout-minutes" in settings:
         minutes = settings.pop("timeout-minutes")
-        if "timeout" in settings or type(minutes) not in (int, float) or minutes <= 0:
-            raise Invalid(("timeout-minutes",), "expected a positive number, and no timeout beside it")
-        settings["timeout"] = f"{minutes}m"
+        if "timeout" in settings:
+            raise Invalid(("timeout-minutes",), "give this or timeout, not both")
+        if not re.fullmatch(r"(?!0+\Z)[0-9]+(\.[0-9]+)?", str(minutes).strip()):
+            raise Invalid(("timeout-minutes",), "expected a positive number")
+        settings["timeout"] = f"{str(minutes).strip()}m"
     return settings
+
+
+def _targets(value: object) -> str:
+    return ",".join(item if isinstance(item, str) else "?" for item in (value if isinstance(value, list) else [value]))
 
 
 def _variable(name: str, value: object) -> str:
@@ -75,21 +94,21 @@ def _variable(name: str, value: object) -> str:
     raise Invalid(("env", name), "put the value in quotes, to keep it as written")
 
 
-def _plain(node: Any, location: Location) -> Any:
-    if isinstance(node, dict | list) and len(location) >= _MAX_DEPTH - 1:
+def _plain(node: Any, location: Location, depth: int) -> Any:
+    if isinstance(node, dict | list) and len(location) >= depth:
         raise Invalid(location, "expected a single value")
     if isinstance(node, dict):
-        settings = {str(key): _plain(value, (*location, str(key))) for key, value in node.items()}
+        settings = {str(key): _plain(value, (*location, str(key)), depth) for key, value in node.items()}
         for key, value in settings.items():
             if key in _LISTS and not isinstance(value, list | dict):
                 settings[key] = [] if value is None else [value]
-            elif key == "network" and value is None:
+            elif key in ("network", "models") and value is None:
                 settings[key] = {}
         return settings
     if isinstance(node, list):
         if any(isinstance(item, list) for item in node):
             raise Invalid(location, "expected a list of single values")
-        return [_plain(item, (*location, index)) for index, item in enumerate(node)]
+        return [_plain(item, (*location, index), depth) for index, item in enumerate(node)]
     return next((kind(node) for kind in (bool, int, float, str) if isinstance(node, kind)), node)
 
 

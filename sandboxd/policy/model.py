@@ -3,19 +3,23 @@
 import difflib
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from proxy.llm.policy import ProviderTool
 from sandboxd.errors import Refusal
 from sandboxd.policy.values import (
     UNUSABLE,
     Address,
     AddressRange,
+    Alias,
+    ByteCount,
     DomainRule,
     Duration,
     HostPath,
+    Label,
     MemorySize,
     ModelProvider,
     Mount,
@@ -29,6 +33,8 @@ Location = tuple[str | int, ...]
 
 _RULES = Meta(max_length=100_000)
 _FEW = Meta(max_length=1000)
+_Credits = Annotated[float, Meta(ge=0, le=100_000_000)]
+_Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
@@ -42,9 +48,25 @@ class Network(Strict, frozen=True):
     dns_servers: Annotated[list[Address], Meta(max_length=16)] = []
 
 
+class Models(Strict, frozen=True):
+    allowed: Annotated[list[Label], _FEW] | None = None  # None allows all
+    blocked: Annotated[list[Label], _FEW] = []
+    aliases: Annotated[list[Alias], _FEW] = []
+
+
 class Policy(Strict, frozen=True):
     network: Network = field(default_factory=Network)
     llm: list[ModelProvider] = []
+    models: Models = field(default_factory=Models)
+    allow_provider_tools: list[ProviderTool] = []
+    max_ai_credits: _Credits | None = None
+    max_daily_ai_credits: _Credits | None = None
+    budget_key: Label | None = None
+    max_turns: Annotated[int, Meta(ge=0, le=1_000_000_000)] | None = None
+    rate_limit_rpm: _Count | None = None
+    rate_limit_rph: _Count | None = None
+    rate_limit_bytes_pm: ByteCount | None = None
+    transcripts: bool = False
     workspace: HostPath | None = None
     stage: bool = False
     live: bool = False
@@ -116,6 +138,13 @@ def convert(data: object, model: type[T]) -> T:
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         location += (unknown[1][:80],)
         raise Invalid(location, f"unknown key; the nearest is {_nearest_key(model, location)}")
+    if problem.startswith("Invalid enum value") and "allow-provider-tools" in location:
+        problem += f"; choose from {', '.join(get_args(ProviderTool))}"
+    problem = re.sub(
+        "`(int|float)`",
+        lambda kind: "a whole number" if kind[1] == "int" else "a number",
+        problem.replace(" | null`", "`"),
+    )
     raise Invalid(location, problem[:1].lower() + problem[1:])
 
 
@@ -129,8 +158,7 @@ def _nearest_key(model: type, location: Location) -> str:
     def likeness(key: tuple[str, ...]) -> float:
         return difflib.SequenceMatcher(None, key[-1], wrong[-1]).ratio() + 0.1 * (list(key[:-1]) == wrong[:-1])
 
-    nearest = max(_keys(model), key=likeness)
-    return ".".join(nearest).removeprefix("policy.")
+    return ".".join(max(_keys(model), key=likeness)).removeprefix("policy.")
 
 
 def _keys(model: type) -> Iterator[tuple[str, ...]]:
@@ -138,3 +166,5 @@ def _keys(model: type) -> Iterator[tuple[str, ...]]:
         yield (info.encode_name,)
         if isinstance(info.type, type) and issubclass(info.type, Struct):
             yield from ((info.encode_name, *key) for key in _keys(info.type))
+        elif get_origin(info.type) is dict and issubclass(entry := get_args(info.type)[1], Struct):
+            yield from ((info.encode_name, "NAME", *key) for key in _keys(entry))

@@ -1,70 +1,49 @@
-"""What a policy means for the firewall and the LLM proxy, and for the variables that lead a jail to them."""
+"""What a policy means for the firewall and the LLM proxy."""
 
-import re
-import secrets
-from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from firewall.names import bracketed, parse_host
+from firewall.names import parse_host
 from firewall.policy import FirewallPolicy
-from proxy.llm.policy import ProxyPolicy, Upstream
+from proxy.llm.policy import Budgets, ModelRules, ProxyPolicy, Upstream
 from proxy.llm.providers import PROVIDERS
-from sandboxd.errors import Refusal
-from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.model import Policy
-from sandboxd.policy.values import ModelProvider
-
-MAX_KEY_LENGTH = 8192
+from sandboxd.policy.model import Policy, plain
+from sandboxd.policy.operator import Operator
 
 
-def firewall_policy(policy: Policy) -> FirewallPolicy:
+def firewall_policy(policy: Policy, upstreams: list[Upstream], operator: Operator) -> FirewallPolicy:
     proxy_only = {host: provider.name for provider in PROVIDERS.values() for host in provider.hosts}
-    for chosen in policy.llm:
-        url = urlsplit(chosen.base_url)
-        host = bracketed(parse_host(url.hostname or ""))
-        proxy_only[f"={host}" if url.port in (None, 80, 443) else f"={host}:{url.port}"] = chosen.name
+    gateways = [(name, entry.base_url) for name, entry in operator.settings.providers.items() if entry.base_url]
+    for name, base_url in (*gateways, *((upstream.name, upstream.base_url) for upstream in upstreams)):
+        url = urlsplit(base_url)
+        host = parse_host(url.hostname or "")
+        proxy_only[host if url.port in (None, 80, 443) else f"{host}:{url.port}"] = name
     network = policy.network
     return FirewallPolicy(
-        allowed=[*map(str, network.allowed)],
-        blocked=[*map(str, network.blocked)],
+        allowed=plain(network.allowed),
+        blocked=plain(network.blocked),
         proxy_only=proxy_only,
-        allow_addresses=[*map(str, network.allow_addresses)],
-        dns_servers=[*map(str, network.dns_servers)],
+        allow_addresses=plain(network.allow_addresses),
+        dns_servers=plain(network.dns_servers),
     )
 
 
-def proxy_policy(policy: Policy, caller: Mapping[str, str]) -> ProxyPolicy:
-    upstreams = [_upstream(chosen, caller) for chosen in policy.llm]
-    return ProxyPolicy(upstreams, [*map(str, policy.network.dns_servers)])
-
-
-def _upstream(chosen: ModelProvider, caller: Mapping[str, str]) -> Upstream:
-    variables = list(PROVIDERS[chosen.name].key_variables)
-    for variable in variables:
-        if key := caller.get(variable, "").strip():  # a pasted secret often ends in a newline
-            if not re.fullmatch(rf"[!-~]{{{MIN_SECRET_LENGTH},{MAX_KEY_LENGTH}}}", key):
-                raise Refusal(
-                    f"{variable} is not a key: expected {MIN_SECRET_LENGTH} to {MAX_KEY_LENGTH} ASCII "
-                    "characters with no spaces"
-                )
-            return Upstream(chosen.name, chosen.base_url, variable, key)
-    raise Refusal(
-        f"--llm {chosen.name} needs a key: set {variables[0]} (under sudo, add --preserve-env={variables[0]})"
+def proxy_policy(policy: Policy, upstreams: list[Upstream], operator: Operator) -> ProxyPolicy:
+    models = policy.models
+    budgets = Budgets(
+        credits=policy.max_ai_credits,
+        turns=policy.max_turns,
+        daily_credits=policy.max_daily_ai_credits,
+        requests_a_minute=policy.rate_limit_rpm,
+        requests_an_hour=policy.rate_limit_rph,
+        bytes_a_minute=policy.rate_limit_bytes_pm.bytes if policy.rate_limit_bytes_pm else None,
     )
+    rules = ModelRules(
+        plain(models.allowed), plain(models.blocked), {each.name: each.targets for each in models.aliases}
+    )
+    return ProxyPolicy(upstreams, rules, budgets, policy.allow_provider_tools, operator.settings.prices)
 
 
 def proxy_variables(firewall_url: str) -> dict[str, str]:
     # Without NO_PROXY, agents would send their model calls to the firewall.
     variables = {"HTTP_PROXY": firewall_url, "HTTPS_PROXY": firewall_url, "NO_PROXY": "localhost,127.0.0.1,::1"}
     return variables | {name.lower(): value for name, value in variables.items()}
-
-
-def model_variables(policy: Policy, proxy_url: str) -> dict[str, str]:
-    variables: dict[str, str] = {}
-    for chosen in policy.llm:
-        provider = PROVIDERS[chosen.name]
-        variables |= provider.client_settings
-        variables[provider.base_url_variable] = f"{proxy_url}/{provider.name}{provider.base_path}"
-        placeholder = f"{provider.placeholder_prefix}sandboxd-placeholder-{secrets.token_hex(24)}"
-        variables[next(iter(provider.key_variables))] = placeholder
-    return variables

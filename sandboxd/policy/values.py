@@ -107,19 +107,50 @@ class ModelProvider(Text):
     def check(self) -> None:
         if self.name not in PROVIDERS:
             raise ValueError(f"{self.name[:30]!r} is not a provider; choose from {', '.join(PROVIDERS)}")
-        url = urlsplit(self.base_url)
-        is_plain = re.fullmatch(r"[!-~]+", self.base_url) and not re.search(r"[@?#\\]", self.base_url)
-        if not is_plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-            raise ValueError("a base URL is http(s)://HOST[:PORT][/PATH], with no password and no query")
-        parse_host(url.hostname)
+        if self.base_url is not None:
+            BaseUrl.parse(self.base_url)
 
     @property
     def name(self) -> str:
         return self.partition("=")[0].lower()
 
     @property
-    def base_url(self) -> str:
-        return self.partition("=")[2] if "=" in self else PROVIDERS[self.name].base_url
+    def base_url(self) -> str | None:
+        return self.partition("=")[2] if "=" in self else None
+
+
+class BaseUrl(Text):
+    def check(self) -> None:
+        url = urlsplit(self)
+        is_plain = re.fullmatch(r"[!-~]+", self) and not re.search(r"[@?#\\]", self)
+        if not is_plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("a base URL is http(s)://HOST[:PORT][/PATH], with no password and no query")
+        parse_host(url.hostname)
+
+
+class Label(Text):
+    """A model's name or pattern, or a budget's key."""
+
+    def check(self) -> None:
+        if not 0 < len(self) <= 300 or not self.isprintable():
+            raise ValueError("expected 1 to 300 printable characters")
+
+
+class Alias(Text):
+    """NAME=MODEL[,MODEL...]"""
+
+    def check(self) -> None:
+        for part in (self.name, *self.targets):
+            if not re.fullmatch(r"[\w.:/@-]{1,300}", part, re.ASCII):
+                raise ValueError("expected NAME=MODEL[,MODEL...], with whole names and no patterns")
+
+    @property
+    def name(self) -> str:
+        return str(self).partition("=")[0].strip()
+
+    @property
+    def targets(self) -> list[str]:
+        return [target.strip() for target in self.partition("=")[2].split(",")]
 
 
 class Duration(Text):
@@ -156,3 +187,7 @@ class Size(Text):
 
 class MemorySize(Size):
     least = "16M"  # the jail's init needs a few
+
+
+class ByteCount(Size):
+    least = "1"

@@ -5,11 +5,21 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from firewall.events import FirewallEvent
-from proxy.llm.events import ProxyEvent
+from proxy.llm.events import BudgetName, ProxyEvent
 from sandboxd.workspace.types import TreeReport
 
 Reason = Literal[
-    "exited", "timeout", "stopped", "client-gone", "memory", "pids", "disk", "record-full", "failed", "interrupted"
+    "exited",
+    "timeout",
+    "stopped",
+    "client-gone",
+    "memory",
+    "pids",
+    "disk",
+    "record-full",
+    "failed",
+    "interrupted",
+    BudgetName,
 ]
 
 
@@ -22,6 +32,7 @@ class RunStarted(Struct, tag="run.started", frozen=True):
     policy: dict[str, Any]
     variables: list[str]  # names only
     withheld_variables: list[str]
+    notes: list[str] = []
 
 
 class MountOmitted(Struct, tag="jail.omitted", frozen=True):
@@ -40,6 +51,15 @@ class WorkspaceSettled(Struct, tag="workspace.settled", frozen=True):
     error: str | None = None
 
 
+class DailySpend(Struct, tag="budget.daily", frozen=True):
+    """Under the run's budget key, in the 24 hours up to its end."""
+
+    key: str
+    credits: float
+    limit: float | None
+    scope: Literal["machine"] = "machine"
+
+
 class RunEnded(Struct, tag="run.ended", frozen=True):
     reason: Reason
     exit_status: int
@@ -47,4 +67,4 @@ class RunEnded(Struct, tag="run.ended", frozen=True):
     limits_hit: list[str] = []
 
 
-Event = RunStarted | MountOmitted | Signalled | WorkspaceSettled | RunEnded | FirewallEvent | ProxyEvent
+Event = RunStarted | MountOmitted | Signalled | WorkspaceSettled | DailySpend | RunEnded | FirewallEvent | ProxyEvent

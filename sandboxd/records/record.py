@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import msgspec
 
+from proxy.llm.events import ModelCallEnded, ModelCallStarted
 from sandboxd.records.events import Event
 from sandboxd.records.result import FORMAT_VERSION, Result
 
@@ -56,6 +57,7 @@ class Record:
         self.directory = directory
         self.result = Result(last_hash=_FIRST_HASH)
         self.size = 0
+        self._open_calls: dict[int, ModelCallStarted] = {}
         self._fd = os.open(f"{directory}/events.jsonl", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
 
     @classmethod
@@ -92,9 +94,19 @@ class Record:
 
     def _count(self, time: datetime, event: Event, line: bytes) -> None:
         self.result.count(time, event)
+        if isinstance(event, ModelCallStarted):
+            self._open_calls[event.call] = event
+        elif isinstance(event, ModelCallEnded):
+            self._open_calls.pop(event.call, None)
         self.result.events += 1
         self.result.last_hash = hashlib.sha256(line[:-1]).hexdigest()
         self.size += len(line)
+
+    def charge_open_calls(self) -> None:
+        """Their proxy died, so they cost what they had reserved."""
+        for call in list(self._open_calls.values()):
+            about = call.call, call.provider, call.endpoint, call.model
+            self.add(ModelCallEnded(*about, None, 0, None, call.reserved, "its proxy died", estimated=True))
 
     def write_result(self) -> None:
         replace_file(f"{self.directory}/result.json", msgspec.json.format(to_json(self.result)) + b"\n")

@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct, field
 
 from firewall.events import ConnectionClosed, NetworkVerdict
-from proxy.llm.events import ModelCallEnded, ModelCallRefused, Usage
-from sandboxd.records.events import Event, MountOmitted, Reason, RunEnded, RunStarted, WorkspaceSettled
+from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused, ModelCallStarted, Usage
+from sandboxd.records.events import DailySpend, Event, MountOmitted, Reason, RunEnded, RunStarted, WorkspaceSettled
 
 FORMAT_VERSION = 1
 MAX_LISTED = 200  # distinct refusals or failures of one kind; events.jsonl has them all
@@ -32,6 +32,13 @@ class NetworkTotals(Struct):
 class ModelTotals(Struct):
     calls: int = 0
     usage: Usage = field(default_factory=Usage)
+    credits: float = 0
+    estimated_calls: int = 0
+    shortened_calls: int = 0
+    unpriced_models: list[str] = []
+    exhausted: BudgetName | None = None
+    daily: DailySpend | None = None
+    removed_tools: list[Trouble] = []
     refusals: list[Trouble] = []
     failures: list[Trouble] = []
 
@@ -50,6 +57,7 @@ class Result(Struct, kw_only=True):
     message: str | None = None
     limits_hit: list[str] = []
     withheld_variables: list[str] = []
+    notes: list[str] = []
     omitted_mounts: list[str] = []
     network: NetworkTotals = field(default_factory=NetworkTotals)
     llm: ModelTotals = field(default_factory=ModelTotals)
@@ -73,12 +81,23 @@ class Result(Struct, kw_only=True):
                 _note(network.refusals, what, event.reason, event.fix)
             case ModelCallEnded():
                 llm.calls += 1
+                llm.credits = round(llm.credits + event.credits, 9)
+                llm.estimated_calls += event.estimated
+                if event.unpriced and (event.model or "") not in llm.unpriced_models[:MAX_LISTED]:
+                    llm.unpriced_models = [*llm.unpriced_models, event.model or ""][:MAX_LISTED]
                 for name in Usage.__struct_fields__ if event.usage else ():
                     setattr(llm.usage, name, getattr(llm.usage, name) + getattr(event.usage, name))
                 if event.error or (event.status or 0) >= 400:
                     _note(llm.failures, event.provider, event.error or f"it answered {event.status}")
             case ModelCallRefused():
-                _note(llm.refusals, event.endpoint, event.reason)
+                llm.exhausted = llm.exhausted or event.budget
+                _note(llm.refusals, event.endpoint, event.reason, event.fix)
+            case ModelCallStarted():
+                llm.shortened_calls += event.output_limit is not None
+                for tool, grant in event.removed.items():
+                    _note(llm.removed_tools, tool, "it runs at the provider", f"--allow-provider-tools {grant}")
+            case DailySpend():
+                llm.daily = event
             case RunStarted():
                 self.id, self.caller, self.command = event.run, event.caller, event.command
                 self.workspace, self.withheld_variables, self.started = (
@@ -86,6 +105,7 @@ class Result(Struct, kw_only=True):
                     event.withheld_variables,
                     time,
                 )
+                self.notes = event.notes
             case MountOmitted():
                 self.omitted_mounts.append(event.path)
             case WorkspaceSettled():

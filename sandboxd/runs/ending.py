@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from sandboxd.errors import EXIT_FAILED
 from sandboxd.jail.protocol import Exited
-from sandboxd.records.events import Reason, RunEnded, WorkspaceSettled
+from sandboxd.records.events import Reason, RunEnded
+from sandboxd.records.result import Result
 from sandboxd.runs.order import Order
 
 EXIT_TIMEOUT = 124
@@ -20,7 +21,7 @@ class Cause(NamedTuple):
 
 
 def conclude(
-    order: Order, cause: Cause | None, exited: Exited | None, limits_hit: list[str], changes: list[WorkspaceSettled]
+    order: Order, cause: Cause | None, exited: Exited | None, limits_hit: list[str], result: Result
 ) -> RunEnded:
     status = exited.status if exited else _KILLED
     # The kernel enforces these two, on some process. They ended the run if the command then failed.
@@ -30,6 +31,8 @@ def conclude(
     if not cause and status and "pids" in limits_hit:
         limit = f"{order.policy.pids} processes and threads"
         cause = Cause("pids", f"the run reached its pids limit of {limit}; raise it with --pids")
+    if not cause and exited and (budget := result.llm.exhausted):  # some agents exit 0 even so
+        cause = Cause(budget, f"the run reached its budget; raise it with --{budget}")
     if not cause and not exited:
         cause = Cause("failed", "the jail's init died")
 
@@ -38,6 +41,6 @@ def conclude(
         status = EXIT_TIMEOUT
     elif reason in ("failed", "interrupted") or (reason in ("disk", "record-full") and not status):
         status = EXIT_FAILED
-    if any(tree.state in ("conflict", "failed") for tree in changes):
+    if any(tree.state in ("conflict", "failed") for tree in result.changes):
         status = status or EXIT_FAILED
     return RunEnded(reason, status, message, limits_hit)

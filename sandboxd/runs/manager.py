@@ -51,6 +51,7 @@ class DryRun(Struct):
     steps: list[Step]
     variables: list[str]
     withheld_variables: list[str]
+    notes: list[str]
 
 
 class Runs:
@@ -66,7 +67,7 @@ class Runs:
         callers = sum(run.owner == caller.user.uid for run in self._live.values())
         if len(self._live) >= MAX_RUNS or callers >= MAX_RUNS_PER_CALLER:
             raise Busy(f"too many runs at once: {MAX_RUNS_PER_CALLER} for a caller, and {MAX_RUNS} in all")
-        run = Run(self._shared, Order(caller, request), is_attached)
+        run = Run(self._shared, Order(caller, request, self._shared.operator), is_attached)
         task = asyncio.create_task(run.live())
         self._live[task] = self._known[run.id] = run
         task.add_done_callback(self._retire)
@@ -78,11 +79,13 @@ class Runs:
         asyncio.get_running_loop().call_later(wait, self._known.pop, run.id)
 
     async def dry_run(self, caller: Caller, request: RunRequest) -> DryRun:
-        order = Order(caller, request)
+        order = Order(caller, request, self._shared.operator)
         job = order.plan_job(RESERVED[0], self._shared.own_paths, is_dry_run=True)
         plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
-        started = order.first_event("", RESERVED[0], order.launch(plan))
-        return DryRun(plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables)
+        started = order.first_event("", RESERVED[0], order.launch(plan), plan)
+        return DryRun(
+            plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables, plan.notes
+        )
 
     def find(self, caller: Caller, run_id: str) -> Run | None:
         """The run, if this daemon still holds it; None if it is over."""
@@ -114,9 +117,11 @@ class Runs:
                     found.append(result)
         return found
 
-    def events_path(self, caller: Caller, run_id: str) -> str:
+    def record_file(self, caller: Caller, run_id: str, name: str) -> str:
         self.describe(caller, run_id)
-        return f"{self._shared.store.directory(caller.user.uid, run_id)}/events.jsonl"
+        if not os.path.exists(path := f"{self._shared.store.directory(caller.user.uid, run_id)}/{name}"):
+            raise WrongState(f"run {run_id} has no {name}; it was not started with --transcripts")
+        return path
 
     async def decide(self, caller: Caller, run_id: str, apply: bool, force: bool = False) -> Result:
         """Apply or discard the changes that an ended run left waiting."""

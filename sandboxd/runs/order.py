@@ -1,18 +1,25 @@
-"""A request, turned into what each part of a run is told. No I/O."""
+"""A request, turned into what each part of a run is told."""
 
 import os
+import re
 
 from msgspec import Struct
 
+from proxy.llm.providers import secrets_in
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, Launch, Stdio
 from sandboxd.jail.site import Wishes
+from sandboxd.jail.steps import Owner
 from sandboxd.policy import environment, services
 from sandboxd.policy.credentials import mask_credentials
+from sandboxd.policy.engines import Engines
 from sandboxd.policy.model import RunRequest, Window, plain
+from sandboxd.policy.operator import Operator
+from sandboxd.policy.upstreams import choose_upstreams
 from sandboxd.processes.privileges import User
 from sandboxd.records.events import RunStarted
+from sandboxd.runs.daily import daily_budget
 from sandboxd.workers.errands import MakePlan
 
 DEFAULT_MEMORY_SHARE = 0.8
@@ -27,12 +34,18 @@ class Caller(Struct, frozen=True):
 
 
 class Order:
-    def __init__(self, caller: Caller, request: RunRequest) -> None:
+    def __init__(self, caller: Caller, request: RunRequest, operator: Operator) -> None:
         self.caller, self.request = caller, request
         self.policy = policy = request.policy
-        self.firewall = services.firewall_policy(policy)
-        self.proxy = services.proxy_policy(policy, request.environment)
-        keys = [upstream.key for upstream in self.proxy.upstreams]
+        upstreams = choose_upstreams(policy, request.environment, operator)
+        self.firewall = services.firewall_policy(policy, upstreams, operator)
+        self.proxy = services.proxy_policy(policy, upstreams, operator)
+        self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
+        self.daily = daily_budget(caller.user.uid, policy, request.environment)
+        self.engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", request.environment)
+        # Not the operator's keys: a refusal would tell the caller that a guess was right.
+        callers = " ".join(request.environment.values())
+        keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in callers]
         self.variables = environment.select(policy, request.environment, keys)
         carriers = {f"--env {name}": value for name, value in self.variables.chosen.items()}
         for carrier, text in (*carriers.items(), *(("the command", word) for word in request.command)):
@@ -43,6 +56,13 @@ class Order:
     def memory_bytes(self) -> int:
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return self.policy.memory.bytes if self.policy.memory else int(machine * DEFAULT_MEMORY_SHARE)
+
+    @property
+    def behind_sudo(self) -> Owner | None:
+        """Who typed the command, and must be able to delete what it leaves."""
+        ids = [self.request.environment.get(name, "") for name in ("SUDO_UID", "SUDO_GID")]
+        is_sudo = self.caller.user.uid == 0 and all(re.fullmatch("[0-9]{1,9}", number) for number in ids)
+        return Owner(*map(int, ids)) if is_sudo else None
 
     def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool) -> MakePlan:
         policy, request = self.policy, self.request
@@ -55,15 +75,18 @@ class Order:
             hide=plain(policy.hide),
             audit_dir=plain(policy.audit_dir),
             environment=self.variables.inherited | self.variables.chosen | callers,
+            home_files=self.engines.files,
         )
-        return MakePlan(self.caller.user, self.caller.pid, wishes, run_uid, own_paths, request.umask, is_dry_run)
+        return MakePlan(
+            self.caller.user, self.caller.pid, wishes, run_uid, own_paths, request.umask, is_dry_run, self.behind_sudo
+        )
 
     def environment(self, plan: Plan) -> dict[str, str]:
         return (
             self.variables.inherited
             | {"HOME": plan.home, "USER": plan.user_name, "LOGNAME": plan.user_name, "PWD": plan.cwd}
             | services.proxy_variables(f"http://127.0.0.1:{PROXY_PORT}")
-            | services.model_variables(self.policy, f"http://127.0.0.1:{LLM_PORT}")
+            | self.engines.variables
             | self.variables.chosen
         )
 
@@ -83,9 +106,10 @@ class Order:
             stdio=Stdio(request.stdin, terminal, request.merge_stderr, window.rows, window.columns),
         )
 
-    def first_event(self, run_id: str, run_uid: int, launch: Launch) -> RunStarted:
+    def first_event(self, run_id: str, run_uid: int, launch: Launch, plan: Plan) -> RunStarted:
         secrets = self.variables.secrets
         policy = plain(self.policy)
+        policy["memory"] = policy["memory"] or f"{self.memory_bytes >> 20}M"
         policy["env"] = [variable.name for variable in self.policy.env]
         policy["llm"] = [mask_credentials(provider, secrets) for provider in policy["llm"]]
         return RunStarted(
@@ -97,4 +121,5 @@ class Order:
             policy=policy,
             variables=sorted(launch.environment),
             withheld_variables=self.variables.withheld,
+            notes=plan.notes,
         )

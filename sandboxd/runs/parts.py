@@ -58,13 +58,13 @@ async def prepare_jail(builder: WarmParent, blueprint: Blueprint, directory: str
         return Jail(process, undo.pop_all(), uid.number, scratch, cgroup, listeners)
 
 
-async def prepare_service(parent: WarmParent, blueprint: Blueprint) -> Part:
+async def prepare_service(parent: WarmParent, blueprint: Blueprint, signs_for_aws: bool = False) -> Part:
     async with AsyncExitStack() as undo:
         uid = Uid()
         undo.callback(uid.release)
         process = await parent.fork()
         undo.push_async_callback(process.close)
-        await process.send(Confine(uid.number, blueprint.service_filter))
+        await process.send(Confine(uid.number, blueprint.service_filter, signs_for_aws))
         await process.receive(Ready)
         return Part(process, undo.pop_all())
 

@@ -54,6 +54,7 @@ async def _end_record(directory: str, claim: Claim, scratch: str, errands: Erran
         if record.result.state == "running":
             for outcome in await settle(errands, claim, scratch, directory):
                 record.add(outcome)
+            record.charge_open_calls()
             record.add(RunEnded("interrupted", EXIT_FAILED, "the daemon died"))
         record.write_result()
     finally:

@@ -15,16 +15,17 @@ from msgspec.json import Decoder
 
 from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
-from sandboxd.jail.plan import RECORD_FILES, Plan
+from sandboxd.jail.plan import RECORD_FILES, TRANSCRIPTS, Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
+from sandboxd.policy.operator import Operator
 from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Died
-from sandboxd.processes.spares import Spares
 from sandboxd.records.events import Event, MountOmitted, Reason, RunEnded, Signalled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result
 from sandboxd.records.store import Store, new_run_id
 from sandboxd.runs import staging
+from sandboxd.runs.daily import DailyAccount, DailyBudgets
 from sandboxd.runs.disk import Allowance, DiskWatch
 from sandboxd.runs.ending import Cause, conclude
 from sandboxd.runs.order import Order
@@ -48,6 +49,8 @@ class Shared:
     workshop: Workshop
     store: Store
     disk: DiskWatch
+    budgets: DailyBudgets
+    operator: Operator
     socket: str
     own_paths: list[str]
 
@@ -65,8 +68,9 @@ class Run:
         self.launched, self.ended = asyncio.Event(), asyncio.Event()
         self._shared, self._order = shared, order
         self._services: list[Service] = []
+        self._account: DailyAccount | None = None
         self._cause: Cause | None = None
-        self._is_running = False
+        self._is_running = self._has_exited = False
         self._timers: list[asyncio.TimerHandle] = []
 
     async def live(self) -> None:
@@ -88,6 +92,8 @@ class Run:
 
     def end(self, reason: Reason, message: str, grace: float = 0) -> None:
         """The first cause is the one reported."""
+        if self._has_exited and reason in ("stopped", "client-gone", "interrupted"):
+            return
         self._cause = self._cause or Cause(reason, message)
         if self._is_running and grace:
             self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
@@ -115,22 +121,30 @@ class Run:
         claim.write(jail.scratch)
         self._record = record = shared.store.create(self.owner, self.id)
         undo.callback(record.close)
-        record.add(order.first_event(self.id, jail.uid, launch))
+        record.add(order.first_event(self.id, jail.uid, launch, plan))
         self.result = record.result
+        if order.policy.transcripts and order.policy.llm:
+            os.link(f"{jail.scratch}/{TRANSCRIPTS}", f"{record.directory}/{TRANSCRIPTS}")
 
         shared.disk.add(allowance := Allowance(jail, order.policy.disk.bytes, lambda why: self.end("disk", why)))
         exited = await self._run_command(launch)
+        self._has_exited = True
         self.streams.finish()
-        await asyncio.gather(*(service.finish() for service in self._services), shared.disk.settle(allowance))
-
-        cause = self._cause
-        outcomes = await staging.settle(shared.workshop.errands, claim, jail.scratch, record.directory)
-        for outcome in outcomes:
-            record.add(outcome)
-        record.add(conclude(order, cause, exited, jail.cgroup.limits_hit(), outcomes))
+        # Calls still in flight get a few seconds to report their usage, while the changes are applied.
+        await asyncio.gather(self._settle_changes(claim, allowance), *(each.finish() for each in self._services))
+        record.charge_open_calls()
+        if self._account:
+            record.add(await self._account.close())
+        record.add(conclude(order, self._cause, exited, jail.cgroup.limits_hit(), record.result))
         record.write_result()
         if audit:
             await self._export(audit[0])
+
+    async def _settle_changes(self, claim: staging.Claim, allowance: Allowance) -> None:
+        await self._shared.disk.settle(allowance)
+        errands, record = self._shared.workshop.errands, self._record
+        for outcome in await staging.settle(errands, claim, self._jail.scratch, record.directory):
+            record.add(outcome)
 
     async def _prepare(self, undo: AsyncExitStack) -> tuple[Plan, list[int]]:
         """The services take their orders while the plan is made."""
@@ -138,17 +152,26 @@ class Run:
         self._jail = jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
 
-        async def hire(spares: Spares[Part], events: Decoder[Any], orders: Message, sockets: list[int]) -> None:
-            part = await spares.take()
+        async def hire(
+            part: Part, events: Decoder[Any], orders: Message, fds: list[int], daily: DailyAccount | None = None
+        ) -> None:
             undo.push_async_callback(part.close)
-            service = Service(part.process, events, self._note_all, lambda why: self.end("failed", why))
+            service = Service(part.process, events, self._note_all, self._fail, daily)
             undo.push_async_callback(service.finish)
             self._services.append(service)
-            await service.send_orders(orders, sockets)
+            await service.send_orders(orders, fds)
 
-        await hire(workshop.firewalls, FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[:3])
+        await hire(await workshop.firewalls.take(), FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[:3])
         if order.policy.llm:
-            await hire(workshop.llm_proxies, PROXY_EVENTS, ServeModels(order.proxy), jail.listeners[3:])
+            if order.daily:
+                self._account = await self._shared.budgets.open_account(order.daily, self.id, self._fail)
+                undo.push_async_callback(self._account.close)
+            fds = jail.listeners[3:]
+            if order.policy.transcripts:  # it is linked into the record once there is one
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+                fds.append(undo.enter_context(linux.closing(os.open(f"{jail.scratch}/{TRANSCRIPTS}", flags, 0o600))))
+            part = await workshop.llm_proxy(order.signs_for_aws)
+            await hire(part, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.policy.pids, order.policy.cpus)
         plan, audit = await workshop.errands.run(order.plan_job(jail.uid, self._shared.own_paths, False), Plan)
@@ -192,9 +215,10 @@ class Run:
 
     async def _export(self, directory: int) -> None:
         async with AsyncExitStack() as opened:
-            paths = (f"{self._record.directory}/{name}" for name in RECORD_FILES)
+            names = [name for name in RECORD_FILES if os.path.exists(f"{self._record.directory}/{name}")]
+            paths = (f"{self._record.directory}/{name}" for name in names)
             files = [opened.enter_context(linux.closing(os.open(path, os.O_RDONLY))) for path in paths]
-            job = Export(self._order.caller.user, self._order.request.umask)
+            job = Export(self._order.caller.user, self._order.request.umask, names, self._order.behind_sudo)
             await self._shared.workshop.errands.run(job, Ready, [directory, *files])
 
     def _note(self, event: Event) -> None:
@@ -207,6 +231,9 @@ class Run:
             self.end("disk", f"cannot write the record: {explain(error)}")
         if self._record.size > MAX_RECORD_BYTES:
             self.end("record-full", f"the run's record reached its limit of {MAX_RECORD_BYTES >> 30} GiB")
+
+    def _fail(self, message: str) -> None:
+        self.end("failed", message)
 
     def _fail_outright(self, message: str) -> None:
         if self.result.started is None:

@@ -16,8 +16,10 @@ from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Child, Died, readable
 from sandboxd.records.events import Event
+from sandboxd.runs.daily import DailyAccount
+from sandboxd.workers.service import Hold, Settle
 
-FINISH_SECONDS = 5
+FINISH_SECONDS = 10
 BATCH_SECONDS = 0.01  # waking for every event would cost a busy firewall a third of its speed
 _PIPE_BYTES = 1 << 20
 
@@ -33,7 +35,9 @@ class Service:
         events: msgspec.json.Decoder[Any],
         record: Callable[[list[tuple[datetime, Event]]], None],
         fail: Callable[[str], None],
+        account: DailyAccount | None = None,
     ) -> None:
+        self._account = account
         self._process, self._events, self._record, self._fail = process, events, record, fail
         self._pipe = -1
         self._partial = b""
@@ -73,7 +77,9 @@ class Service:
 
     async def _watch(self) -> None:
         try:
-            await self._process.receive(Ready)
+            while not isinstance(message := (await self._process.receive(Ready | Hold | Settle))[0], Ready):
+                if self._account:
+                    self._account.handle(message, self._process)
             if not self._is_dismissed:
                 self._fail(f"the {self._process.name} stopped")
         except Died as error:

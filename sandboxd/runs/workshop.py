@@ -55,6 +55,12 @@ class Workshop:
         for spares in (self.jails, self.errands.spares, self.firewalls, self.llm_proxies):
             spares.stock_up(self._stock)
 
+    async def llm_proxy(self, signs_for_aws: bool) -> Part:
+        """Spares do not load botocore."""
+        if signs_for_aws:
+            return await prepare_service(self._parents.llm, await self._compiled(), signs_for_aws)
+        return await self.llm_proxies.take()
+
     async def close(self) -> None:
         self._stock = 0
         await asyncio.gather(self.jails.close(), self.errands.close(), self.firewalls.close(), self.llm_proxies.close())

@@ -7,8 +7,10 @@ from typing import assert_never
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain
-from sandboxd.jail.plan import RECORD_FILES, make_plan
+from sandboxd.jail.paths import ancestors
+from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
+from sandboxd.jail.steps import Owner
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, acting_as, become, become_master_of_own_files
 from sandboxd.processes.warm import serve_forks
@@ -28,6 +30,7 @@ class MakePlan(Message, frozen=True):
     own_paths: list[str]
     umask: int
     is_dry_run: bool
+    audit_owner: Owner | None
 
 
 class Apply(Message, frozen=True):
@@ -45,10 +48,12 @@ class Applied(Message, frozen=True):
 
 
 class Export(Message, frozen=True):
-    """With the audit directory, then each of RECORD_FILES."""
+    """With the audit directory, then a file for each name."""
 
     caller: User
     umask: int
+    names: list[str]
+    owner: Owner | None
 
 
 def run_errand(channel: Channel) -> None:
@@ -70,7 +75,7 @@ def _plan(channel: Channel, job: MakePlan) -> None:
     become(job.caller)
     os.umask(job.umask)
     site = Site(job.wishes, job.caller, job.caller_pid, job.own_paths)
-    audit = [_open_audit_dir(site.audit_dir)] if site.audit_dir and not job.is_dry_run else []
+    audit = [_open_audit_dir(site.audit_dir, job.audit_owner)] if site.audit_dir and not job.is_dry_run else []
     plan = make_plan(site, job.run_uid)
     for path in plan.sources if callers_root is not None else ():
         with suppress(OSError):
@@ -87,9 +92,13 @@ def _root_if_foreign(pid: int) -> int | None:
     return None
 
 
-def _open_audit_dir(path: str) -> int:
+def _open_audit_dir(path: str, owner: Owner | None) -> int:
     try:
+        missing = [directory for directory in (path, *ancestors(path)) if not os.path.lexists(directory)]
         os.makedirs(path, exist_ok=True)
+        if owner:
+            for directory in missing:
+                os.chown(directory, owner.uid, owner.gid, follow_symlinks=False)
         if not os.access(path, os.W_OK):
             raise Refusal(f"--audit-dir {path} is not writable by you")
         return os.open(path, os.O_PATH | os.O_DIRECTORY)
@@ -114,12 +123,14 @@ def _export(job: Export, directory: int, records: list[int]) -> None:
     """Each file is renamed into place, so a link that lies at its name is replaced and not followed."""
     become(job.caller)
     os.umask(job.umask)
-    for name, record in zip(RECORD_FILES, records, strict=True):
+    for name, record in zip(job.names, records, strict=True):
         partial = f".{name}.{os.urandom(8).hex()}"
         try:
             copy = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory)
             with open(record, "rb") as source, open(copy, "wb") as target:
                 shutil.copyfileobj(source, target)
+                if job.owner:
+                    os.fchown(copy, job.owner.uid, job.owner.gid)
             os.rename(partial, name, src_dir_fd=directory, dst_dir_fd=directory)
         except OSError as error:
             with suppress(OSError):

@@ -5,11 +5,11 @@ import socket
 from firewall.server import Firewall, Listeners
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workers.service import ServeFirewall, confine, sink_to
+from sandboxd.workers.service import Confine, ServeFirewall, confine, sink_to
 
 
 def serve(channel: Channel) -> None:
-    confine(channel)
+    confine(channel, channel.receive(Confine)[0])
     order, (events, *sockets) = channel.receive(ServeFirewall)
     firewall = Firewall(Listeners(*(socket.socket(fileno=fd) for fd in sockets)), order.policy, sink_to(events))
     channel.send(Ready())

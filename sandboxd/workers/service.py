@@ -4,19 +4,25 @@ import os
 import resource
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from firewall.policy import FirewallPolicy
+from proxy.llm.money import UNBOUNDED
 from proxy.llm.policy import ProxyPolicy
 from sandboxd import linux
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become
 
+MAX_MEMORY_BYTES = 3 << 30  # behind each service's own limits
+
 
 class Confine(Message, frozen=True):
     uid: int
     seccomp: bytes
+    signs_for_aws: bool = False
 
 
 class ServeFirewall(Message, frozen=True):
@@ -26,13 +32,31 @@ class ServeFirewall(Message, frozen=True):
 
 
 class ServeModels(Message, frozen=True):
-    """As ServeFirewall."""
+    """As ServeFirewall, and then the file for transcripts if they are wanted."""
 
     policy: ProxyPolicy
+    has_daily_budget: bool
 
 
-def confine(channel: Channel) -> None:
-    order: Confine = channel.receive(Confine)[0]
+class Hold(Message, frozen=True):
+    """From the proxy, for the daily budget. Answered by Held."""
+
+    call: int
+    wanted: Annotated[int, Meta(ge=0, le=UNBOUNDED)]
+
+
+class Held(Message, frozen=True):
+    call: int
+    amount: int
+
+
+class Settle(Message, frozen=True):
+    call: int
+    charged: Annotated[int, Meta(ge=0, le=UNBOUNDED)]
+
+
+def confine(channel: Channel, order: Confine) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

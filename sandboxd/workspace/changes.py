@@ -19,7 +19,8 @@ _FILE_MODE = 0o1777  # no setuid or setgid
 NOT_HISTORY = "only history is carried from a git directory"
 GIT_POINTER = "a .git file or link made in the jail"
 WOULD_ARM = "it would turn existing files into git's hooks or configuration"
-PROTECTED = "the path is hidden, or holds git's hooks, its configuration or another worktree"
+HIDDEN = "the path is hidden from the jail"
+PROTECTED = "git's hooks, its configuration or another worktree lie there"
 UPROOTED = "its repository moved, so its tokens and its paths to hooks and configuration were dropped"
 SPECIAL = "a special file"
 TOO_DEEP = f"the path is over {MAX_DEPTH} levels or {MAX_PATH_BYTES} bytes"
@@ -62,7 +63,7 @@ class Comparison:
             return
         if path in self._protected or is_too_deep(path):
             if (node or path not in self._hidden) and (node or present):
-                self._withhold(path, TOO_DEEP if is_too_deep(path) else PROTECTED)
+                self._withhold(path, TOO_DEEP if is_too_deep(path) else HIDDEN if path in self._hidden else PROTECTED)
         elif node is None:
             if present:
                 self._remove(path, present)
@@ -76,7 +77,8 @@ class Comparison:
         if git_layout.is_dot_git(_name(path)) and node.in_upper:
             return self._withhold(path, GIT_POINTER)
         if path in self._above_protected:
-            return self._withhold(path, PROTECTED)
+            is_hidden = any(hidden.startswith(f"{path}/") for hidden in self._hidden)
+            return self._withhold(path, HIDDEN if is_hidden else PROTECTED)
         if not stat.S_ISREG(mode) and not stat.S_ISLNK(mode):
             self._withhold(path, SPECIAL)
             return self._place(path, None, present, None)

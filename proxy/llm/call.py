@@ -1,0 +1,244 @@
+"""One call, top to bottom: reserve, forward, relay the reply, and settle."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import aiohttp
+from aiohttp import web
+
+from proxy.llm import headers
+from proxy.llm.budget import Budget, Grant, Need
+from proxy.llm.credentials import Credential
+from proxy.llm.dialects.base import Report
+from proxy.llm.errors import error_reply
+from proxy.llm.events import ModelCallEnded, ModelCallStarted, Sink, Usage
+from proxy.llm.meter import MAX_BUFFERED_BYTES, Meter
+from proxy.llm.money import to_credits
+from proxy.llm.policy import Upstream
+from proxy.llm.prices import PriceBook, Tariff
+from proxy.llm.providers import Kind, Provider
+from proxy.llm.question import Question
+from proxy.llm.refusal import Refused
+from proxy.llm.transcripts import Transcripts
+from proxy.llm.upstream import BrokeOff, Client, Unreachable, read_up_to
+from proxy.masking import StreamMask
+
+MAX_ERROR_BYTES = 1 << 20
+# The provider bills a reply whether or not the client stays for it, so it is read on for its usage.
+ABANDONED_SECONDS = 600
+# A kept-alive connection that had already closed fails sooner than a model could have started.
+STALE_SECONDS = 0.25
+
+
+@dataclass
+class Route:
+    upstream: Upstream
+    provider: Provider
+    client: Client
+    credential: Credential
+    hidden_tokens: int = 0  # the most input that this server has counted beyond what a request could explain
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """What all of a run's calls share."""
+
+    budget: Budget
+    prices: PriceBook
+    sink: Sink
+    transcripts: Transcripts | None
+
+
+class Call:
+    def __init__(self, accounts: Accounts, route: Route, number: int, request: web.BaseRequest, endpoint: str) -> None:
+        self._accounts, self._route, self._number = accounts, route, number
+        self._request, self._endpoint = request, endpoint
+        self._task = asyncio.current_task()
+        self._question: Question | None = None
+        self._grant: Grant | None = None
+        self._status: int | None = None
+        self._meter: Meter | None = None
+        self._reply: web.StreamResponse | None = None
+        self._heard: list[bytes] = []
+        self._heard_bytes = self._token_cost = 0
+        self._is_waiting = True
+        self._giving_up: asyncio.TimerHandle | None = None
+
+    def abandon(self, patience: float = ABANDONED_SECONDS) -> None:
+        """The client has gone. A call that has not been sent never will be."""
+        assert self._task
+        if self._giving_up:
+            self._giving_up.cancel()
+        self._giving_up = asyncio.get_running_loop().call_later(0 if self._is_waiting else patience, self._task.cancel)
+
+    async def make(self, path: str, question: Question | None, kind: Kind) -> web.StreamResponse:
+        self._question = question
+        try:
+            if question and kind != "free":
+                await self._reserve(question, kind == "turn")
+            return await self._forward(question.path if question else path, question.body() if question else None)
+        finally:
+            if self._giving_up:
+                self._giving_up.cancel()
+
+    async def _reserve(self, question: Question, is_turn: bool) -> None:
+        budget, tariff = self._accounts.budget, self._tariff(question.model, question.tier)
+        tokens = question.most_input_tokens(tariff.context_window) + self._route.hidden_tokens
+        input_rate, output_rate = tariff.highest_rates(tokens)
+        token_cost = output_rate * question.answers
+        need = Need(
+            tokens * input_rate, question.output_limit * token_cost, is_turn, question.vetting.uses_provider_tools
+        )
+        self._grant = grant = await budget.reserve(self._number, need)
+        self._token_cost = token_cost
+        is_free = not need.input + need.output
+        if (
+            grant.short_of
+            and not is_free
+            and not (token_cost and question.lower_output(grant.for_output // token_cost))
+        ):
+            budget.settle(grant, 0, was_answered=False)
+            raise budget.exhausted(grant.short_of)
+
+    async def _forward(self, path: str, body: bytes | None) -> web.StreamResponse:
+        route, request, began = self._route, self._request, time.monotonic()
+        self._is_waiting = False
+        self._report_start(len(body or b""))
+        query = headers.query_to_provider(request.rel_url.raw_query_string)
+        url = route.provider.locate(route.upstream.base_url, path, route.upstream.settings) + (query and f"?{query}")
+        problem: str | None = "nobody waited for the reply to end"
+        may_be_billed = False
+        try:
+            await route.credential.refresh()
+            ours = route.credential.headers(request.method, url, body or b"")
+            outgoing = headers.to_provider(request.headers.items(), ours, route.credential.betas)
+            may_be_billed = True
+            async with route.client.request(request.method, url, outgoing, body) as answer:
+                self._status = answer.status
+                reply = await (self._relay(answer) if answer.status < 300 else self._relay_error(answer))
+            problem = None
+            return reply
+        except (Unreachable, BrokeOff, ValueError) as error:
+            problem = route.credential.secrets.mask(str(error).encode(errors="replace")).decode()
+            may_be_billed = not isinstance(error, Unreachable) and time.monotonic() - began > STALE_SECONDS
+            if self._reply is None:
+                return error_reply(route.provider.errors, Refused(HTTPStatus.BAD_GATEWAY, problem))
+            if request.transport:
+                request.transport.close()  # with no last chunk, so the client knows that the reply is cut short
+            return self._reply
+        finally:
+            is_billed = may_be_billed if self._status is None else self._status < 300
+            self._settle(is_billed, problem, body or b"", time.monotonic() - began)
+
+    async def _relay(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
+        secrets, question = self._route.credential.secrets, self._question
+        reply = web.StreamResponse(status=answer.status, headers=headers.to_client(answer.raw_headers, secrets))
+        self._reply, mask = reply, StreamMask(secrets)
+        meter = self._meter = (
+            Meter(question.dialect, answer.content_type, question.adds_usage_event) if question else None
+        )
+        with suppress(ConnectionError):
+            await reply.prepare(self._request)
+        while chunk := await answer.content.readany():
+            await self._send(reply, mask.feed(meter.feed(chunk) if meter else chunk))
+        await self._send(reply, mask.feed(meter.finish() if meter else b"") + mask.finish())
+        return reply
+
+    async def _relay_error(self, answer: aiohttp.ClientResponse) -> web.Response:
+        secrets = self._route.credential.secrets
+        body = await read_up_to(answer, MAX_ERROR_BYTES)
+        if not answer.content.at_eof():
+            body = body[: len(body) - secrets.unfinished(body)]
+        self._heard.append(body := secrets.mask_with_excerpts(body))
+        return web.Response(status=answer.status, headers=headers.to_client(answer.raw_headers, secrets), body=body)
+
+    async def _send(self, reply: web.StreamResponse, data: bytes) -> None:
+        if self._accounts.transcripts:
+            self._heard.append(data)
+            self._heard_bytes += len(data)
+            if self._heard_bytes > MAX_BUFFERED_BYTES:
+                raise ValueError(f"the reply is over {MAX_BUFFERED_BYTES >> 20} MiB, too long for a transcript")
+        if data and reply.prepared:
+            with suppress(ConnectionError):
+                await reply.write(data)
+
+    def _report_start(self, size: int) -> None:
+        question, name = self._question, self._route.upstream.name
+        if not question:
+            return self._accounts.sink(ModelCallStarted(self._number, name, self._endpoint, None, size))
+        started = ModelCallStarted(
+            self._number,
+            name,
+            self._endpoint,
+            question.model or None,
+            size,
+            reserved=to_credits(self._reserved()),
+            alias=question.asked if question.asked != question.model else None,
+            output_limit=question.output_limit if question.is_lowered else None,
+            removed=question.vetting.removed,
+        )
+        return self._accounts.sink(started)
+
+    def _reserved(self) -> int:
+        return self._grant.need.input + self._reserved_for_output() if self._grant else 0
+
+    def _reserved_for_output(self) -> int:
+        return self._question.output_limit * self._token_cost if self._question else 0
+
+    def _settle(self, is_billed: bool, problem: str | None, body: bytes, seconds: float) -> None:
+        question, grant, accounts = self._question, self._grant, self._accounts
+        if self._meter:
+            self._meter.finish()
+        report = self._meter.report if self._meter else Report()
+        usage: Usage | None = None
+        charged, is_unpriced = 0, False
+        if question and grant and is_billed:
+            usage, charged, is_unpriced = self._charge(question, report)
+        if grant:
+            accounts.budget.settle(grant, charged, was_answered=is_billed)
+        ended = ModelCallEnded(
+            self._number,
+            self._route.upstream.name,
+            self._endpoint,
+            (question.model or None) if question else None,
+            self._status,
+            round(seconds, 4),
+            usage,
+            to_credits(charged),
+            problem,
+            estimated=bool(grant and is_billed and not report.is_final),
+            unpriced=is_unpriced,
+            transcript=accounts.transcripts.write(self._number, body, b"".join(self._heard))
+            if accounts.transcripts
+            else None,
+        )
+        accounts.sink(ended)
+
+    def _charge(self, question: Question, report: Report) -> tuple[Usage | None, int, bool]:
+        """The usage, its cost, and whether that is by the default price."""
+        tier = question.tier | report.tier
+        tariff = self._tariff(question.model, tier)
+        usage, details = question.dialect.usage(report.counts)
+        tokens_in = usage.input + usage.cache_read + usage.cache_write
+        if not tokens_in + usage.output:
+            report.is_final = False
+            return None, self._reserved(), tariff.is_default
+        if tariff.is_default and report.model:  # a deployment's name, or "auto"
+            tariff = self._tariff(report.model, tier)
+        if not question.vetting.uses_provider_tools:
+            unexplained = tokens_in - question.most_input_tokens(tariff.context_window)
+            self._route.hidden_tokens = max(self._route.hidden_tokens, 2 * unexplained)
+        cost = tariff.cost(usage, details)
+        if not report.is_final:  # the input is known, but not how much more was written
+            so_far = Usage(usage.input, usage.cache_read, usage.cache_write)
+            cost = max(cost, tariff.cost(so_far, {}) + self._reserved_for_output())
+        return usage, cost, tariff.is_default
+
+    def _tariff(self, model: str, tier: dict[str, str]) -> Tariff:
+        upstream = self._route.upstream
+        return self._accounts.prices.tariff(
+            upstream.name, upstream.base_url, self._route.provider.price_lists, model, tier
+        )

@@ -1,0 +1,91 @@
+"""Reads a provider's report from a reply as it passes, however the bytes are cut. No I/O."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from proxy.llm.dialects.base import Dialect, Report
+
+MAX_BUFFERED_BYTES = 64 << 20
+AWS_EVENTS = "application/vnd.amazon.eventstream"
+
+_decode = msgspec.json.Decoder().decode
+_AN_OBJECT_FOLLOWS = re.compile(rb"\s*:\s*\{")
+_ONLY_USAGE = re.compile(rb'(?m)^data:[^\n]*"choices"\s*:\s*\[\s*\][^\n]*\n')  # a spare blank line is no event
+
+
+class Meter:
+    def __init__(self, dialect: Dialect, content_type: str, drops_usage_event: bool = False) -> None:
+        self.report = Report()
+        self._dialect, self._content_type, self._drops_usage_event = dialect, content_type, drops_usage_event
+        self._pending = bytearray()
+        self._is_events: bool | None = None
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Returns what to pass on."""
+        if self._is_events is None:  # by its look, since servers label streams in many ways
+            opening = (self._pending + chunk[:4096]).lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
+            self._is_events = opening not in b"{[" if opening else None
+        if self._content_type == AWS_EVENTS:
+            self._read_aws_events(chunk)
+        elif self._is_events and (end := chunk.rfind(b"\n") + 1):
+            lines = bytes(self._pending) + chunk[:end] if self._pending else chunk[:end]
+            self._pending = bytearray(chunk[end:])
+            has_usage = self._read_lines(lines)
+            if self._drops_usage_event:
+                return _ONLY_USAGE.sub(self._unless_usage, lines) if has_usage else lines
+        else:
+            self._pending += chunk
+            if len(self._pending) > MAX_BUFFERED_BYTES:
+                raise ValueError(f"the provider sent a reply or an event over {MAX_BUFFERED_BYTES >> 20} MiB")
+            if self._drops_usage_event:
+                return b""
+        return chunk
+
+    def finish(self) -> bytes:
+        """Returns what is still to be passed on."""
+        rest, self._pending = bytes(self._pending), bytearray()
+        if self._is_events:
+            self._read_lines(rest + b"\n")
+        else:
+            self._read(rest)
+        return rest if self._drops_usage_event else b""
+
+    def _read_lines(self, lines: bytes) -> bool:
+        """Few events of a stream carry usage. The others are never parsed."""
+        key, at, found = self._dialect.usage_key, 0, list[tuple[int, int]]()
+        while (at := lines.find(key, at)) >= 0:
+            at += len(key)
+            if _AN_OBJECT_FOLLOWS.match(lines, at):
+                found.append((lines.rfind(b"\n", 0, at) + 1, at := lines.find(b"\n", at)))
+        # Where every event has a running count, the first and the last few say it all.
+        for start, end in found[:1] + found[1:][-3:]:
+            self._read(lines[start:end].partition(b"data:")[2])
+        return bool(found)
+
+    def _unless_usage(self, event: re.Match[bytes]) -> bytes:
+        return b"" if re.search(rb'"usage"\s*:\s*\{', event[0]) else event[0]
+
+    def _read_aws_events(self, chunk: bytes) -> None:
+        """Each is its length, its headers' length, a checksum, headers, JSON and a checksum."""
+        pending, at = self._pending, 0
+        pending += chunk
+        while len(pending) - at >= 12:
+            size, headers = int.from_bytes(pending[at : at + 4]), int.from_bytes(pending[at + 4 : at + 8])
+            if not 16 <= size <= MAX_BUFFERED_BYTES:
+                raise ValueError("the provider sent an event stream that cannot be read")
+            if len(pending) - at < size:
+                break
+            self._read(bytes(pending[at + 12 + headers : at + size - 4]))
+            at += size
+        del pending[:at]
+
+    def _read(self, text: bytes) -> None:
+        try:
+            parsed: Any = _decode(text.removeprefix(b"\xef\xbb\xbf"))
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return
+        for document in parsed if isinstance(parsed, list) else [parsed]:  # Gemini can stream one long array
+            if isinstance(document, dict):
+                self._dialect.read(document, self.report)

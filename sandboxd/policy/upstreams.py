@@ -1,0 +1,94 @@
+"""Where each --llm goes, and with whose credential."""
+
+import re
+from collections.abc import Mapping
+
+from proxy.llm.policy import Upstream
+from proxy.llm.providers import NO_KEY, OIDC_VARIABLES, PROVIDERS, Provider, aws_region, secrets_in
+from sandboxd.errors import Refusal
+from sandboxd.policy.environment import MIN_SECRET_LENGTH
+from sandboxd.policy.model import Policy, plain
+from sandboxd.policy.operator import Operator
+from sandboxd.policy.values import BaseUrl, ModelProvider
+
+MAX_SETTING_LENGTH = 8192
+_NOT_A_KEY = "dummy-byok-key-for-offline-mode"  # compiled gh-aw workflows set it
+_PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
+
+
+def choose_upstreams(policy: Policy, environment: Mapping[str, str], operator: Operator) -> list[Upstream]:
+    dns_servers = plain(policy.network.dns_servers)
+    return [_choose(chosen, _tidy(environment), operator, dns_servers) for chosen in policy.llm]
+
+
+def _tidy(variables: Mapping[str, str]) -> dict[str, str]:
+    """A pasted secret often ends in a newline, and a workflow leaves a missing one empty."""
+    return {name: value.strip() for name, value in variables.items() if value.strip() not in ("", _NOT_A_KEY)}
+
+
+def _choose(chosen: ModelProvider, callers: dict[str, str], operator: Operator, dns_servers: list[str]) -> Upstream:
+    name, provider, url = chosen.name, PROVIDERS[chosen.name], chosen.base_url
+    if name == "copilot" and "COPILOT_PROVIDER_BASE_URL" in callers:
+        provider, callers = _copilots_own_provider(callers)
+    if _has_credential(provider, callers):
+        return _upstream(name, provider, url, callers, dns_servers)
+    if entry := operator.settings.providers.get(name):
+        # Nothing of the caller's may steer the operator's key: no URL, no region, no resolver.
+        variables = _tidy(operator.variables_for(name)) | {
+            key: callers[key] for key in OIDC_VARIABLES if key in callers
+        }
+        provider = PROVIDERS[name]
+        if _has_credential(provider, variables):
+            upstream = _upstream(name, provider, entry.base_url and str(entry.base_url), variables, [])
+            if url and url.rstrip("/") != upstream.base_url:
+                raise Refusal(
+                    f"the operator's key for {name} goes only to its own upstream; for {url}, set {provider.usual_key}"
+                )
+            return upstream
+    if provider.federation and all(variable in callers for variable in provider.federation):
+        raise Refusal(f"--llm {name} needs the job's OIDC token: give the job `permissions: id-token: write`")
+    usual = provider.usual_key
+    raise Refusal(f"--llm {name} needs a key: set {usual} (under sudo, add --preserve-env=HOME,{usual})")
+
+
+def _copilots_own_provider(callers: dict[str, str]) -> tuple[Provider, dict[str, str]]:
+    """Copilot's CLI can bring its own key for another provider."""
+    kind = callers.get("COPILOT_PROVIDER_TYPE", "openai").lower()
+    if kind not in ("openai", "azure", "anthropic"):
+        raise Refusal("COPILOT_PROVIDER_TYPE must be openai, azure or anthropic")
+    provider = PROVIDERS[kind]
+    key = callers.get("COPILOT_PROVIDER_API_KEY", NO_KEY)
+    return provider, {provider.url_variables[0]: callers["COPILOT_PROVIDER_BASE_URL"], provider.usual_key: key}
+
+
+def _has_credential(provider: Provider, variables: Mapping[str, str]) -> bool:
+    can_federate = bool(provider.federation) and all(
+        name in variables for name in (*provider.federation, *OIDC_VARIABLES)
+    )
+    return can_federate or any(name in variables for name in provider.keys)
+
+
+def _upstream(
+    name: str, provider: Provider, url: str | None, variables: dict[str, str], dns_servers: list[str]
+) -> Upstream:
+    keys = [key for key in provider.keys if key in variables]
+    wanted = {*provider.variables, *(() if keys else OIDC_VARIABLES)} - set(keys[1:])
+    settings = {key: value for key, value in variables.items() if key in wanted}
+    for key, value in settings.items():
+        least = MIN_SECRET_LENGTH if value in secrets_in({key: value}) else 1
+        shape = r"[\w.:-]" if key in _PART_OF_A_URL else "[!-~]"
+        if not re.fullmatch(rf"{shape}{{{least},{MAX_SETTING_LENGTH}}}", value, re.ASCII):
+            keyless = f"; for a server that takes no key, set it to {NO_KEY}" if key in keys else ""
+            raise Refusal(f"{key} must be {least} to {MAX_SETTING_LENGTH} plain characters with no spaces{keyless}")
+    if provider.name == "bedrock":
+        if not aws_region(settings):
+            raise Refusal("--llm bedrock needs AWS_REGION")
+        if keys[:1] == ["AWS_SECRET_ACCESS_KEY"] and "AWS_ACCESS_KEY_ID" not in settings:
+            raise Refusal("--llm bedrock needs AWS_ACCESS_KEY_ID beside AWS_SECRET_ACCESS_KEY")
+    variable = provider.url_variables[0]
+    if not (url := url or settings.get(variable) or provider.default_url(settings)):
+        raise Refusal(f"--llm {name} needs its address: set {variable}, or write --llm {name}=URL")
+    try:
+        return Upstream(name, provider.name, str(BaseUrl.parse(url)).rstrip("/"), settings, dns_servers)
+    except ValueError as error:
+        raise Refusal(f"{variable}: {error}") from None

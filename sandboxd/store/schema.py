@@ -1,0 +1,28 @@
+"""The tables. Amounts are billionths of a credit. A change here needs a migration."""
+
+from sqlalchemy import BigInteger, Column, Float, MetaData, String, Table
+
+REVISION = "0001"
+metadata = MetaData()
+
+# Summed by the minute, so that a day is never more than 1,441 rows.
+spend = Table(
+    "spend",
+    metadata,
+    Column("owner", BigInteger, primary_key=True),
+    Column("budget_key", String, primary_key=True),
+    Column("minute", BigInteger, primary_key=True),
+    Column("amount", BigInteger, nullable=False),
+)
+
+# What calls in flight have reserved.
+holds = Table(
+    "holds",
+    metadata,
+    Column("run", String, primary_key=True),
+    Column("call", BigInteger, primary_key=True),
+    Column("owner", BigInteger, nullable=False),
+    Column("budget_key", String, nullable=False),
+    Column("amount", BigInteger, nullable=False),
+    Column("expires", Float, nullable=False),
+)
