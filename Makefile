@@ -61,7 +61,7 @@ test-all: lint .tools/agents/done .tools/wheels/done .tools/vm/done
 	@$(LAB) -m pytest -m heavy $(ARGS)
 
 bench: .venv/test.done .tools/peers/done
-	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid dockerd=docker.io
+	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io
 	@$(LAB) -m bench $(ARGS)
 
 # After a change to the dependencies in pyproject.toml. Needs uv.

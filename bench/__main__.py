@@ -4,10 +4,15 @@ import os
 import platform
 import sys
 
-from bench import memory, startup, tunnels
+from bench import memory, model_calls, startup, tunnels
 from bench.setting import Setting
 
-GROUPS = {"startup": startup.measure, "tunnels": tunnels.measure, "memory": memory.measure}
+GROUPS = {
+    "startup": startup.measure,
+    "tunnels": tunnels.measure,
+    "models": model_calls.measure,
+    "memory": memory.measure,
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):

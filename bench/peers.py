@@ -15,7 +15,7 @@ from bench.setting import Setting
 from lab.places import CHECKOUT
 
 BUBBLEWRAP = "bwrap --ro-bind / / --dev /dev --proc /proc --unshare-all --die-with-parent".split()
-SQUID_PORT = 3128
+SQUID_PORT, NGINX_PORT = 3128, 8080
 
 
 def srt(setting: Setting) -> list[str]:
@@ -65,6 +65,31 @@ def squid(setting: Setting) -> Iterator[None]:
     """)
     with setting.serving("squid", "-N", "-n", f"lab{os.urandom(4).hex()}", "-f", directory / "squid.conf"):
         wait_for_port("127.0.0.1", SQUID_PORT)
+        yield
+
+
+@contextmanager
+def nginx(setting: Setting, origin: str) -> Iterator[None]:
+    """Streaming, with kept-alive upstream connections. On the next port, a large request is also kept off the disk."""
+    (directory := setting.directory / "nginx").mkdir()
+    temporary = " ".join(
+        f"{kind}_temp_path {directory}/{kind};" for kind in "client_body proxy fastcgi uwsgi scgi".split()
+    )
+    forward = "location / { proxy_pass http://provider; }"
+    (directory / "nginx.conf").write_text(f"""
+        daemon off; pid {directory}/pid; events {{}}
+        http {{
+            access_log {directory}/access.log; {temporary}
+            keepalive_requests 1000000;
+            upstream provider {{ server {origin}; keepalive 32; keepalive_requests 1000000; }}
+            proxy_http_version 1.1; proxy_set_header Connection ""; proxy_set_header x-api-key made-up;
+            proxy_buffering off; proxy_buffer_size 128k; proxy_buffers 4 128k;
+            server {{ listen 127.0.0.1:{NGINX_PORT}; {forward} }}
+            server {{ listen 127.0.0.1:{NGINX_PORT + 1}; {forward} client_body_buffer_size 256k; }}
+        }}
+    """)
+    with setting.serving("nginx", "-e", directory / "error.log", "-c", directory / "nginx.conf"):
+        wait_for_port("127.0.0.1", NGINX_PORT)
         yield
 
 

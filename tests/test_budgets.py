@@ -223,10 +223,10 @@ def test_a_run_does_not_start_without_its_store(root, tmp_path):
 def test_the_ledgers_window_rolls_and_a_dead_daemons_holds_become_charges(tmp_path):
     now, account = [time.time()], (0, "key")
     ledger = Ledger(str(tmp_path / "store"), lambda: now[0])
-    assert ledger.try_hold(account, 100, "dead", 1, 60) == 60
-    assert ledger.try_hold(account, 100, "next", 1, 60) is None
+    assert ledger.try_hold(account, 100, "dead", 1, 60, 60) == 60
+    assert ledger.try_hold(account, 100, "next", 1, 60, 60) is None
     now[0] += LEASE_SECONDS + 1
-    assert ledger.try_hold(account, 100, "next", 1, 60) == 40
+    assert ledger.try_hold(account, 100, "next", 1, 60, 60) == 40
     ledger.settle(account, "next", 1, 30)
     now[0] += 24 * 3600 - 60
     assert ledger.close_run(account, "next") == 90
@@ -238,3 +238,74 @@ def test_the_migrations_make_the_schema(tmp_path):
     engine = open_database(str(tmp_path / "store"))
     with engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_the_ledger_serves_in_order_and_charges_a_late_call_once(tmp_path):
+    now, account = [time.time()], (0, "key")
+    ledger = Ledger(str(tmp_path / "store"), lambda: now[0])
+
+    def ask(run, wanted):
+        now[0] += 1
+        return ledger.try_hold(account, 100, run, 1, wanted, 10)
+
+    assert (ask("first", 10), ask("large", 1000), ask("small", 10)) == (10, None, None)
+    ledger.settle(account, "first", 1, 1)
+    assert (ask("small", 10), ask("large", 1000), ask("small", 10)) == (None, 99, None)
+    for _ in range(3):
+        now[0] += LEASE_SECONDS - 2
+        ledger.renew("large")
+        assert ask("small", 10) is None
+    now[0] += LEASE_SECONDS
+    assert (ask("small", 10), ledger.close_run(account, "small")) == (10, 21)
+    ledger.settle(account, "large", 1, 5)
+    assert ledger.close_run(account, "large") == 16
+
+
+def test_a_refusal_after_reserving_gives_the_reservation_back(root, greedy, daily):
+    bad = HAIKU | {"max_tokens": 64000, "thinking": {"budget_tokens": -1}}
+    flags = (daily, "--max-ai-credits=10", "--max-daily-ai-credits=10", "--timeout=20s")
+    assert root.output(f"{calls(1, bad)}; {calls(1)}", *ALL, *flags, **KEYS).split() == ["400", "200"]
+    assert root.last_run()["llm"]["daily"]["credits"] == pytest.approx(1 + ONE_INPUT)
+
+
+@pytest.mark.parametrize("cap", ["--max-ai-credits=1000", "--max-daily-ai-credits=1000"])
+def test_under_a_cap_a_call_with_provider_tools_runs_alone(root, greedy, daily, cap):
+    searching = HAIKU | {"tools": [{"type": "web_search_20250305"}]}
+    root.output(calls(5, searching, at_once=True), *ALL, daily, cap, "--allow-provider-tools=web-search", **KEYS)
+    assert (len(greedy.billed), greedy.most_at_once) == (5, 1)
+
+
+def test_the_agent_cannot_choose_a_discount_but_pays_for_a_dearer_tier(root, greedy):
+    bodies = [
+        {"model": "gpt-5.4", "max_output_tokens": 1000, "service_tier": tier} for tier in ("auto", "flex", "priority")
+    ]
+    root.output("; ".join(calls(1, body, "$OPENAI_BASE_URL/responses") for body in bodies), *ALL, **KEYS)
+    for kind, key in (("llm.request", "reserved"), ("llm.call", "credits")):
+        standard, flex, priority = (event[key] for event in root.events(kind))
+        assert standard == flex < priority
+
+
+def test_input_that_a_server_adds_is_reserved_for_once_it_has_been_seen(root, greedy):
+    greedy.sites[0].respond = lambda request: json_reply({"usage": {"input_tokens": 100_000, "output_tokens": 1}})
+    root.output(calls(2), *ALL, **KEYS)
+    first, second = (event["reserved"] for event in root.events("llm.request"))
+    assert first < root.events("llm.call")[0]["credits"] < second
+
+
+def test_a_call_that_breaks_off_unanswered_is_charged_unless_it_failed_at_once(root, greedy):
+    delays = iter([0, 0.5])
+
+    def hang_up(request):
+        time.sleep(next(delays))
+        raise ConnectionAbortedError
+
+    greedy.sites[0].respond = hang_up
+    assert root.output(calls(2), *ALL, **KEYS).split() == ["502", "502"]
+    assert [call["credits"] for call in root.events("llm.call")] == [0, root.events("llm.request")[1]["reserved"]]
+
+
+def test_an_advisors_tokens_are_priced_as_its_own(root, greedy):
+    advice = {"type": "advisor_message", "model": "claude-opus-4-5", "output_tokens": 2000}
+    greedy.sites[0].respond = lambda request: json_reply({"usage": {"output_tokens": 2000, "iterations": [advice]}})
+    root.output(calls(1), *ALL, **KEYS)
+    assert (root.last_run()["llm"]["credits"], root.last_run()["llm"]["usage"]["output"]) == (1 + 5, 4000)

@@ -51,7 +51,7 @@ def forms(name, tokens, text="Hello"):
 def test_totals_equal_the_providers(name, fresh, cached, said, thought, points, text):
     dialect, reasoning = PAIRS[name][1], 0 if name == "converse" else thought
     for content_type, reply in forms(name, spoken.Tokens(fresh, cached, said + thought, reasoning), text):
-        meter = Meter(dialect, content_type)
+        meter = Meter(dialect, content_type == AWS_EVENTS)
         assert b"".join(map(meter.feed, cut(reply, points))) + meter.finish() == reply
         assert meter.report.is_final
         assert dialect.usage(meter.report.counts)[0] == Usage(fresh, cached, 0, said + thought, reasoning)
@@ -60,7 +60,7 @@ def test_totals_equal_the_providers(name, fresh, cached, said, thought, points, 
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_stream_may_come_a_byte_at_a_time_and_is_not_final_until_it_says_so(name):
     content_type, reply = [*forms(name, spoken.Tokens(5, 0, 9))][1]
-    meter, outputs = Meter(PAIRS[name][1], content_type), set()
+    meter, outputs = Meter(PAIRS[name][1], content_type == AWS_EVENTS), set()
     for at in range(len(reply)):
         meter.feed(reply[at : at + 1])
         if meter.report.is_final:
@@ -75,7 +75,7 @@ def test_the_usage_event_that_the_proxy_asked_for_is_kept_from_the_client(points
         b"".join(map(server_sent_event, spoken.chat(body, said)[1]))
         for body in ({"stream_options": {"include_usage": True}}, {})
     )
-    meter = Meter(CHAT, "text/event-stream", drops_usage_event=True)
+    meter = Meter(CHAT, False, drops_usage_event=True)
     passed = b"".join(map(meter.feed, cut(asked, points))) + meter.finish()
     assert (passed.split(), meter.report.is_final) == (unasked.split(), True)
 

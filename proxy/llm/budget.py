@@ -18,8 +18,11 @@ from proxy.llm.refusal import Refused
 class SharedBudget(Protocol):
     """The daily budget, which other runs draw on too."""
 
-    async def hold(self, call: int, wanted: int) -> int:
-        """All of `wanted` as soon as it fits; or, once nobody holds anything, whatever is left."""
+    async def hold(self, call: int, wanted: int, if_lost: int) -> int:
+        """All of `wanted` as soon as it fits; or, once nobody holds anything, whatever is left.
+
+        `if_lost` is what to charge if the call never settles.
+        """
 
     def settle(self, call: int, charged: int) -> None: ...
 
@@ -68,8 +71,8 @@ class Budget:
                 raise self.exhausted("max-turns")
             left: dict[BudgetName, int] = {"max-ai-credits": self._cap - self._spent}
             if self._daily and left["max-ai-credits"] > 0:
-                asked = need.input + min(need.output, left["max-ai-credits"])
-                given = await self._daily.hold(call, asked := UNBOUNDED if need.is_open_ended else asked)
+                most = need.input + min(need.output, left["max-ai-credits"])
+                given = await self._daily.hold(call, asked := UNBOUNDED if need.is_open_ended else most, most)
                 left["max-daily-ai-credits"] = given if given < asked else UNBOUNDED
             least = min(left, key=left.__getitem__)
             is_short = left[least] < max(need.output, 1)

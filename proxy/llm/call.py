@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
-import aiohttp
 from aiohttp import web
 
 from proxy.llm import headers
@@ -15,7 +14,7 @@ from proxy.llm.credentials import Credential
 from proxy.llm.dialects.base import Report
 from proxy.llm.errors import error_reply
 from proxy.llm.events import ModelCallEnded, ModelCallStarted, Sink, Usage
-from proxy.llm.meter import MAX_BUFFERED_BYTES, Meter
+from proxy.llm.meter import AWS_EVENTS, MAX_BUFFERED_BYTES, Meter
 from proxy.llm.money import to_credits
 from proxy.llm.policy import Upstream
 from proxy.llm.prices import PriceBook, Tariff
@@ -23,7 +22,7 @@ from proxy.llm.providers import Kind, Provider
 from proxy.llm.question import Question
 from proxy.llm.refusal import Refused
 from proxy.llm.transcripts import Transcripts
-from proxy.llm.upstream import BrokeOff, Client, Unreachable, read_up_to
+from proxy.llm.upstream import Answer, BrokeOff, Client, Unreachable
 from proxy.masking import StreamMask
 
 MAX_ERROR_BYTES = 1 << 20
@@ -83,15 +82,15 @@ class Call:
         finally:
             if self._giving_up:
                 self._giving_up.cancel()
+            if self._grant:  # it was refused after all
+                self._accounts.budget.settle(self._grant, 0, was_answered=False)
 
     async def _reserve(self, question: Question, is_turn: bool) -> None:
-        budget, tariff = self._accounts.budget, self._tariff(question.model, question.tier)
+        budget, tariff = self._accounts.budget, self._tariff(question.model, question.tier, {})
         tokens = question.most_input_tokens(tariff.context_window) + self._route.hidden_tokens
         input_rate, output_rate = tariff.highest_rates(tokens)
         token_cost = output_rate * question.answers
-        need = Need(
-            tokens * input_rate, question.output_limit * token_cost, is_turn, question.vetting.uses_provider_tools
-        )
+        need = Need(tokens * input_rate, question.output_limit * token_cost, is_turn, question.vetting.is_open_ended)
         self._grant = grant = await budget.reserve(self._number, need)
         self._token_cost = token_cost
         is_free = not need.input + need.output
@@ -100,7 +99,6 @@ class Call:
             and not is_free
             and not (token_cost and question.lower_output(grant.for_output // token_cost))
         ):
-            budget.settle(grant, 0, was_answered=False)
             raise budget.exhausted(grant.short_of)
 
     async def _forward(self, path: str, body: bytes | None) -> web.StreamResponse:
@@ -110,20 +108,24 @@ class Call:
         query = headers.query_to_provider(request.rel_url.raw_query_string)
         url = route.provider.locate(route.upstream.base_url, path, route.upstream.settings) + (query and f"?{query}")
         problem: str | None = "nobody waited for the reply to end"
-        may_be_billed = False
+        may_be_billed, sent_at = False, began
         try:
             await route.credential.refresh()
             ours = route.credential.headers(request.method, url, body or b"")
             outgoing = headers.to_provider(request.headers.items(), ours, route.credential.betas)
-            may_be_billed = True
-            async with route.client.request(request.method, url, outgoing, body) as answer:
+            answer = await route.client.send(request.method, url, outgoing, body)
+            may_be_billed, sent_at = True, time.monotonic()
+            try:
+                await answer.opening()
                 self._status = answer.status
                 reply = await (self._relay(answer) if answer.status < 300 else self._relay_error(answer))
+            finally:
+                answer.release()
             problem = None
             return reply
         except (Unreachable, BrokeOff, ValueError) as error:
             problem = route.credential.secrets.mask(str(error).encode(errors="replace")).decode()
-            may_be_billed = not isinstance(error, Unreachable) and time.monotonic() - began > STALE_SECONDS
+            may_be_billed = may_be_billed and time.monotonic() - sent_at > STALE_SECONDS
             if self._reply is None:
                 return error_reply(route.provider.errors, Refused(HTTPStatus.BAD_GATEWAY, problem))
             if request.transport:
@@ -133,37 +135,47 @@ class Call:
             is_billed = may_be_billed if self._status is None else self._status < 300
             self._settle(is_billed, problem, body or b"", time.monotonic() - began)
 
-    async def _relay(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
+    async def _relay(self, answer: Answer) -> web.StreamResponse:
         secrets, question = self._route.credential.secrets, self._question
-        reply = web.StreamResponse(status=answer.status, headers=headers.to_client(answer.raw_headers, secrets))
-        self._reply, mask = reply, StreamMask(secrets)
-        meter = self._meter = (
-            Meter(question.dialect, answer.content_type, question.adds_usage_event) if question else None
-        )
+        shown, mask = headers.to_client(answer.headers, secrets), StreamMask(secrets)
+        if question:
+            is_aws = any(AWS_EVENTS in value for _, value in shown)
+            self._meter = Meter(question.dialect, is_aws, question.adds_usage_event)
+        meter = self._meter
+
+        async def next_piece() -> bytes | None:
+            chunk = await answer.read()
+            return self._hear(mask.feed(meter.feed(chunk) if meter else chunk)) if chunk else None
+
+        def last_piece() -> bytes:
+            return self._hear(mask.feed(meter.finish() if meter else b"") + mask.finish())
+
+        if answer.is_whole:  # then one write will do
+            body = (await next_piece() or b"") + last_piece()
+            return web.Response(status=answer.status, headers=shown, body=body)
+        self._reply = reply = web.StreamResponse(status=answer.status, headers=shown)
         with suppress(ConnectionError):
             await reply.prepare(self._request)
-        while chunk := await answer.content.readany():
-            await self._send(reply, mask.feed(meter.feed(chunk) if meter else chunk))
-        await self._send(reply, mask.feed(meter.finish() if meter else b"") + mask.finish())
+        while (piece := await next_piece()) is not None:
+            await _send(reply, piece)
+        await _send(reply, last_piece())
         return reply
 
-    async def _relay_error(self, answer: aiohttp.ClientResponse) -> web.Response:
+    async def _relay_error(self, answer: Answer) -> web.Response:
         secrets = self._route.credential.secrets
-        body = await read_up_to(answer, MAX_ERROR_BYTES)
-        if not answer.content.at_eof():
+        body = await answer.read_up_to(MAX_ERROR_BYTES)
+        if len(body) >= MAX_ERROR_BYTES:
             body = body[: len(body) - secrets.unfinished(body)]
-        self._heard.append(body := secrets.mask_with_excerpts(body))
-        return web.Response(status=answer.status, headers=headers.to_client(answer.raw_headers, secrets), body=body)
+        body = self._hear(secrets.mask_with_excerpts(body))
+        return web.Response(status=answer.status, headers=headers.to_client(answer.headers, secrets), body=body)
 
-    async def _send(self, reply: web.StreamResponse, data: bytes) -> None:
+    def _hear(self, data: bytes) -> bytes:
         if self._accounts.transcripts:
             self._heard.append(data)
             self._heard_bytes += len(data)
             if self._heard_bytes > MAX_BUFFERED_BYTES:
                 raise ValueError(f"the reply is over {MAX_BUFFERED_BYTES >> 20} MiB, too long for a transcript")
-        if data and reply.prepared:
-            with suppress(ConnectionError):
-                await reply.write(data)
+        return data
 
     def _report_start(self, size: int) -> None:
         question, name = self._question, self._route.upstream.name
@@ -198,6 +210,7 @@ class Call:
         if question and grant and is_billed:
             usage, charged, is_unpriced = self._charge(question, report)
         if grant:
+            self._grant = None
             accounts.budget.settle(grant, charged, was_answered=is_billed)
         ended = ModelCallEnded(
             self._number,
@@ -219,26 +232,36 @@ class Call:
 
     def _charge(self, question: Question, report: Report) -> tuple[Usage | None, int, bool]:
         """The usage, its cost, and whether that is by the default price."""
-        tier = question.tier | report.tier
-        tariff = self._tariff(question.model, tier)
+        tariff = self._tariff(question.model, question.tier, report.tier)
         usage, details = question.dialect.usage(report.counts)
         tokens_in = usage.input + usage.cache_read + usage.cache_write
         if not tokens_in + usage.output:
             report.is_final = False
             return None, self._reserved(), tariff.is_default
         if tariff.is_default and report.model:  # a deployment's name, or "auto"
-            tariff = self._tariff(report.model, tier)
-        if not question.vetting.uses_provider_tools:
+            tariff = self._tariff(report.model, question.tier, report.tier)
+        if not question.vetting.is_open_ended:
             unexplained = tokens_in - question.most_input_tokens(tariff.context_window)
             self._route.hidden_tokens = max(self._route.hidden_tokens, 2 * unexplained)
         cost = tariff.cost(usage, details)
         if not report.is_final:  # the input is known, but not how much more was written
             so_far = Usage(usage.input, usage.cache_read, usage.cache_write)
             cost = max(cost, tariff.cost(so_far, {}) + self._reserved_for_output())
+        for model, counts in question.dialect.side_calls(report.counts):
+            extra, details = question.dialect.usage(counts)
+            cost += self._tariff(model, {}, {}).cost(extra, details)
+            usage.add(extra)
         return usage, cost, tariff.is_default
 
-    def _tariff(self, model: str, tier: dict[str, str]) -> Tariff:
-        upstream = self._route.upstream
-        return self._accounts.prices.tariff(
-            upstream.name, upstream.base_url, self._route.provider.price_lists, model, tier
-        )
+    def _tariff(self, model: str, asked: dict[str, str], confirmed: dict[str, str]) -> Tariff:
+        """A tier that the agent asked for counts if it is dearer. A discount counts once the provider confirms it."""
+        upstream, lists = self._route.upstream, self._route.provider.price_lists
+        tiers = [confirmed, asked | confirmed] if asked else [confirmed]
+        tariffs = [self._accounts.prices.tariff(upstream.name, upstream.base_url, lists, model, tier) for tier in tiers]
+        return max(tariffs, key=lambda tariff: tariff.highest_rates(0)[::-1]) if asked else tariffs[0]
+
+
+async def _send(reply: web.StreamResponse, data: bytes) -> None:
+    if data and reply.prepared:
+        with suppress(ConnectionError):
+            await reply.write(data)

@@ -17,6 +17,10 @@ class Usage(Struct):
     output: int = 0
     reasoning: int = 0
 
+    def add(self, other: "Usage") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
 
 class ModelCallStarted(Struct, tag="llm.request", frozen=True, omit_defaults=True):
     """Written before the provider is called, so a call that never ends is on record too."""

@@ -28,7 +28,6 @@ _CREDENTIAL = re.compile(
     r"auth|cookie|secret|password|credential|(api|access|subscription)[-_]?key|^key$|token$|^x-(forwarded|amz|amzn-bedrock|goog-user|ms)-"
 )
 _PARAMETER = re.compile(r"(alt|api-version|beta|client_version|limit|(after|before)_id|page(Size|Token))=[\w.%-]*")
-_DECODED = ("identity", "gzip", "deflate", "br", "zstd")
 
 
 def to_provider(headers: Iterable[tuple[str, str]], ours: dict[str, str], betas: list[str]) -> list[tuple[str, str]]:
@@ -53,14 +52,8 @@ def query_to_provider(query: str) -> str:
 
 
 def to_client(headers: Iterable[tuple[bytes, bytes]], secrets: Secrets) -> list[tuple[str, str]]:
-    """Raises ValueError if the body is in a coding that the HTTP client has not undone."""
-    kept, codings = [], []
-    for raw_name, value in headers:
-        name = raw_name.decode("latin-1")
-        if name.lower() == "content-encoding":
-            codings.append(value.decode("latin-1").lower())
-        if name.lower() not in _NOT_RETURNED and secrets.mask(raw_name) == raw_name:
-            kept.append((name, secrets.mask_with_excerpts(value).decode(errors="replace")))
-    if len(codings) > 1 or (codings and codings[0] not in _DECODED):
-        raise ValueError("the provider compressed its reply in a way that was not asked for")
-    return kept
+    kept = b"\n".join(
+        b"%b:%b" % header for header in headers if header[0].lower().decode("latin-1") not in _NOT_RETURNED
+    )
+    fields = (line.partition(":") for line in secrets.mask_with_excerpts(kept).decode(errors="replace").split("\n"))
+    return [(name, value) for name, _, value in fields if name and "[" not in name]

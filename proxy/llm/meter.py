@@ -16,9 +16,9 @@ _ONLY_USAGE = re.compile(rb'(?m)^data:[^\n]*"choices"\s*:\s*\[\s*\][^\n]*\n')  #
 
 
 class Meter:
-    def __init__(self, dialect: Dialect, content_type: str, drops_usage_event: bool = False) -> None:
+    def __init__(self, dialect: Dialect, is_aws_events: bool, drops_usage_event: bool = False) -> None:
         self.report = Report()
-        self._dialect, self._content_type, self._drops_usage_event = dialect, content_type, drops_usage_event
+        self._dialect, self._is_aws_events, self._drops_usage_event = dialect, is_aws_events, drops_usage_event
         self._pending = bytearray()
         self._is_events: bool | None = None
 
@@ -27,7 +27,7 @@ class Meter:
         if self._is_events is None:  # by its look, since servers label streams in many ways
             opening = (self._pending + chunk[:4096]).lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
             self._is_events = opening not in b"{[" if opening else None
-        if self._content_type == AWS_EVENTS:
+        if self._is_aws_events:
             self._read_aws_events(chunk)
         elif self._is_events and (end := chunk.rfind(b"\n") + 1):
             lines = bytes(self._pending) + chunk[:end] if self._pending else chunk[:end]

@@ -76,7 +76,7 @@ class PriceBook:
         for pattern, price in self._operators.items():
             if matches(pattern, provider, model):
                 return _tariff_of(price)
-        if info := _listed(base_url, lists, model):
+        if info := _listed(base_url, lists, model) or _listed(base_url, lists, model.rpartition("/")[2]):
             prices = info.get_prices(datetime.now(UTC), dict(tier))
             if any(value is not None for value in vars(prices).values()):
                 return Tariff(prices, info.context_window or LARGEST_CONTEXT)

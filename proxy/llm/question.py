@@ -40,6 +40,8 @@ class Question:
         self.tier = tier_of(body)
         self.vetting = Vetting(granted, dialect.classify)
         dialect.vet(body, self.vetting)
+        for other in _other_models(body):
+            models.check(provider, other[:MAX_MODEL_LENGTH].encode(errors="replace").decode())
         self.adds_usage_event = dialect.ask_for_usage(body)
         self._is_changed |= self.adds_usage_event or bool(self.vetting.removed)
 
@@ -81,3 +83,12 @@ class Question:
             if in_body in (asked, f"models/{asked}"):
                 self._body["model"], self._is_changed = in_body.removesuffix(asked) + model, True
         return line.partition(" ")[2], asked, model
+
+
+def _other_models(body: bodies.Json) -> list[str]:
+    """Those that a granted tool or fallback would call."""
+    entries = [
+        entry for key in ("tools", "fallbacks", "models") if isinstance(body.get(key), list) for entry in body[key]
+    ]
+    names = (entry.get("model") if isinstance(entry, dict) else entry for entry in entries)
+    return [name for name in names if isinstance(name, str)]

@@ -143,7 +143,7 @@ async def serving(
         routes = {}
         for upstream in policy.upstreams:
             client = Client(trust, upstream.dns_servers)
-            undo.push_async_callback(client.close)
+            undo.callback(client.close)
             credential = Credential(upstream, client.fetch)
             await credential.refresh()
             routes[upstream.name] = Route(upstream, PROVIDERS[upstream.provider], client, credential)

@@ -1,24 +1,46 @@
-"""The proxy's connections to a provider."""
+"""The proxy's connections to a provider.
+
+aiohttp's client does several Python calls for each HTTP chunk, and a stream has a chunk for every few tokens.
+Here the parser appends them to a list. No redirect is followed, since the key would go with it.
+"""
 
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+import sys
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from urllib.parse import urlsplit
 
-import aiohttp
-from aiohttp.abc import AbstractResolver, ResolveResult
-from yarl import URL
+import brotli
+import httptools
 
 from firewall.lookup import look_up
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 CONNECT_SECONDS = 30
+EARLY_CONNECT_SECONDS = 3  # for an address that has others behind it
 FETCH_SECONDS = 30
 KEEP_ALIVE_SECONDS = 50  # under the minute after which load balancers drop an idle connection
 MAX_FETCH_BYTES = 1 << 20
+MAX_HEAD_BYTES = 1 << 18
+MAX_UNREAD_BYTES = 1 << 20  # then the provider waits for the client
 
 Headers = list[tuple[str, str]]
 Fetch = Callable[[str, str, dict[str, str], str | None], Awaitable[tuple[int, bytes]]]
+
+_DECODERS: dict[bytes, Callable[[], Callable[[bytes], bytes]]] = {
+    b"gzip": lambda: zlib.decompressobj(47).decompress,
+    b"deflate": lambda: zlib.decompressobj(47).decompress,
+    b"br": lambda: brotli.Decompressor().process,
+    b"zstd": lambda: zstd.ZstdDecompressor().decompress,
+}
 
 
 class Unreachable(Exception):
@@ -26,91 +48,241 @@ class Unreachable(Exception):
 
 
 class BrokeOff(Exception):
-    pass
+    """Its message never quotes the provider, whose words could be cut in the middle of a key."""
 
 
-class _Resolver(AbstractResolver):
-    def __init__(self, dns_servers: Sequence[str]) -> None:
-        self._dns_servers = dns_servers
+class Answer:
+    """One reply, as it arrives. The parser calls the `on_` methods."""
 
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        return [
-            ResolveResult(
-                hostname=host,
-                host=address,
-                port=port,
-                family=socket.AF_INET6 if ":" in address else socket.AF_INET,
-                proto=0,
-                flags=socket.AI_NUMERICHOST | socket.AI_NUMERICSERV,
-            )
-            for address in await asyncio.to_thread(look_up, host, self._dns_servers)
-        ]
+    def __init__(self, connection: "_Connection") -> None:
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.is_whole = self.may_reuse = False
+        self._connection = connection
+        self._chunks: list[bytes] = []
+        self._unread = 0
+        self._is_delimited = False
+        self._decode: Callable[[bytes], bytes] | None = None
+        self._failure: str | None = None
+        self._news: asyncio.Future[None] | None = None
+        self.on_body = self._chunks.append
+        self._parser = httptools.HttpResponseParser(self)
 
-    async def close(self) -> None:
-        pass
+    async def opening(self) -> None:
+        while not self.status:
+            await self._wait()
+
+    async def read(self) -> bytes:
+        """Whatever has come, decoded. Empty at the end."""
+        while self._chunks or not self.is_whole:
+            if not self._chunks:
+                await self._wait()
+                continue
+            data = b"".join(self._chunks)
+            self._chunks.clear()
+            try:
+                if data := self._decode(data) if self._decode else data:
+                    return data
+            except (zlib.error, brotli.error, zstd.ZstdError, EOFError):
+                raise BrokeOff("the provider's compressed reply cannot be read") from None
+        return b""
+
+    async def read_up_to(self, limit: int) -> bytes:
+        body = bytearray()
+        while len(body) < limit and (chunk := await self.read()):
+            body += chunk
+        return bytes(body)
+
+    def release(self) -> None:
+        self._connection.release()
+        del self._parser  # it refers back to this, and a cycle would wait for the collector
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # and not a trailer
+            self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) < 200:
+            return self.headers.clear()
+        for name, value in self.headers:
+            self._is_delimited |= (name := name.lower()) in (b"content-length", b"transfer-encoding")
+            if name == b"content-encoding" and (coding := value.strip().lower()) != b"identity":
+                if self._decode or coding not in _DECODERS:
+                    return self._fail("the provider compressed its reply in a way that was not asked for")
+                self._decode = _DECODERS[coding]()
+        self.status = status
+        return None
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self.is_whole, self.may_reuse = True, self._parser.should_keep_alive()
+
+    def received(self, data: bytes) -> None:
+        self._unread += len(data)
+        try:
+            if not self._failure:
+                self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail("the provider's reply is not valid HTTP")
+        if not self.status and self._unread > MAX_HEAD_BYTES:
+            self._fail("the provider's headers are too long")
+        if self._unread > MAX_UNREAD_BYTES:
+            self._connection.transport.pause_reading()
+        self._wake()
+
+    def closed(self, cleanly: bool) -> None:
+        self.is_whole |= bool(cleanly and self.status and not self._is_delimited)
+        self._fail("the exchange with the provider broke off")
+
+    def _fail(self, reason: str) -> None:
+        self._failure, self.may_reuse = self._failure or reason, False
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
+
+    async def _wait(self) -> None:
+        if self._failure:
+            raise BrokeOff(self._failure)
+        if self._unread > MAX_UNREAD_BYTES:
+            self._connection.transport.resume_reading()
+        self._unread = 0 if self.status else self._unread
+        self._news = asyncio.get_running_loop().create_future()
+        await self._news
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, idle: list["_Connection"]) -> None:
+        self.answer: Answer | None = None
+        self.idle_since = 0.0
+        self._idle = idle
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport  # type: ignore[assignment]
+        # A model may be silent for as long as it likes, so only the kernel can tell that a peer is gone.
+        sock = transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+
+    def data_received(self, data: bytes) -> None:
+        if self.answer:
+            self.answer.received(data)
+        else:
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.answer:
+            self.answer.closed(cleanly=error is None)
+
+    def release(self) -> None:
+        answer, self.answer = self.answer, None
+        if (
+            answer
+            and answer.may_reuse
+            and not self.transport.is_closing()
+            and not self.transport.get_write_buffer_size()
+        ):
+            self.transport.resume_reading()
+            self.idle_since = asyncio.get_running_loop().time()
+            self._idle.append(self)
+        else:
+            self.transport.abort()
+
+
+@lru_cache(64)
+def _origin(start: str) -> tuple[bool, str, int, str]:
+    url = urlsplit(start)
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError
+    return url.scheme == "https", url.hostname, url.port or (443 if url.scheme == "https" else 80), url.netloc
 
 
 class Client:
     def __init__(self, trust: ssl.SSLContext, dns_servers: Sequence[str]) -> None:
         self._trust, self._dns_servers = trust, dns_servers
-        self._session: aiohttp.ClientSession | None = None
+        self._idle: dict[str, list[_Connection]] = {}
 
-    def _open(self) -> aiohttp.ClientSession:
-        """A model may think for as long as it likes, so only connecting has a time limit."""
-        connector = aiohttp.TCPConnector(
-            ssl=self._trust, resolver=_Resolver(self._dns_servers), limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS
-        )
-        return aiohttp.ClientSession(
-            connector=connector,
-            timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("User-Agent", "Accept", "Content-Type"),
-        )
-
-    @asynccontextmanager
-    async def request(
-        self, method: str, url: str, headers: Headers, body: bytes | None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """aiohttp's own messages may quote what the provider sent, cut at any point, so they are replaced."""
-        self._session = self._session or self._open()
+    async def send(self, method: str, url: str, headers: Headers, body: bytes | None) -> Answer:
+        """Returns once the request is on its way. The caller must release the answer."""
+        at = url.find("/", len("https://")) % (len(url) + 1)
+        start, target = url[:at], url[at:] or "/"
         try:
-            # A redirect is not followed, since the key would go with it.
-            async with self._session.request(
-                method, URL(url, encoded=True), headers=headers, data=body, allow_redirects=False
-            ) as answer:
-                yield answer
-        except aiohttp.ClientConnectorCertificateError as error:
-            reason = getattr(error.certificate_error, "verify_message", "it is not valid")
-            raise Unreachable(f"cannot trust the certificate of {error.host}: {reason}") from None
-        except aiohttp.ClientConnectorError as error:
-            raise Unreachable(f"cannot reach {error.host}:{error.port}: {error.os_error}") from None
-        except aiohttp.ConnectionTimeoutError:
-            raise Unreachable(f"cannot reach {URL(url).host} in {CONNECT_SECONDS} s") from None
-        except aiohttp.ClientError as error:
-            raise BrokeOff(f"the exchange with the provider broke off ({type(error).__name__})") from None
+            is_secure, host, port, authority = _origin(start)
+        except ValueError:
+            raise Unreachable("an address is not an http or https URL") from None
+        lines = [f"{method} {target} HTTP/1.1", f"Host: {authority}", *(f"{name}: {value}" for name, value in headers)]
+        lines += [] if body is None else [f"Content-Length: {len(body)}"]
+        head = "\r\n".join(lines)
+        if head.count("\n") >= len(lines) or head.count("\r") >= len(lines):
+            raise Unreachable("a header holds a line break")
+        idle = self._idle.setdefault(start, [])
+        connection = self._reuse(idle) or await self._connect(idle, host, port, is_secure)
+        if connection.transport.is_closing():
+            raise Unreachable(f"{host} closed the connection")
+        connection.answer = answer = Answer(connection)
+        connection.transport.writelines([f"{head}\r\n\r\n".encode(errors="surrogateescape"), body or b""])
+        return answer
 
     async def fetch(self, method: str, url: str, headers: dict[str, str], body: str | None) -> tuple[int, bytes]:
         """A small reply, whole."""
         try:
-            async with (
-                asyncio.timeout(FETCH_SECONDS),
-                self.request(
-                    method, url, [*headers.items(), ("User-Agent", "sandboxd")], body.encode() if body else None
-                ) as answer,
-            ):
-                return answer.status, await read_up_to(answer, MAX_FETCH_BYTES)
+            async with asyncio.timeout(FETCH_SECONDS):
+                sent = [*headers.items(), ("User-Agent", "sandboxd")]
+                answer = await self.send(method, url, sent, None if body is None else body.encode())
+                try:
+                    await answer.opening()
+                    return answer.status, await answer.read_up_to(MAX_FETCH_BYTES)
+                finally:
+                    answer.release()
         except (BrokeOff, TimeoutError):
-            raise Unreachable(f"{URL(url).host} did not answer") from None
+            raise Unreachable(f"{urlsplit(url).hostname} did not answer") from None
 
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+    def close(self) -> None:
+        for idle in self._idle.values():
+            for connection in idle:
+                connection.transport.abort()
+
+    @staticmethod
+    def _reuse(idle: list[_Connection]) -> _Connection | None:
+        while idle:
+            connection = idle.pop()
+            is_fresh = asyncio.get_running_loop().time() - connection.idle_since < KEEP_ALIVE_SECONDS
+            if is_fresh and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
+
+    async def _connect(self, idle: list[_Connection], host: str, port: int, is_secure: bool) -> _Connection:
+        loop = asyncio.get_running_loop()
+        try:
+            addresses = await asyncio.to_thread(look_up, host, self._dns_servers)
+            for address in addresses[:-1]:
+                with suppress(OSError):
+                    sock = await _dial(address, port, EARLY_CONNECT_SECONDS)
+                    break
+            else:
+                sock = await _dial(addresses[-1], port, CONNECT_SECONDS)
+            trust, name = (self._trust, host) if is_secure else (None, None)
+            return (
+                await loop.create_connection(lambda: _Connection(idle), sock=sock, ssl=trust, server_hostname=name)
+            )[1]
+        except ssl.SSLCertVerificationError as error:
+            raise Unreachable(f"cannot trust the certificate of {host}: {error.verify_message}") from None
+        except OSError as error:
+            raise Unreachable(f"cannot reach {host}:{port}: {str(error) or 'it did not answer in time'}") from None
 
 
-async def read_up_to(answer: aiohttp.ClientResponse, limit: int) -> bytes:
-    body = bytearray()
-    while len(body) < limit and (chunk := await answer.content.readany()):
-        body += chunk
-    return bytes(body)
+async def _dial(address: str, port: int, seconds: float) -> socket.socket:
+    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        async with asyncio.timeout(seconds):
+            await asyncio.get_running_loop().sock_connect(sock, (address, port))
+    except BaseException:
+        sock.close()
+        raise
+    return sock

@@ -85,8 +85,7 @@ class Result(Struct, kw_only=True):
                 llm.estimated_calls += event.estimated
                 if event.unpriced and (event.model or "") not in llm.unpriced_models[:MAX_LISTED]:
                     llm.unpriced_models = [*llm.unpriced_models, event.model or ""][:MAX_LISTED]
-                for name in Usage.__struct_fields__ if event.usage else ():
-                    setattr(llm.usage, name, getattr(llm.usage, name) + getattr(event.usage, name))
+                llm.usage.add(event.usage or Usage())
                 if event.error or (event.status or 0) >= 400:
                     _note(llm.failures, event.provider, event.error or f"it answered {event.status}")
             case ModelCallRefused():

@@ -106,7 +106,7 @@ class DailyAccount:
             if self._budget.limit is None:
                 return hold.wanted
             return ledger.try_hold(
-                self._account, from_credits(self._budget.limit), self._run_id, hold.call, hold.wanted
+                self._account, from_credits(self._budget.limit), self._run_id, hold.call, hold.wanted, hold.if_lost
             )
 
         settled = self._budgets.settled

@@ -14,7 +14,7 @@ from sandboxd.store.schema import holds, spend
 WINDOW_MINUTES = 24 * 60
 KEPT_MINUTES = 90 * WINDOW_MINUTES
 LEASE_SECONDS = 30  # a hold that is not renewed in this time belongs to a dead daemon
-MAX_CHARGE = 10**17  # so that no sum overflows
+MAX_CHARGE = 10**16  # so that no sum overflows
 
 Account = tuple[int, str]  # a caller's uid and a budget key
 
@@ -25,40 +25,52 @@ class Ledger:
         self._engine: Engine | None = None
         with self._transaction() as store:
             store.execute(delete(spend).where(spend.c.minute < self._minute() - KEPT_MINUTES))
+            store.execute(
+                delete(holds).where(holds.c.state == "lapsed", holds.c.expires < clock() - 60 * WINDOW_MINUTES)
+            )
 
-    def try_hold(self, account: Account, cap: int, run: str, call: int, wanted: int) -> int | None:
-        """All of `wanted` if it fits; None if it must wait for others to settle; or else whatever is left."""
+    def try_hold(self, account: Account, cap: int, run: str, call: int, wanted: int, if_lost: int) -> int | None:
+        """All of `wanted` if it fits; None if it must wait, in line, for others; or else whatever is left."""
+        now, this = self._clock(), {"run": run, "call": call}
         with self._transaction() as store:
-            self._charge_holds(store, holds.c.expires < self._clock())
-            ours = (holds.c.owner == account[0], holds.c.budget_key == account[1])
-            held: list[int] = list(store.scalars(select(holds.c.amount).where(*ours)))
+            self._give_up_on(store, holds.c.expires < now)
+            ours = select(holds).filter_by(owner=account[0], budget_key=account[1]).order_by(holds.c.since, holds.c.run)
+            rows = store.execute(ours).all()
+            line = [(row.run, row.call) for row in rows if row.state == "waiting"]
+            held = [row.amount for row in rows if row.state == "held"]
             left = cap - self._spent(store, account)
-            if held and sum(held) + wanted > left > 0:
+            must_wait = left > 0 and (line[:1] not in ([], [(run, call)]) or (bool(held) and sum(held) + wanted > left))
+            if must_wait and (run, call) in line:
                 return None
-            if amount := max(0, min(wanted, left)):
-                row = {"run": run, "call": call, "owner": account[0], "budget_key": account[1], "amount": amount}
-                store.execute(insert(holds), row | {"expires": self._clock() + LEASE_SECONDS})
-            return amount
+            amount = 0 if must_wait else max(0, min(wanted, left))
+            store.execute(delete(holds).filter_by(**this))
+            if must_wait or amount:
+                row = {"owner": account[0], "budget_key": account[1], "amount": amount, "if_lost": min(amount, if_lost)}
+                times = {"since": now, "expires": now + LEASE_SECONDS}
+                store.execute(insert(holds), {**this, **row, **times, "state": "waiting" if must_wait else "held"})
+            return None if must_wait else amount
 
     def settle(self, account: Account, run: str, call: int, charged: int) -> None:
         with self._transaction() as store:
-            store.execute(delete(holds).where(holds.c.run == run, holds.c.call == call))
-            self._charge(store, account, charged)
+            row = store.execute(delete(holds).filter_by(run=run, call=call).returning(holds)).one_or_none()
+            self._charge(store, account, charged - (row.if_lost if row and row.state == "lapsed" else 0))
 
     def renew(self, run: str) -> None:
         with self._transaction() as store:
-            store.execute(update(holds).where(holds.c.run == run).values(expires=self._clock() + LEASE_SECONDS))
+            store.execute(update(holds).filter_by(run=run).values(expires=self._clock() + LEASE_SECONDS))
 
     def close_run(self, account: Account, run: str) -> int:
         """Returns what the account has spent."""
         with self._transaction() as store:
-            self._charge_holds(store, holds.c.run == run)
+            self._give_up_on(store, holds.c.run == run)
+            store.execute(delete(holds).filter_by(run=run))
             return self._spent(store, account)
 
-    def _charge_holds(self, store: Connection, which: ColumnElement[bool]) -> None:
-        """Nobody will say what these calls cost, so they cost what they held."""
-        for row in store.execute(delete(holds).where(which).returning(holds)).all():
-            self._charge(store, (row.owner, row.budget_key), row.amount)
+    def _give_up_on(self, store: Connection, which: ColumnElement[bool]) -> None:
+        """It may be that nobody will say what these calls cost."""
+        for row in store.execute(select(holds).where(which, holds.c.state != "lapsed")).all():
+            store.execute(update(holds).filter_by(run=row.run, call=row.call).values(state="lapsed"))
+            self._charge(store, (row.owner, row.budget_key), row.if_lost)
 
     def _charge(self, store: Connection, account: Account, amount: int) -> None:
         if amount := min(amount, MAX_CHARGE):
@@ -72,7 +84,7 @@ class Ledger:
             spend.c.budget_key == account[1],
             spend.c.minute >= self._minute() - WINDOW_MINUTES,
         )
-        return int(store.scalar(select(func.sum(spend.c.amount)).where(*recent)) or 0)
+        return max(0, int(store.scalar(select(func.sum(spend.c.amount)).where(*recent)) or 0))
 
     def _minute(self) -> int:
         return int(self._clock() // 60)

@@ -15,7 +15,7 @@ spend = Table(
     Column("amount", BigInteger, nullable=False),
 )
 
-# What calls in flight have reserved.
+# A call is "waiting" in line, has its amount "held", or has "lapsed" and been charged `if_lost`.
 holds = Table(
     "holds",
     metadata,
@@ -24,5 +24,8 @@ holds = Table(
     Column("owner", BigInteger, nullable=False),
     Column("budget_key", String, nullable=False),
     Column("amount", BigInteger, nullable=False),
+    Column("if_lost", BigInteger, nullable=False),
+    Column("state", String, nullable=False),
+    Column("since", Float, nullable=False),
     Column("expires", Float, nullable=False),
 )

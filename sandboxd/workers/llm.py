@@ -29,8 +29,8 @@ class _DailyBudget:
         self._channel = channel
         self._waiting: dict[int, asyncio.Future[int]] = {}
 
-    async def hold(self, call: int, wanted: int) -> int:
-        self._channel.send(Hold(call, min(wanted, UNBOUNDED)))
+    async def hold(self, call: int, wanted: int, if_lost: int) -> int:
+        self._channel.send(Hold(call, min(wanted, UNBOUNDED), min(if_lost, UNBOUNDED)))
         self._waiting[call] = asyncio.get_running_loop().create_future()
         try:
             return await self._waiting[call]

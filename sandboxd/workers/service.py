@@ -16,6 +16,8 @@ from sandboxd import linux
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become
 
+_Amount = Annotated[int, Meta(ge=0, le=UNBOUNDED)]
+
 MAX_MEMORY_BYTES = 3 << 30  # behind each service's own limits
 
 
@@ -42,7 +44,8 @@ class Hold(Message, frozen=True):
     """From the proxy, for the daily budget. Answered by Held."""
 
     call: int
-    wanted: Annotated[int, Meta(ge=0, le=UNBOUNDED)]
+    wanted: _Amount
+    if_lost: _Amount
 
 
 class Held(Message, frozen=True):
@@ -52,7 +55,7 @@ class Held(Message, frozen=True):
 
 class Settle(Message, frozen=True):
     call: int
-    charged: Annotated[int, Meta(ge=0, le=UNBOUNDED)]
+    charged: _Amount
 
 
 def confine(channel: Channel, order: Confine) -> None:

@@ -1,10 +1,10 @@
 """Anthropic's Messages, which Vertex, Bedrock and Copilot also serve."""
 
 from proxy.llm.body import Json, count, section, whole_number
-from proxy.llm.dialects.base import Dialect, Report, mend_tool_choice, tier_of
+from proxy.llm.dialects.base import Dialect, Report, mend_tool_choice, objects_in, tier_of
 from proxy.llm.events import Usage
 from proxy.llm.policy import ProviderTool
-from proxy.llm.vetting import Vetting, kind_by_prefix
+from proxy.llm.vetting import GATEWAY_FIELDS, Vetting, kind_by_prefix
 
 LEAST_THINKING = 1024
 
@@ -15,8 +15,7 @@ _TOOLS: dict[str, ProviderTool | None] = {
     "code_execution": "code",
     "mcp": "mcp",
 }
-# A fallback is a model that the policy has not seen, at a price that the budget has not.
-_FIELDS: dict[str, ProviderTool] = {"mcp_servers": "mcp", "container": "code", "fallbacks": "other"}
+_FIELDS: dict[str, ProviderTool] = {"mcp_servers": "mcp", "container": "code"}
 
 
 def fit_thinking(place: Json, tokens: int) -> bool:
@@ -29,18 +28,21 @@ def fit_thinking(place: Json, tokens: int) -> bool:
 
 
 class Messages(Dialect):
-    guarded_keys = frozenset({"model", "max_tokens", "messages", "speed", "system", "tools", *_FIELDS})
+    guarded_keys = frozenset({"model", "max_tokens", "messages", "speed", "system", "tools", *_FIELDS, *GATEWAY_FIELDS})
 
     def classify(self, tool: Json) -> tuple[str, ProviderTool | None]:
         name = str(tool.get("type") or "custom")
         return name, kind_by_prefix(name, _TOOLS)
 
     def vet(self, body: Json, vetting: Vetting) -> None:
+        vetting.check_gateway_switches(body)
         vetting.drop_fields(body, _FIELDS)
         if vetting.filter_tools(body):
             mend_tool_choice(body, vetting)
         vetting.check_content([body.get("system"), body.get("messages"), body.get("prefill")])
         vetting.has_unseen_input |= bool(section(body, "thread").get("previous_message_id"))
+        edits = objects_in(section(body, "context_management").get("edits"))
+        vetting.is_open_ended |= any(str(edit.get("type")).startswith("compact") for edit in edits)
 
     def output_limit(self, body: Json) -> int | None:
         return whole_number(body, "max_tokens")
@@ -59,8 +61,7 @@ class Messages(Dialect):
 
     def usage(self, counts: Json) -> tuple[Usage, dict[str, int]]:
         # The totals leave out what the server spent on compacting.
-        steps = counts.get("iterations")
-        parts = [counts, *(s for s in (steps if isinstance(steps, list) else ()) if _is_compaction(s))]
+        parts = [counts, *(step for step in objects_in(counts.get("iterations")) if step.get("type") == "compaction")]
 
         def total(*path: str) -> int:
             return sum(count(part, *path) for part in parts)
@@ -77,9 +78,9 @@ class Messages(Dialect):
             "web_searches": total("server_tool_use", "web_search_requests"),
         }
 
-
-def _is_compaction(step: object) -> bool:
-    return isinstance(step, dict) and step.get("type") == "compaction"
+    def side_calls(self, counts: Json) -> list[tuple[str, Json]]:
+        steps = objects_in(counts.get("iterations"))
+        return [(str(step.get("model"))[:200], step) for step in steps if step.get("type") == "advisor_message"]
 
 
 MESSAGES = Messages()

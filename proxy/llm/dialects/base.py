@@ -32,6 +32,11 @@ class Report:
         self.tier |= tier_of(message)
 
 
+def objects_in(value: Any) -> list[Json]:
+    """Of what should be a list of them."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def tier_of(place: Json) -> dict[str, str]:
     names = {"service_tier": "service_tier", "serviceTier": "service_tier", "speed": "speed"}
     return {names[key]: place[key][:20].lower() for key in names if isinstance(place.get(key), str)}
@@ -71,6 +76,10 @@ class Dialect(ABC):
     @abstractmethod
     def usage(self, counts: Json) -> tuple[Usage, dict[str, int]]:
         """With the finer counts that some prices depend on, under genai-prices' names."""
+
+    def side_calls(self, counts: Json) -> list[tuple[str, Json]]:
+        """Other models that the provider consulted, each with its own counts."""
+        return []
 
 
 def mend_tool_choice(body: Json, vetting: Vetting) -> None:

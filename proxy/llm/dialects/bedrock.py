@@ -8,7 +8,7 @@ import msgspec
 
 from proxy.llm.body import Json, count, section, whole_number
 from proxy.llm.dialects.anthropic import MESSAGES, Messages, fit_thinking
-from proxy.llm.dialects.base import Dialect, Report
+from proxy.llm.dialects.base import Dialect, Report, objects_in
 from proxy.llm.events import Usage
 from proxy.llm.policy import ProviderTool
 from proxy.llm.refusal import Refused
@@ -48,7 +48,7 @@ class Converse(Dialect):
         if vetting.filter_tools(tools := section(body, "toolConfig")) and not tools["tools"]:
             del body["toolConfig"]
         MESSAGES.vet(own := section(body, _OWN_FIELDS), vetting)
-        if any("max" in key.lower() or key == "inferenceConfig" for key in own):
+        if any("max" in key.lower() for key in (*own, *section(own, "inferenceConfig"))):
             raise Refused(HTTPStatus.FORBIDDEN, f"give the output limit in inferenceConfig, not in {_OWN_FIELDS}")
         vetting.check_content([body.get("system"), body.get("messages")])
 
@@ -69,10 +69,7 @@ class Converse(Dialect):
             cache_write=count(counts, "cacheWriteInputTokens"),
             output=count(counts, "outputTokens"),
         )
-        details = counts.get("cacheDetails")
-        hourly = (
-            d for d in (details if isinstance(details, list) else ()) if isinstance(d, dict) and d.get("ttl") == "1h"
-        )
+        hourly = (detail for detail in objects_in(counts.get("cacheDetails")) if detail.get("ttl") == "1h")
         return usage, {"cache_write_1h_tokens": sum(count(detail, "inputTokens") for detail in hourly)}
 
 

@@ -3,7 +3,7 @@
 import re
 
 from proxy.llm.body import Json, count, section, whole_number
-from proxy.llm.dialects.base import Dialect, Report
+from proxy.llm.dialects.base import Dialect, Report, objects_in
 from proxy.llm.events import Usage
 from proxy.llm.policy import ProviderTool
 from proxy.llm.refusal import malformed
@@ -33,9 +33,9 @@ def _settings(body: Json) -> Json:
 
 
 def _modality(counts: Json, details: str, modality: str) -> int:
-    entries = counts.get(details)
-    matching = (entry for entry in (entries if isinstance(entries, list) else ()) if isinstance(entry, dict))
-    return sum(count(entry, "tokenCount") for entry in matching if entry.get("modality") == modality)
+    return sum(
+        count(each, "tokenCount") for each in objects_in(counts.get(details)) if each.get("modality") == modality
+    )
 
 
 class GenerateContent(Dialect):
@@ -79,10 +79,11 @@ class GenerateContent(Dialect):
             report.note(document, "modelVersion")
             report.note(counts or {})
             # Every chunk has the count so far.
-            candidates = document.get("candidates")
-            report.is_final = not isinstance(candidates, list) or all(
-                isinstance(candidate, dict) and candidate.get("finishReason") for candidate in candidates
-            )
+            candidates = objects_in(document.get("candidates"))
+            report.is_final = all(candidate.get("finishReason") for candidate in candidates)
+            for grounding in objects_in([candidate.get("groundingMetadata") for candidate in candidates]):
+                if isinstance(queries := grounding.get("webSearchQueries"), list):
+                    report.counts["web_searches"] = len(queries)
 
     def usage(self, counts: Json) -> tuple[Usage, dict[str, int]]:
         """The prompt's count includes the cache. Thoughts are counted apart from the answer, and cost as it does."""
@@ -94,6 +95,7 @@ class GenerateContent(Dialect):
             reasoning=thoughts,
         )
         return usage, {
+            "web_searches": count(counts, "web_searches"),
             "input_audio_tokens": _modality(counts, "promptTokensDetails", "AUDIO"),
             "cache_audio_read_tokens": _modality(counts, "cacheTokensDetails", "AUDIO"),
             "output_audio_tokens": _modality(counts, "candidatesTokensDetails", "AUDIO"),

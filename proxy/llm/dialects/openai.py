@@ -3,10 +3,10 @@
 import re
 
 from proxy.llm.body import Json, count, section, whole_number
-from proxy.llm.dialects.base import Dialect, Report, mend_tool_choice
+from proxy.llm.dialects.base import Dialect, Report, mend_tool_choice, objects_in
 from proxy.llm.events import Usage
 from proxy.llm.policy import ProviderTool
-from proxy.llm.vetting import Vetting, kind_by_prefix
+from proxy.llm.vetting import GATEWAY_FIELDS, Vetting, kind_by_prefix
 
 _ON_THE_CLIENT = ("apply_patch", "clock", "computer", "custom", "function", "local_shell", "namespace", "tool_search")
 _TOOLS: dict[str, ProviderTool | None] = {
@@ -15,31 +15,25 @@ _TOOLS: dict[str, ProviderTool | None] = {
     "web_search": "web-search",
     "mcp": "mcp",
 }
-# OpenAI's own switch, then those of Azure, OpenRouter, xAI, Alibaba and LiteLLM.
-_FIELDS: dict[str, ProviderTool] = {
-    **dict.fromkeys(("web_search_options", "search_parameters", "enable_search"), "web-search"),
-    **dict.fromkeys(("data_sources", "plugins", "models", "fallbacks", "api_base", "base_url", "extra_body"), "other"),
-}
-_SEARCHING_MODEL = re.compile(r"search|sonar|compound|:online", re.IGNORECASE)
+_FUNCTION_KEYS = {"cache_control", "description", "function", "input_schema", "name", "parameters", "strict"}
 _OPENAIS_OWN = re.compile(r"gpt-(?!oss)|o\d|chatgpt", re.IGNORECASE)
 _CHAT_LIMITS = ("max_tokens", "max_completion_tokens")
 
 
 class _OpenAi(Dialect):
     guarded_keys = frozenset(
-        {*_FIELDS, *_CHAT_LIMITS, "max_output_tokens", "best_of", "input", "messages", "model", "n", "prompt"}
+        {*GATEWAY_FIELDS, *_CHAT_LIMITS, "max_output_tokens", "best_of", "input", "messages", "model", "n", "prompt"}
         | {"service_tier", "stream", "stream_options", "tools"}
     )
 
     def classify(self, tool: Json) -> tuple[str, ProviderTool | None]:
-        name = str(tool.get("type") or "function")
+        # Gateways pass another provider's tools through, such as {"googleSearch": {}}.
+        name = str(tool.get("type") or min(tool.keys() - _FUNCTION_KEYS, default="function"))
         is_local_shell = name == "shell" and section(tool, "environment").get("type", "local") == "local"
         return name, None if is_local_shell else kind_by_prefix(name, _TOOLS)
 
     def vet(self, body: Json, vetting: Vetting) -> None:
-        if _SEARCHING_MODEL.search(str(body.get("model"))):
-            vetting.require("a model that searches the web", "web-search")
-        vetting.drop_fields(body, _FIELDS)
+        vetting.check_gateway_switches(body)
         if vetting.filter_tools(body):
             mend_tool_choice(body, vetting)
         vetting.check_content([body.get("messages"), body.get("input"), body.get("instructions")])
@@ -49,15 +43,9 @@ class _OpenAi(Dialect):
         if isinstance(reply, dict) and report.update(reply.get("usage")):
             report.note(reply)
             # Some servers put a running count in every chunk.
-            choices = reply.get("choices")
-            is_open = (
-                reply.get("object") == "chat.completion.chunk"
-                and isinstance(choices, list)
-                and any(
-                    isinstance(choice, dict) and choice.get("delta") and not choice.get("finish_reason")
-                    for choice in choices
-                )
-            )
+            is_open = any(map(_is_still_writing, objects_in(reply.get("choices"))))
+            searches = sum(item.get("type") == "web_search_call" for item in objects_in(reply.get("output")))
+            report.counts["web_searches"] = searches
             report.is_final = not is_open and reply.get("status") not in ("queued", "in_progress")
 
     def usage(self, counts: Json) -> tuple[Usage, dict[str, int]]:
@@ -74,23 +62,40 @@ class _OpenAi(Dialect):
             reasoning=count(counts, f"{made}_tokens_details", "reasoning_tokens"),
         )
         return usage, {
+            "web_searches": count(counts, "web_searches"),
             "input_audio_tokens": count(counts, f"{sent}_tokens_details", "audio_tokens"),
             "output_audio_tokens": count(counts, f"{made}_tokens_details", "audio_tokens"),
         }
+
+
+def _is_still_writing(choice: Json) -> bool:
+    delta = choice.get("delta")
+    has_news = isinstance(delta, dict) and any(value for key, value in delta.items() if key != "role")
+    return has_news and not choice.get("finish_reason")
+
+
+def _is_kept_by_the_server(item: Json) -> bool:
+    is_bare = item.get("type") == "reasoning" and not item.get("encrypted_content")
+    return is_bare or item.get("type") == "item_reference" or item.keys() == {"id"}
+
+
+def _limit_key(body: Json) -> str:
+    """OpenAI's reasoning models reject the older name, and many other servers ignore the newer."""
+    return _CHAT_LIMITS["messages" in body and bool(_OPENAIS_OWN.match(str(body.get("model") or "gpt-")))]
 
 
 class Chat(_OpenAi):
     """Also the older Completions, where a list of prompts gets an answer each."""
 
     def output_limit(self, body: Json) -> int | None:
-        stated = [whole_number(body, key) for key in _CHAT_LIMITS if body.get(key) is not None]
-        return max(filter(None, stated)) if stated and all(stated) else None
+        stated = {key: whole_number(body, key) for key in _CHAT_LIMITS if body.get(key) is not None}
+        is_obeyed = "max_tokens" in stated or _limit_key(body) in stated
+        return max(filter(None, stated.values())) if is_obeyed and all(stated.values()) else None
 
     def limit_output(self, body: Json, tokens: int) -> bool:
-        # OpenAI's reasoning models reject the older name, and many other servers ignore the newer.
-        is_newer = "messages" in body and bool(_OPENAIS_OWN.match(str(body.get("model"))))
-        for key in [key for key in _CHAT_LIMITS if body.get(key) is not None] or [_CHAT_LIMITS[is_newer]]:
-            body[key] = min(tokens, body.get(key) or tokens)
+        stated = {key: body[key] for key in _CHAT_LIMITS if body.get(key) is not None}
+        keys = stated if "max_tokens" in stated else {*stated, _limit_key(body)}
+        body.update(dict.fromkeys(keys, min([tokens, *filter(None, stated.values())])))
         return True
 
     def answers(self, body: Json) -> int:
@@ -112,13 +117,9 @@ class Responses(_OpenAi):
         if body.get("prompt"):
             vetting.require("a stored prompt, which can bring its own tools,", "other")
         super().vet(body, vetting)
-        items = body.get("input")
-        is_by_reference = isinstance(items, list) and any(
-            isinstance(i, dict) and len(i) < 3 and "id" in i for i in items
-        )
-        vetting.has_unseen_input |= is_by_reference or bool(
-            body.get("previous_response_id") or body.get("conversation")
-        )
+        is_continued = bool(body.get("previous_response_id") or body.get("conversation"))
+        vetting.has_unseen_input |= is_continued or any(map(_is_kept_by_the_server, objects_in(body.get("input"))))
+        vetting.is_open_ended |= bool(body.get("context_management"))
 
     def output_limit(self, body: Json) -> int | None:
         return whole_number(body, "max_output_tokens") or None

@@ -22,5 +22,8 @@ def upgrade() -> None:
         Column("owner", BigInteger, nullable=False),
         Column("budget_key", String, nullable=False),
         Column("amount", BigInteger, nullable=False),
+        Column("if_lost", BigInteger, nullable=False),
+        Column("state", String, nullable=False),
+        Column("since", Float, nullable=False),
         Column("expires", Float, nullable=False),
     )
