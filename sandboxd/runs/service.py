@@ -104,7 +104,8 @@ class Service:
         try:
             if len(self._partial) > _PIPE_BYTES:
                 raise ValueError
-            self._record(self._events.decode_lines(lines))
+            if lines:  # a run that never started has no record
+                self._record(self._events.decode_lines(lines))
         except (ValueError, RecursionError):
             self._fail(f"the {self._process.name} sent an event that cannot be read")
             self._process.kill()
