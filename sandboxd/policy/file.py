@@ -20,18 +20,21 @@ _MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 
 def read_policy(path: str) -> dict[str, Any]:
     """The keys that the file sets, checked, as plain data for flags to add to."""
-    return _read(path, Policy, _respell)[0]
+    return _read(path, _respell, lambda settings: convert(settings, Policy))[0]
 
 
-def read_settings(path: str, model: type[T]) -> T:
-    return _read(path, model, lambda document: _plain(document, (), _MAX_DEPTH + 1))[1]
+def read_settings(path: str, build: Callable[[dict[str, Any]], T]) -> T:
+    """If `build` raises Invalid, the refusal gives the line."""
+    return _read(path, lambda document: _plain(document, (), _MAX_DEPTH + 1), build)[1]
 
 
-def _read(path: str, model: type[T], respell: Callable[[CommentedMap], dict[str, Any]]) -> tuple[dict[str, Any], T]:
+def _read(
+    path: str, respell: Callable[[CommentedMap], dict[str, Any]], build: Callable[[dict[str, Any]], T]
+) -> tuple[dict[str, Any], T]:
     document = _load(path)
     try:
         settings = respell(document)
-        return settings, convert(settings, model)
+        return settings, build(settings)
     except Invalid as error:
         raise Refusal(f"{path}:{_line_of(document, error.location)}: {error}") from None
 

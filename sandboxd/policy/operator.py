@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from proxy.llm.policy import Price
 from proxy.llm.providers import PROVIDERS
 from sandboxd.errors import Refusal, explain
-from sandboxd.policy.model import Strict
+from sandboxd.policy.model import Strict, convert
 from sandboxd.policy.values import BaseUrl
 
 DEFAULT_PATH = "/etc/sandboxd/config.yaml"
@@ -52,7 +52,7 @@ def read_operator(path: str) -> Operator:
         return Operator()
     from sandboxd.policy.file import read_settings  # YAML is slow to import
 
-    settings = read_settings(path := path or DEFAULT_PATH, Settings)
+    settings = read_settings(path := path or DEFAULT_PATH, lambda data: convert(data, Settings))
     entries = settings.providers.values()
     _check_private(path, has_secrets=any(entry.key or entry.variables for entry in entries))
     operator = Operator(
