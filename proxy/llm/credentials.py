@@ -17,7 +17,7 @@ class Credential:
     def __init__(self, upstream: Upstream, fetch: Fetch) -> None:
         self.secrets = Secrets(secrets_in(upstream.settings))
         self._upstream, self._provider = upstream, PROVIDERS[upstream.provider]
-        self._settings = upstream.settings
+        self._leased: dict[str, str] = {}
         is_federated = not any(name in upstream.settings for name in self._provider.keys)
         self._exchange = Exchange(upstream, fetch, self.secrets.add) if is_federated else None
         self._renew_at = self._expires_at = -math.inf if is_federated else math.inf
@@ -33,6 +33,8 @@ class Credential:
         now = asyncio.get_running_loop().time
         if now() < self._renew_at or not self._exchange:
             return
+        if self._renewing.locked() and now() < self._expires_at:
+            return  # a slow renewal holds up only the call that began it
         async with self._renewing:
             began = now()
             if began < self._renew_at:
@@ -40,16 +42,20 @@ class Credential:
             try:
                 lease = await self._exchange.lease()
             except (ExchangeFailed, Unreachable) as error:
+                cause = self.secrets.mask_with_excerpts(str(error).encode()).decode(errors="replace")
+                # Only the latest secrets are masked, and each attempt adds some.
+                for secret in self._leased.values():
+                    self.secrets.add(secret)
                 if now() < self._expires_at:
                     self._renew_at = min(now() + RETRY_SECONDS, self._expires_at)
                     return
-                cause = " ".join(self.secrets.mask(str(error).encode()).decode(errors="replace").split())[:300]
+                cause = " ".join(cause.split())[:300]
                 raise Unreachable(f"cannot exchange the job's OIDC token for {self._upstream.name}: {cause}") from None
-            self._settings = self._upstream.settings | lease.settings
+            self._leased = lease.settings
             self._renew_at, self._expires_at = began + lease.seconds * RENEW_AT, began + lease.seconds
 
     def headers(self, method: str, url: str, body: bytes) -> dict[str, str]:
-        settings = self._settings
+        settings = self._upstream.settings | self._leased
         variable = next(name for name in self._provider.keys if name in settings)
         header, template = self._provider.keys[variable]
         if settings[variable] == NO_KEY:
