@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode, urlsplit
 from xml.etree import ElementPath, ElementTree  # noqa: F401  the first is otherwise imported on use
 
 from proxy.llm.policy import Upstream
-from proxy.llm.providers import OIDC_VARIABLES, aws_region
+from proxy.llm.providers import OIDC_VARIABLES, aws_url
 from proxy.llm.upstream import Fetch
 
 _FORM = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -108,7 +108,7 @@ class Exchange:
             "RoleSessionName": "sandboxd",
             "WebIdentityToken": await self._github_token("sts.amazonaws.com"),
         }
-        url = f"https://sts.{aws_region(self._settings)}.amazonaws.com/"
+        url = aws_url("sts", self._settings) + "/"
         reply = ElementTree.fromstring(await self._ask("POST", url, _FORM, urlencode(request)))
         found = {child.tag.rpartition("}")[2]: child.text for child in reply.iterfind(".//{*}Credentials/*")}
         names = {

@@ -92,7 +92,7 @@ _GOOGLE: tuple[tuple[str, Dialect | None, Kind], ...] = (
 
 ANTHROPIC = Provider(
     name="anthropic",
-    hosts=("api.anthropic.com",),
+    hosts=("api.anthropic.com", "aws-external-anthropic.*.api.aws"),
     default_url=lambda settings: "https://api.anthropic.com",
     url_variables=("ANTHROPIC_BASE_URL",),
     keys={"ANTHROPIC_API_KEY": ("x-api-key", "{}"), "ANTHROPIC_AUTH_TOKEN": _BEARER},
@@ -138,6 +138,11 @@ def _copilot_headers(base_url: str, settings: Settings) -> dict[str, str]:
     return headers
 
 
+def _locate_copilot(base_url: str, path: str, settings: Settings) -> str:
+    """Only its Messages API has a version in the path."""
+    return _append(base_url, path, settings) if path.startswith("/v1/messages") else base_url + path.removeprefix("/v1")
+
+
 COPILOT = Provider(
     name="copilot",
     hosts=("*.githubcopilot.com", "copilot-api.*.ghe.com"),
@@ -149,12 +154,16 @@ COPILOT = Provider(
     endpoints=_endpoints("/v1", *_MESSAGES) + _endpoints("(/v1)?", *_OPENAI),
     errors="openai",
     price_lists=("github-copilot", "openai", "anthropic", "google"),
-    locate=lambda base_url, path, settings: base_url + re.sub("^/v1(?!/messages)", "", path),
+    locate=_locate_copilot,
 )
 
 GEMINI = Provider(
     name="gemini",
-    hosts=("generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com"),
+    hosts=(
+        "generativelanguage.googleapis.com",
+        "generativelanguage.mtls.googleapis.com",
+        "cloudcode-pa.googleapis.com",
+    ),
     default_url=lambda settings: "https://generativelanguage.googleapis.com",
     url_variables=("GOOGLE_GEMINI_BASE_URL",),
     keys=dict.fromkeys(("GEMINI_API_KEY", "GOOGLE_API_KEY"), ("x-goog-api-key", "{}")),
@@ -167,6 +176,8 @@ GEMINI = Provider(
 
 def _vertex_url(settings: Settings) -> str:
     location = settings.get("GOOGLE_CLOUD_LOCATION", "global")
+    if location in ("us", "eu"):
+        return f"https://aiplatform.{location}.rep.googleapis.com"
     return f"https://{'' if location == 'global' else f'{location}-'}aiplatform.googleapis.com"
 
 
@@ -174,13 +185,17 @@ def _locate_vertex(base_url: str, path: str, settings: Settings) -> str:
     """The project is ours to choose: an agent's own could log what it is sent."""
     project, location = settings.get("GOOGLE_CLOUD_PROJECT"), settings.get("GOOGLE_CLOUD_LOCATION", "global")
     scope = f"/projects/{project}/locations/{location}" if project else ""
-    return f"{base_url}/{path.split('/')[1]}{scope}{path[path.rindex('/publishers/') :]}"
+    root = re.sub("/v1(beta1)?$", "", base_url)
+    return f"{root}/{path.split('/')[1]}{scope}{path[path.rindex('/publishers/') :]}"
 
 
 _VERTEX_SCOPE = rf"/v1(beta1)?(/projects/{_NAME}/locations/{_NAME})?/publishers"
 VERTEX = Provider(
     name="vertex",
-    hosts=("aiplatform.googleapis.com", "*-aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"),
+    hosts=(
+        *(f"{region}aiplatform.{mtls}googleapis.com" for region in ("", "*-") for mtls in ("", "mtls.")),
+        "aiplatform.*.rep.googleapis.com",
+    ),
     default_url=_vertex_url,
     url_variables=("GOOGLE_VERTEX_BASE_URL",),
     keys={"GOOGLE_API_KEY": ("x-goog-api-key", "{}"), "GOOGLE_OAUTH_ACCESS_TOKEN": _BEARER},
@@ -199,7 +214,10 @@ VERTEX = Provider(
 
 AZURE = Provider(
     name="azure",
-    hosts=("*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"),
+    hosts=(
+        *(f"*.{service}.azure.{cloud}" for service in ("openai", "cognitiveservices") for cloud in ("com", "us", "cn")),
+        "*.services.ai.azure.com",
+    ),
     default_url=lambda settings: None,
     url_variables=("AZURE_OPENAI_ENDPOINT",),
     keys={"AZURE_OPENAI_API_KEY": ("api-key", "{}"), "AZURE_OPENAI_AD_TOKEN": _BEARER},
@@ -216,14 +234,20 @@ def aws_region(settings: Settings) -> str | None:
     return settings.get("AWS_REGION") or settings.get("AWS_DEFAULT_REGION")
 
 
+_AWS_DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}  # by the first part of a region's name
+
+
+def aws_url(service: str, settings: Settings) -> str:
+    region = aws_region(settings) or ""
+    return f"https://{service}.{region}.{_AWS_DOMAINS.get(region.partition('-')[0], 'amazonaws.com')}"
+
+
 # A model may be an ARN, percent-encoded. A stored prompt's could bring its own model and tools.
 _BEDROCK_MODEL = r"/model/(?!.*(?i:prompt))(?P<model>[\w-](?:[\w.:-]|%3[Aa]|%2[Ff](?!\.))*)"
 BEDROCK = Provider(
     name="bedrock",
-    hosts=("bedrock*.amazonaws.com", "bedrock*.api.aws"),
-    default_url=lambda settings: (
-        aws_region(settings) and f"https://bedrock-runtime.{aws_region(settings)}.amazonaws.com"
-    ),
+    hosts=tuple(f"bedrock*.{domain}" for domain in ("amazonaws.com", "api.aws", *_AWS_DOMAINS.values())),
+    default_url=lambda settings: aws_url("bedrock-runtime", settings),
     url_variables=("AWS_ENDPOINT_URL_BEDROCK_RUNTIME",),
     keys={"AWS_BEARER_TOKEN_BEDROCK": _BEARER, "AWS_SECRET_ACCESS_KEY": ("", "")},  # the second signs
     federation=("AWS_ROLE_ARN",),

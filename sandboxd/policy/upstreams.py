@@ -4,16 +4,13 @@ import re
 from collections.abc import Mapping
 
 from proxy.llm.policy import Upstream
-from proxy.llm.providers import NO_KEY, OIDC_VARIABLES, PROVIDERS, Provider, aws_region, secrets_in
+from proxy.llm.providers import NO_KEY, OIDC_VARIABLES, PROVIDERS, Provider, aws_region
 from sandboxd.errors import Refusal
-from sandboxd.policy.environment import MIN_SECRET_LENGTH
 from sandboxd.policy.model import Policy, plain
-from sandboxd.policy.operator import Operator
+from sandboxd.policy.operator import Operator, fault_in
 from sandboxd.policy.values import BaseUrl, ModelProvider
 
-MAX_SETTING_LENGTH = 8192
 _NOT_A_KEY = "dummy-byok-key-for-offline-mode"  # compiled gh-aw workflows set it
-_PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
 
 
 def choose_upstreams(policy: Policy, environment: Mapping[str, str], operator: Operator) -> list[Upstream]:
@@ -58,7 +55,9 @@ def _copilots_own_provider(callers: dict[str, str]) -> tuple[Provider, dict[str,
         raise Refusal("COPILOT_PROVIDER_TYPE must be openai, azure or anthropic")
     provider = PROVIDERS[kind]
     key = callers.get("COPILOT_PROVIDER_API_KEY", NO_KEY)
-    return provider, {provider.url_variables[0]: callers["COPILOT_PROVIDER_BASE_URL"], provider.usual_key: key}
+    # For Azure its URL may name the deployment, which COPILOT_MODEL names too.
+    url = re.sub("/openai/deployments/[^/]+/?$" if kind == "azure" else "/$", "", callers["COPILOT_PROVIDER_BASE_URL"])
+    return provider, {provider.url_variables[0]: url, provider.usual_key: key}
 
 
 def _has_credential(provider: Provider, variables: Mapping[str, str]) -> bool:
@@ -75,11 +74,10 @@ def _upstream(
     wanted = {*provider.variables, *(() if keys else OIDC_VARIABLES)} - set(keys[1:])
     settings = {key: value for key, value in variables.items() if key in wanted}
     for key, value in settings.items():
-        least = MIN_SECRET_LENGTH if value in secrets_in({key: value}) else 1
-        shape = r"[\w.:-]" if key in _PART_OF_A_URL else "[!-~]"
-        if not re.fullmatch(rf"{shape}{{{least},{MAX_SETTING_LENGTH}}}", value, re.ASCII):
-            keyless = f"; for a server that takes no key, set it to {NO_KEY}" if key in keys else ""
-            raise Refusal(f"{key} must be {least} to {MAX_SETTING_LENGTH} plain characters with no spaces{keyless}")
+        if fault := fault_in(key, value):
+            raise Refusal(f"{key} {fault}")
+    if keys[:1] == ["GOOGLE_OAUTH_ACCESS_TOKEN"] and "GOOGLE_CLOUD_PROJECT" not in settings:
+        raise Refusal("--llm vertex needs GOOGLE_CLOUD_PROJECT beside GOOGLE_OAUTH_ACCESS_TOKEN")
     if provider.name == "bedrock":
         if not aws_region(settings):
             raise Refusal("--llm bedrock needs AWS_REGION")
