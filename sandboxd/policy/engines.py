@@ -61,20 +61,24 @@ class Engines:
             self.variables |= {"GOOGLE_VERTEX_BASE_URL": self._url(each), "GOOGLE_API_KEY": self._key(each)}
             self.variables["ANTHROPIC_VERTEX_BASE_URL"] = f"{self._url(each)}/v1"
             if not self._first("gemini"):
-                self.variables["GOOGLE_GENAI_USE_VERTEXAI"] = "true"
+                # Python's SDK reads Vertex's URL only if it is the code that asks for Vertex.
+                self.variables |= {"GOOGLE_GENAI_USE_VERTEXAI": "true", "GOOGLE_GEMINI_BASE_URL": self._url(each)}
         if each := self._first("bedrock"):
             self.variables |= dict.fromkeys(
                 ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "ANTHROPIC_BEDROCK_BASE_URL"), self._url(each)
             )
             self.variables |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), aws_region(each.settings) or "")
-            self.variables["AWS_BEARER_TOKEN_BEDROCK"] = self._key(each)
+            # Keys to sign with, since botocore sends no bearer token over plain HTTP.
+            self.variables |= {"AWS_ACCESS_KEY_ID": "SANDBOXDPLACEHOLDER0", "AWS_SECRET_ACCESS_KEY": self._key(each)}
+            self.variables["AWS_EC2_METADATA_DISABLED"] = "true"
 
     def _claude(self) -> None:
         if not (each := self._first("anthropic", "bedrock", "vertex", "copilot")):
             return
         self.variables |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1"}
         if each.provider == "bedrock":
-            self.variables["CLAUDE_CODE_USE_BEDROCK"] = "1"
+            # Without the second it first tries three models, and each try uses up a turn.
+            self.variables |= {"CLAUDE_CODE_USE_BEDROCK": "1", "CLAUDE_CODE_SKIP_BEDROCK_AUTH": "1"}
         if each.provider == "vertex":
             self.variables |= {
                 "CLAUDE_CODE_USE_VERTEX": "1",
