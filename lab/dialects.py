@@ -112,7 +112,10 @@ def responses(body: Json, said: Said) -> Forms:
 
 def gemini(body: Json, said: Said) -> Forms:
     tokens, parts = said.tokens, [{"text": said.text}]
-    if said.command and body.get("tools"):
+    if schema := (body.get("generationConfig") or {}).get("responseJsonSchema"):  # Gemini's CLI picks a model so
+        fields = {name: "x" if kind["type"].lower() == "string" else 1 for name, kind in schema["properties"].items()}
+        parts = [{"text": json.dumps(fields)}]
+    elif said.command and body.get("tools"):
         parts.append({"functionCall": {"name": "run_shell_command", "args": {"command": said.command}}})
     so_far = {"promptTokenCount": tokens.input + tokens.cached}
     usage = so_far | {"cachedContentTokenCount": tokens.cached, "thoughtsTokenCount": tokens.reasoning}
