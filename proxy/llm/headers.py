@@ -25,7 +25,8 @@ _NOT_FORWARDED = _PER_HOP | {
 }
 _NOT_RETURNED = _PER_HOP | {"alt-svc", "set-cookie"}
 _CREDENTIAL = re.compile(
-    r"auth|cookie|secret|password|credential|(api|access|subscription)[-_]?key|^key$|token$|^x-(forwarded|amz|amzn-bedrock(?!-guardrail|-trace).*|goog-user|ms)-"
+    r"auth|cookie|secret|password|credential|(api|access|subscription)[-_]?key|^key$|token$"
+    r"|^x-(forwarded|amz|goog-user|ms)-|^x-amzn-bedrock-(?!guardrail|trace)"
 )
 _PARAMETER = re.compile(r"(alt|api-version|beta|client_version|limit|(after|before)_id|page(Size|Token))=[\w.%-]*")
 
