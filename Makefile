@@ -57,7 +57,7 @@ lint: .venv/all.done
 
 # What `make test` leaves out.
 test-all: lint .tools/agents/done .tools/wheels/done .tools/vm/done
-	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
+	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid
 	@$(LAB) -m pytest -m heavy $(ARGS)
 
 bench: .venv/test.done .tools/peers/done

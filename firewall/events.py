@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-Via = Literal["dns", "connect", "transparent", "http"]
+Via = Literal["dns", "connect", "transparent", "http", "host-port"]
+RESET = "the connection was reset"  # which is how many end, so it is no failure to report
 
 
 class NetworkVerdict(Struct, tag="network.verdict", frozen=True, omit_defaults=True):

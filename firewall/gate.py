@@ -15,6 +15,7 @@ from firewall.names import Destination, is_address
 from firewall.policy import FirewallPolicy
 from firewall.reactor import Reactor, Stream
 from firewall.rules import WEB_PORTS, Rules, Verdict
+from firewall.upstream_proxy import UpstreamProxy
 
 CONNECT_SECONDS = 15
 # An address with others behind it in line gets less, so that a broken IPv6 route costs little.
@@ -32,17 +33,19 @@ class Route(Struct, frozen=True):
     verdict: Verdict
     addresses: list[str] = []
     lookup_error: str | None = None
+    through: UpstreamProxy | None = None  # then the addresses are its own
 
 
 class Upstream:
     """A connection outwards and its byte counts."""
 
-    __slots__ = ("address", "error", "number", "received", "sent", "stream", "to")
+    __slots__ = ("address", "early", "error", "number", "received", "sent", "stream", "to")
 
     def __init__(self, number: int, to: Destination, address: str, stream: Stream) -> None:
         self.number, self.to, self.address, self.stream = number, to, address, stream
         self.sent = self.received = 0
         self.error: str | None = None
+        self.early = b""  # what the far side said along with an upstream proxy's answer
 
 
 class Unreachable(OSError):
@@ -55,6 +58,7 @@ class Gate:
         self.rules = Rules(policy)
         self._guard = AddressGuard(policy.allow_addresses)
         self._dns_servers = policy.dns_servers
+        self._proxy = policy.upstream_proxy
         self._sink = sink
         self._numbers = itertools.count(1)
         self._routes: dict[Destination, tuple[float, Route]] = {}
@@ -80,7 +84,10 @@ class Gate:
         return route
 
     def _resolve(self, to: Destination, verdict: Verdict) -> Route:
+        proxy = self._proxy if self._proxy and self._proxy.carries(to) else None
         try:
+            if proxy and not (is_address(to.host) and self._guard.objection(to.host)):
+                return Route(to, verdict, look_up(proxy.host, self._dns_servers), through=proxy)
             addresses = look_up(to.host, self._dns_servers)
         except OSError as error:
             return Route(to, verdict, lookup_error=str(error))
@@ -114,15 +121,23 @@ class Gate:
         for address in tuple(route.addresses):
             is_last = address == route.addresses[-1]
             try:
-                stream = await self._connect(address, to.port, is_last)
+                stream = await self._connect(address, (route.through or to).port, is_last)
             except OSError as error:
-                problem = f"cannot connect to {address}: {error.strerror}"
+                problem = f"cannot connect to {route.through or address}: {error.strerror}"
                 if error.errno == errno.ECANCELED:
                     break
                 continue
             if address != route.addresses[0]:
                 route.addresses.sort(key=address.__ne__)
-            return Upstream(number, to, address, stream)
+            upstream = Upstream(number, to, address, stream)
+            try:
+                if route.through and via != "http":  # a proxy takes plain HTTP request by request
+                    upstream.early = await _open_tunnel(stream, route.through, to)
+                return upstream
+            except OSError as error:
+                stream.close()
+                problem = error.strerror or str(error)
+                break
         self._sink(ConnectionClosed(number, to.host, to.port, None, 0, 0, problem))
         raise Unreachable(problem)
 
@@ -152,3 +167,13 @@ class Gate:
         upstream.stream.close()
         counts = upstream.sent, upstream.received
         self._sink(ConnectionClosed(upstream.number, *upstream.to, upstream.address, *counts, upstream.error))
+
+
+async def _open_tunnel(stream: Stream, proxy: UpstreamProxy, to: Destination) -> bytes:
+    stream.expire_in(2 * CONNECT_SECONDS)
+    await stream.send(proxy.connect_request(to))
+    reply = more = await stream.receive()
+    while (early := proxy.read_reply(reply, is_last=not more)) is None:
+        reply += (more := await stream.receive())
+    stream.expire_in(None)
+    return early

@@ -11,6 +11,7 @@ from firewall.names import Destination, parse_authority
 from firewall.reactor import Background, Stream
 from firewall.rules import HTTP_PORT, TLS_PORT, Verdict, decide_claim
 from firewall.tunnel import Tunnels
+from firewall.upstream_proxy import UpstreamProxy
 
 MAX_HEAD_BYTES = 65536
 IDLE_SECONDS = 120
@@ -69,6 +70,7 @@ class HttpSession:
         self._gate, self._tunnels, self._bound_to = gate, tunnels, bound_to
         self._client = _Peer(client, h11.SERVER)
         self._link: tuple[Upstream, _Peer] | None = None
+        self._uploading: Background | None = None
 
     async def serve(self, early: bytes) -> None:
         client = self._client
@@ -79,9 +81,11 @@ class HttpSession:
                 client.http.start_next_cycle()
                 await self._gate.reactor.pause()
         except Unreachable as error:
+            await self._stop_upload()
             await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, str(error)))
         except h11.ProtocolError:
             if client.http.our_state is h11.SEND_RESPONSE:
+                await self._stop_upload()
                 message = "the exchange with the server broke off or was not valid HTTP"
                 await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, message))
         finally:
@@ -114,7 +118,9 @@ class HttpSession:
             self._gate.record("http", to.host, to.port, verdict, request=summary)
             await send_last(self._client.stream, refusal_reply(to, verdict))
             return False
-        return await self._exchange(*await self._link_to(route, summary), outgoing)
+        if route.through:
+            outgoing = _for_a_proxy(outgoing, to, route.through)
+        return await self._exchange(*await self._link_to(route, summary), outgoing, route.through)
 
     def _read(self, request: h11.Request) -> tuple[Destination, str | None, h11.Request]:
         """Where the request goes, the host that its header claims, and the request to send there."""
@@ -149,16 +155,21 @@ class HttpSession:
         self._link = upstream, _Peer(upstream.stream, h11.CLIENT)
         return self._link
 
-    async def _exchange(self, upstream: Upstream, server: _Peer, request: h11.Request) -> bool:
+    async def _exchange(
+        self, upstream: Upstream, server: _Peer, request: h11.Request, proxy: UpstreamProxy | None
+    ) -> bool:
         client = self._client
         await server.send(request)
         # The two directions overlap: a server may answer before it has read the body.
-        upload = Background(self._gate.reactor, self._upload(server))
+        upload = self._uploading = Background(self._gate.reactor, self._upload(server))
         while server.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             event = await server.next()
             if isinstance(event, h11.Response | h11.InformationalResponse):
                 if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS and not _is_websocket(event):
                     raise h11.RemoteProtocolError("it switched to a protocol that was not offered")
+                if proxy and (event.status_code == 407 or b"x-squid-error" in dict(event.headers)):
+                    upstream.error = proxy.refusal(event.status_code)
+                    raise Unreachable(upstream.error)
                 if event.status_code < HTTPStatus.OK and client.http.their_http_version == b"1.0":
                     continue
                 # h11 sends only HTTP/1.1, whatever the server spoke.
@@ -204,12 +215,20 @@ class HttpSession:
     async def _client_leaves(self, server: _Peer) -> bool:
         """Waits until the client closes or speaks again, or the reply is over."""
         stream = self._client.stream
-        while server.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+        while self._link and server.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             try:
                 return not stream.socket.recv(1, socket.MSG_PEEK)
             except BlockingIOError:
                 await stream.readable()
         return False
+
+    async def _stop_upload(self) -> None:
+        """Only one task may wait for the client. What it has yet to send is read and dropped."""
+        self._hang_up()
+        if self._uploading:
+            self._client.stream.expire_in(IDLE_SECONDS)
+            self._client.stream.wake_reader()
+            await self._uploading.finished()
 
     def _hang_up(self) -> None:
         if self._link:
@@ -217,6 +236,15 @@ class HttpSession:
             upstream.sent += server.written
             upstream.received += server.read
             self._gate.hang_up(upstream)
+
+
+def _for_a_proxy(request: h11.Request, to: Destination, proxy: UpstreamProxy) -> h11.Request:
+    # With Max-Forwards, a proxy answers a TRACE itself, by quoting our request.
+    kept = [field for field in request.headers.raw_items() if field[0].lower() != b"max-forwards"]
+    target = f"http://{to}".encode() + request.target.removeprefix(b"*")
+    return h11.Request(
+        method=request.method, target=target, headers=[*kept, *((k.encode(), v.encode()) for k, v in proxy.headers())]
+    )
 
 
 async def _offer(server: _Peer, event: h11.Event) -> None:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from firewall.upstream_proxy import UpstreamProxy
+
 
 class FirewallPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     allowed: list[str] = []
@@ -10,3 +12,4 @@ class FirewallPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     proxy_only: dict[str, str] = {}
     allow_addresses: list[str] = []
     dns_servers: list[str] = []
+    upstream_proxy: UpstreamProxy | None = None

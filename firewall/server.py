@@ -34,6 +34,7 @@ class Listeners(NamedTuple):
     transparent: socket.socket  # each accepted socket's own address is the one that the client dialled
     proxy: socket.socket
     dns: socket.socket
+    host_ports: list[socket.socket]  # each leads to the same port of this process's own localhost
 
 
 class Firewall:
@@ -44,7 +45,7 @@ class Firewall:
         self._tunnels = Tunnels(self._reactor)
         self._open = 0
         self._listeners = listeners
-        for listener in listeners:
+        for listener in (*listeners[:3], *listeners.host_ports):
             listener.setblocking(False)
 
     def serve(self, until_readable: int) -> None:
@@ -52,6 +53,7 @@ class Firewall:
             self._accept(self._listeners.transparent, "transparent", self._serve_transparent),
             self._accept(self._listeners.proxy, "connect", self._serve_proxy),
             self._answer_datagrams(self._listeners.dns),
+            *(self._accept(sock, "host-port", self._serve_host_port) for sock in self._listeners.host_ports),
         ):
             self._reactor.spawn(_until_closed(task))
         self._reactor.run(until_readable)
@@ -60,7 +62,7 @@ class Firewall:
     async def _accept(self, sock: socket.socket, via: Via, serve: Callable[[Stream], Awaitable[None]]) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit these
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)  # an ACK rides with the answer
-        listener = Stream(self._reactor, sock)
+        listener, family = Stream(self._reactor, sock), int(sock.family)
         while True:
             try:
                 # socket.accept() spends longer converting enums than the kernel does accepting.
@@ -70,7 +72,7 @@ class Firewall:
             except BlockingIOError:
                 await listener.readable()
                 continue
-            client = socket.SocketType(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
+            client = socket.SocketType(family, socket.SOCK_STREAM, 0, fd)
             if self._open >= MAX_CONNECTIONS:
                 client.close()
                 self._gate.record(via, "", None, Verdict(False, f"{MAX_CONNECTIONS} connections are open"))
@@ -104,6 +106,13 @@ class Firewall:
         if port == TLS_PORT:
             return await self._tunnel_tls("transparent", client, route, b"")
         return await self._tunnel("transparent", client, route, b"")
+
+    async def _serve_host_port(self, client: Stream) -> None:
+        port = client.socket.getsockname()[1]
+        verdict = Verdict(True, "the policy opens this port of the host", f"host port {port}")
+        await self._tunnel(
+            "host-port", client, Route(Destination("localhost", port), verdict, ["127.0.0.1", "::1"]), b""
+        )
 
     async def _serve_proxy(self, client: Stream) -> None:
         head = b""
@@ -164,8 +173,9 @@ class Firewall:
     async def _tunnel(self, via: Via, client: Stream, route: Route, early: bytes, greeting: bytes = b"") -> None:
         upstream = await self._gate.dial(via, route)
         try:
-            if greeting:
+            if greeting := greeting + upstream.early:
                 await client.send(greeting)
+                upstream.received += len(upstream.early)
             await self._tunnels.join(client, upstream, early)
         finally:
             self._gate.hang_up(upstream)

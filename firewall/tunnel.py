@@ -8,6 +8,7 @@ import select
 import socket
 import struct
 
+from firewall.events import RESET
 from firewall.gate import Upstream
 from firewall.reactor import Background, Reactor, Stream
 
@@ -57,7 +58,7 @@ class Tunnels:
             return
         except OSError as error:
             if error.errno == errno.ECONNRESET:
-                counts.error = "the connection was reset"
+                counts.error = RESET
                 # Passed on as a reset, or what was cut short would look whole.
                 for stream in (source, target):
                     with contextlib.suppress(OSError):

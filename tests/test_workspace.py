@@ -183,3 +183,48 @@ def test_a_clone_that_borrows_objects_works(alice):
     alice.make_repository()
     alice.on_host("git clone -q --shared . ../borrower")
     assert alice.output("git log --format=%s", cwd=alice.top / "borrower") == "first\n"
+
+
+@settings(max_examples=25)
+@given(
+    script=st.lists(operations.filter(lambda line: "git" not in line and "chmod" not in line), min_size=3, max_size=8)
+)
+def test_the_diff_names_every_file_that_applying_changes(new_caller, script):
+    def files():
+        found = (path for path in caller.workspace.rglob("*") if path.is_symlink() or path.is_file())
+        return {
+            str(p.relative_to(caller.workspace)): os.readlink(p) if p.is_symlink() else p.read_text() for p in found
+        }
+
+    caller = new_caller(ALICE)
+    caller.on_host(START.partition("git add")[0])
+    before = files()
+    caller.run("touch marker; " + "; ".join(script), "--stage")
+    patch = caller.sandboxd("diff", run := caller.last_run()["id"]).stdout
+    assert files() == before and caller.sandboxd("apply", run).returncode == 0
+    named = {word[2:] for line in patch.splitlines() if line.startswith("diff --git") for word in line.split()[2:]}
+    assert {path for path, _ in before.items() ^ files().items()} <= named
+
+
+def test_the_diff_is_a_patch_that_git_takes(anyone, bob):
+    anyone.make_repository()
+    anyone.on_host(
+        "mkdir old; echo a > old/file; echo b > doomed; git add .; git commit -qm more; git clone -q . ../twin"
+    )
+    script = r"""echo two >> tracked; chmod +x tracked; mv old new; rm doomed; printf 'no newline' > 'odd "name"
++'; ln -s tracked link; git add -A; git commit -qm work; echo evil > .git/hooks/pre-push"""
+    anyone.run(script, "--stage")
+    run = anyone.last_run()["id"]
+    assert bob.sandboxd("diff", run).returncode == 125
+    (anyone.top / "patch").write_text(patch := anyone.sandboxd("diff", run).stdout)
+    assert "files of git's history change in .git" in patch and "evil" not in patch
+    anyone.sandboxd("apply", run)
+    assert anyone.on_host("git -C ../twin apply --index ../patch; git -C ../twin write-tree") == anyone.on_host(
+        "git write-tree"
+    )
+
+
+def test_a_diff_for_a_log_cannot_hide_lines(root):
+    root.run(r"printf 'evil\r\033[2Kfine ##[error]x\n' > file; head -c 9 /dev/zero > binary", "--stage")
+    shown = root.sandboxd("diff", root.last_run()["id"], env={"GITHUB_ACTIONS": "true"}).stdout
+    assert r"+evil\r\x1b[2Kfine # #[error]x" in shown and "Binary files /dev/null and b/binary differ" in shown

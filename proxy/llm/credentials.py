@@ -15,7 +15,7 @@ RETRY_SECONDS = 10  # after a renewal that failed
 
 class Credential:
     def __init__(self, upstream: Upstream, fetch: Fetch) -> None:
-        self.secrets = Secrets(secrets_in(upstream.settings))
+        self.secrets = Secrets([*secrets_in(upstream.settings), *_password_of(upstream)])
         self._upstream, self._provider = upstream, PROVIDERS[upstream.provider]
         self._leased: dict[str, str] = {}
         is_federated = not any(name in upstream.settings for name in self._provider.keys)
@@ -68,3 +68,8 @@ class Credential:
         from proxy.llm.signing import sign
 
         return sign(settings, method, url, body)
+
+
+def _password_of(upstream: Upstream) -> list[str]:
+    """An upstream proxy's error page may quote it."""
+    return [value.removeprefix("Basic ") for _, value in upstream.proxy.headers()] if upstream.proxy else []

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from firewall.upstream_proxy import UpstreamProxy
+
 # What a provider can do for an agent, out of the firewall's sight.
 ProviderTool = Literal["web-search", "web-fetch", "mcp", "code", "urls", "other"]
 _Dollars = Annotated[float, Meta(ge=0, le=1_000_000)]
@@ -15,6 +17,7 @@ class Upstream(Struct, frozen=True, forbid_unknown_fields=True):
     base_url: str
     settings: dict[str, str]  # the provider's variables, credentials among them
     dns_servers: list[str] = []
+    proxy: UpstreamProxy | None = None
 
     def __repr__(self) -> str:  # never the settings
         return f"Upstream({self.name!r})"

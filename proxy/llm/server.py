@@ -142,7 +142,7 @@ async def serving(
     async with AsyncExitStack() as undo:
         routes = {}
         for upstream in policy.upstreams:
-            client = Client(trust, upstream.dns_servers)
+            client = Client(trust, upstream.dns_servers, upstream.proxy)
             undo.callback(client.close)
             credential = Credential(upstream, client.fetch)
             await credential.refresh()

@@ -18,6 +18,8 @@ import brotli
 import httptools
 
 from firewall.lookup import look_up
+from firewall.names import Destination, parse_host
+from firewall.upstream_proxy import UpstreamProxy
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -197,12 +199,17 @@ def _origin(start: str) -> tuple[bool, str, int, str]:
     url = urlsplit(start)
     if url.scheme not in ("http", "https") or not url.hostname:
         raise ValueError
-    return url.scheme == "https", url.hostname, url.port or (443 if url.scheme == "https" else 80), url.netloc
+    return (
+        url.scheme == "https",
+        parse_host(url.hostname),
+        url.port or (443 if url.scheme == "https" else 80),
+        url.netloc,
+    )
 
 
 class Client:
-    def __init__(self, trust: ssl.SSLContext, dns_servers: Sequence[str]) -> None:
-        self._trust, self._dns_servers = trust, dns_servers
+    def __init__(self, trust: ssl.SSLContext, dns_servers: Sequence[str], proxy: UpstreamProxy | None) -> None:
+        self._trust, self._dns_servers, self._proxy = trust, dns_servers, proxy
         self._idle: dict[str, list[_Connection]] = {}
 
     async def send(self, method: str, url: str, headers: Headers, body: bytes | None) -> Answer:
@@ -213,13 +220,16 @@ class Client:
             is_secure, host, port, authority = _origin(start)
         except ValueError:
             raise Unreachable("an address is not an http or https URL") from None
+        proxy = self._proxy if self._proxy and self._proxy.carries(Destination(host, port)) else None
+        if proxy and not is_secure:
+            target, headers = start + target, [*headers, *proxy.headers()]
         lines = [f"{method} {target} HTTP/1.1", f"Host: {authority}", *(f"{name}: {value}" for name, value in headers)]
         lines += [] if body is None else [f"Content-Length: {len(body)}"]
         head = "\r\n".join(lines)
         if head.count("\n") >= len(lines) or head.count("\r") >= len(lines):
             raise Unreachable("a header holds a line break")
         idle = self._idle.setdefault(start, [])
-        connection = self._reuse(idle) or await self._connect(idle, host, port, is_secure)
+        connection = self._reuse(idle) or await self._connect(idle, Destination(host, port), is_secure, proxy)
         if connection.transport.is_closing():
             raise Unreachable(f"{host} closed the connection")
         connection.answer = answer = Answer(connection)
@@ -255,16 +265,20 @@ class Client:
             connection.transport.abort()
         return None
 
-    async def _connect(self, idle: list[_Connection], host: str, port: int, is_secure: bool) -> _Connection:
-        loop = asyncio.get_running_loop()
+    async def _connect(
+        self, idle: list[_Connection], to: Destination, is_secure: bool, proxy: UpstreamProxy | None
+    ) -> _Connection:
+        loop, host, first_hop = asyncio.get_running_loop(), to.host, proxy or to
         try:
-            addresses = await asyncio.to_thread(look_up, host, self._dns_servers)
+            addresses = await asyncio.to_thread(look_up, first_hop.host, self._dns_servers)
             for address in addresses[:-1]:
                 with suppress(OSError):
-                    sock = await _dial(address, port, EARLY_CONNECT_SECONDS)
+                    sock = await _dial(address, first_hop.port, EARLY_CONNECT_SECONDS)
                     break
             else:
-                sock = await _dial(addresses[-1], port, CONNECT_SECONDS)
+                sock = await _dial(addresses[-1], first_hop.port, CONNECT_SECONDS)
+            if proxy and is_secure:
+                await _open_tunnel(sock, proxy, to)
             trust, name = (self._trust, host) if is_secure else (None, None)
             return (
                 await loop.create_connection(lambda: _Connection(idle), sock=sock, ssl=trust, server_hostname=name)
@@ -272,7 +286,7 @@ class Client:
         except ssl.SSLCertVerificationError as error:
             raise Unreachable(f"cannot trust the certificate of {host}: {error.verify_message}") from None
         except OSError as error:
-            raise Unreachable(f"cannot reach {host}:{port}: {str(error) or 'it did not answer in time'}") from None
+            raise Unreachable(f"cannot reach {to}: {str(error) or 'it did not answer in time'}") from None
 
 
 async def _dial(address: str, port: int, seconds: float) -> socket.socket:
@@ -286,3 +300,16 @@ async def _dial(address: str, port: int, seconds: float) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+async def _open_tunnel(sock: socket.socket, proxy: UpstreamProxy, to: Destination) -> None:
+    loop = asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            await loop.sock_sendall(sock, proxy.connect_request(to))
+            reply = more = await loop.sock_recv(sock, 4096)
+            while proxy.read_reply(reply, is_last=not more) is None:
+                reply += (more := await loop.sock_recv(sock, 4096))
+    except BaseException:
+        sock.close()
+        raise

@@ -159,6 +159,11 @@ async def _send_record(call: Call, name: str) -> web.StreamResponse:
             await asyncio.sleep(FOLLOW_SECONDS)
 
 
+async def show_changes(call: Call) -> web.Response:
+    """The changes that a run left waiting."""
+    return web.Response(body=await call.runs.diff(call.caller, call.run_id), content_type="text/x-diff")
+
+
 async def apply_changes(call: Call) -> Result:
     """Apply the changes that a run left waiting. `changes` in the reply says what became of them."""
     return await asyncio.shield(call.runs.decide(call.caller, call.run_id, apply=True, force=call.body.force))
@@ -198,6 +203,7 @@ OPERATIONS = [
     Operation(
         "GET", f"{_RUN}/transcripts", read_transcripts, query=Following, streams={"application/jsonl": "A call a line."}
     ),
+    Operation("GET", f"{_RUN}/diff", show_changes, streams={"text/x-diff": "In the form of `git diff`."}),
     Operation("POST", f"{_RUN}/apply", apply_changes, body=Applying, reply=Result),
     Operation("POST", f"{_RUN}/discard", discard_changes, reply=Result),
     Operation("POST", "/v1/plans", plan_run, body=RunRequest, reply=DryRun),

@@ -14,7 +14,7 @@ from sandboxd import __version__
 from sandboxd.cli import views
 from sandboxd.cli.client import DEFAULT_SOCKET, DEFAULT_STATE_DIR, Daemon
 from sandboxd.cli.options import OPTIONS
-from sandboxd.cli.output import say, write_all, write_lines
+from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
 from sandboxd.cli.summary import describe_changes
 from sandboxd.errors import EXIT_FAILED
 
@@ -125,6 +125,20 @@ def logs(path: str, follow: bool, as_json: bool, transcripts: bool) -> None:
                 write_all(1, (whole + newline).replace(b"##[", rb"#\u0023["))  # the same JSON, and no workflow command
             else:
                 write_lines(1, [views.event_line(json.loads(line)) for line in whole.splitlines()])
+
+
+@sandboxd.command()
+@_run_argument
+def diff(path: str) -> None:
+    """Show the changes that a run left waiting."""
+    # On a screen, what the agent wrote must not be able to hide other lines.
+    is_for_eyes = os.isatty(1) or reaches_actions_log(1)
+    with closing(Daemon()) as daemon, daemon.open("GET", f"{path}/diff") as patch:
+        while lines := patch.readlines(1 << 20):
+            if is_for_eyes:
+                write_lines(1, [line[:-1].decode(errors="backslashreplace").expandtabs() for line in lines])
+            else:
+                write_all(1, b"".join(lines))
 
 
 @sandboxd.command()

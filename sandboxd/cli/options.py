@@ -37,6 +37,20 @@ OPTIONS = {
         Option(
             "dns-servers", "commas", "IP,...", "Resolve with these. Default: as the host does.", "network.dns-servers"
         ),
+        Option(
+            "allow-host-ports",
+            "commas",
+            "N,...",
+            "Reach these ports of the host's localhost.",
+            "network.allow-host-ports",
+        ),
+        Option(
+            "upstream-proxy",
+            "value",
+            "URL",
+            "Leave through this proxy. Default: HTTPS_PROXY.",
+            "network.upstream-proxy",
+        ),
         Option("llm", "many", "PROVIDER[=BASE_URL]", "Offer a model provider. The key comes from its usual variable."),
         Option("max-ai-credits", "value", "N", "Cap the run's spend, in US cents."),
         Option("max-daily-ai-credits", "value", "N", "Cap the spend of all runs with this budget key, over 24 hours."),

@@ -32,6 +32,8 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
         "allowed": network["allowed"] or ["nothing"],
         "blocked": network["blocked"],
         "addresses": network["allow-addresses"],
+        "host ports": [*map(str, network["allow-host-ports"])],
+        "upstream proxy": [*filter(None, [network["upstream-proxy"]])],
         "DNS servers": network["dns-servers"],
         "providers": policy["llm"],
         "provider tools": policy["allow-provider-tools"],

@@ -13,7 +13,7 @@ from typing import NoReturn
 from sandboxd import linux
 from sandboxd.jail import mounts, network
 from sandboxd.jail.init import supervise
-from sandboxd.jail.protocol import HOSTNAME, Launch, Prepare
+from sandboxd.jail.protocol import HOSTNAME, Launch, Listen, Prepare
 from sandboxd.jail.steps import Bind
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.privileges import User, become
@@ -32,16 +32,22 @@ def build(channel: Channel) -> None:
     linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP)
     socket.sethostname(HOSTNAME)
     kernel_filesystems = mounts.kernel_filesystems(prepare.cgroups)
-    listeners = network.set_up(prepare.blueprint)
-    channel.send(Ready(), [listener.fileno() for listener in listeners])
-    for listener in listeners:
-        listener.close()
+    _hand_over(channel, network.set_up(prepare.blueprint))
 
-    launch: Launch = channel.receive(Launch)[0]
+    launch = channel.receive(Listen | Launch)[0]
+    if isinstance(launch, Listen):
+        _hand_over(channel, network.listen_on_localhost(launch.ports))
+        launch = channel.receive(Launch)[0]
     assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller)
     assembly.enter(launch.steps, kernel_filesystems)
     _confine(channel, prepare, launch)
     supervise(channel, launch, assembly.omitted)
+
+
+def _hand_over(channel: Channel, listeners: list[socket.socket]) -> None:
+    channel.send(Ready(), [listener.fileno() for listener in listeners])
+    for listener in listeners:
+        listener.close()
 
 
 def _confine(channel: Channel, prepare: Prepare, launch: Launch) -> None:

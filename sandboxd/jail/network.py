@@ -5,6 +5,7 @@ import socket
 import struct
 from contextlib import suppress
 
+from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, TRANSPARENT_PORT, Blueprint
 from sandboxd.linux import write_setting
 
@@ -26,7 +27,7 @@ def set_up(blueprint: Blueprint) -> list[socket.socket]:
         listener.listen(_BACKLOG)
     dns = socket.socket(type=socket.SOCK_DGRAM)
     dns.bind(("0.0.0.0", 53))  # every address is local, so this is every DNS server
-    return [transparent, proxy, dns, llm]
+    return [llm, transparent, proxy, dns]
 
 
 def _send(protocol: int, messages: bytes, attempt: str) -> None:
@@ -40,3 +41,15 @@ def _send(protocol: int, messages: bytes, attempt: str) -> None:
                 return
             if kind == _NLMSG_ERROR and code:
                 raise OSError(-code, f"cannot {attempt}: {os.strerror(-code)}")
+
+
+def listen_on_localhost(ports: list[int]) -> list[socket.socket]:
+    listeners = []
+    for port in ports:
+        try:
+            listeners.append(socket.create_server(("127.0.0.1", port), backlog=_BACKLOG))
+        except OSError:
+            raise Refusal(f"--allow-host-ports {port} cannot be opened: sandboxd uses that port in the jail") from None
+        with suppress(OSError):  # the machine may have IPv6 off
+            listeners.append(socket.create_server(("::1", port), family=socket.AF_INET6, backlog=_BACKLOG))
+    return listeners

@@ -25,12 +25,18 @@ class Blueprint(Message, frozen=True):
 
 
 class Prepare(Message, frozen=True):
-    """Answered by Ready, with the transparent, proxy, DNS and LLM sockets."""
+    """Answered by Ready, with the LLM, transparent, proxy and DNS sockets."""
 
     blueprint: Blueprint
     uid: int
     scratch: str
     cgroups: dict[str, str]  # each directory to join, and where the jail sees it
+
+
+class Listen(Message, frozen=True):
+    """If the policy opens ports of the host. Answered by Ready, with their sockets on the jail's localhost."""
+
+    ports: list[int]
 
 
 class Stdio(Struct, frozen=True):

@@ -14,7 +14,9 @@ from sandboxd.policy.model import Invalid, Location, Policy, convert
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 4 << 20
-_LISTS = ("llm", "mount", "hide", "env", "allowed", "blocked", "allow-addresses", "dns-servers", "allow-provider-tools")
+_LISTS = """
+    llm mount hide env allowed blocked allow-addresses allow-host-ports dns-servers no-proxy allow-provider-tools
+""".split()
 _MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 
 

@@ -23,6 +23,7 @@ from sandboxd.policy.values import (
     MemorySize,
     ModelProvider,
     Mount,
+    ProxyUrl,
     Size,
     Text,
     Variable,
@@ -41,11 +42,17 @@ class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
     pass
 
 
-class Network(Strict, frozen=True):
+class WayOut(Strict, frozen=True):
+    upstream_proxy: ProxyUrl | None = None
+    no_proxy: Annotated[list[Text], _FEW] = []
+
+
+class Network(WayOut, frozen=True):
     allowed: Annotated[list[DomainRule], _RULES] = []
     blocked: Annotated[list[DomainRule], _RULES] = []
     allow_addresses: Annotated[list[AddressRange], _FEW] = []
     dns_servers: Annotated[list[Address], Meta(max_length=16)] = []
+    allow_host_ports: Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=50)] = []
 
 
 class Models(Strict, frozen=True):

@@ -1,4 +1,4 @@
-"""The operator's file: keys that no workflow need hold, and prices."""
+"""The operator's file: keys that no workflow need hold, prices, and the way out."""
 
 import os
 import re
@@ -6,11 +6,13 @@ import stat
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import msgspec
+
 from proxy.llm.policy import Price
 from proxy.llm.providers import NO_KEY, PROVIDERS, secrets_in
 from sandboxd.errors import Refusal, explain
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.model import Invalid, Location, Strict, convert
+from sandboxd.policy.model import Invalid, Location, Strict, WayOut, convert
 from sandboxd.policy.values import BaseUrl
 
 T = TypeVar("T")
@@ -34,7 +36,12 @@ class ProviderEntry(Strict, frozen=True):
             raise ValueError("key-file must be an absolute path")
 
 
+class Defaults(Strict, frozen=True):
+    network: WayOut = msgspec.field(default_factory=WayOut)
+
+
 class Settings(Strict, frozen=True):
+    defaults: Defaults = msgspec.field(default_factory=Defaults)
     providers: dict[str, ProviderEntry] = {}
     prices: dict[str, Price] = {}
 
@@ -69,7 +76,8 @@ def read_operator(path: str) -> Operator:
 
     settings = read_settings(path := path or DEFAULT_PATH, _build)
     entries = settings.providers.values()
-    _check_private(path, has_secrets=any(entry.key or entry.variables for entry in entries))
+    has_password = "@" in (settings.defaults.network.upstream_proxy or "")
+    _check_private(path, has_secrets=has_password or any(entry.key or entry.variables for entry in entries))
     return Operator(
         settings, [os.path.realpath(file) for file in (path, *(entry.key_file for entry in entries)) if file]
     )

@@ -4,13 +4,18 @@ from urllib.parse import urlsplit
 
 from firewall.names import parse_host
 from firewall.policy import FirewallPolicy
+from firewall.rules import WEB_PORTS
+from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.policy import Budgets, ModelRules, ProxyPolicy, Upstream
 from proxy.llm.providers import PROVIDERS
+from sandboxd.errors import Refusal
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.operator import Operator
 
 
-def firewall_policy(policy: Policy, upstreams: list[Upstream], operator: Operator) -> FirewallPolicy:
+def firewall_policy(
+    policy: Policy, upstreams: list[Upstream], operator: Operator, proxy: UpstreamProxy | None
+) -> FirewallPolicy:
     proxy_only = {host: provider.name for provider in PROVIDERS.values() for host in provider.hosts}
     gateways = [(name, entry.base_url) for name, entry in operator.settings.providers.items() if entry.base_url]
     for name, base_url in (*gateways, *((upstream.name, upstream.base_url) for upstream in upstreams)):
@@ -18,12 +23,17 @@ def firewall_policy(policy: Policy, upstreams: list[Upstream], operator: Operato
         host = parse_host(url.hostname or "")
         proxy_only[host if url.port in (None, 80, 443) else f"{host}:{url.port}"] = name
     network = policy.network
+    for port in network.allow_host_ports:
+        for host in ("localhost", "127.0.0.1", "::1"):
+            if provider := proxy_only.get(host if port in WEB_PORTS else f"{host}:{port}"):
+                raise Refusal(f"--allow-host-ports {port} would lead past the LLM proxy; use --llm {provider} alone")
     return FirewallPolicy(
         allowed=plain(network.allowed),
         blocked=plain(network.blocked),
         proxy_only=proxy_only,
         allow_addresses=plain(network.allow_addresses),
         dns_servers=plain(network.dns_servers),
+        upstream_proxy=proxy,
     )
 
 

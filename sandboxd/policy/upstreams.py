@@ -3,19 +3,25 @@
 import re
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
+from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import NO_KEY, OIDC_VARIABLES, PROVIDERS, Provider, aws_region
 from sandboxd.errors import Refusal
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.operator import Operator, fault_in
 from sandboxd.policy.values import BaseUrl, ModelProvider
+from sandboxd.policy.way_out import operators_proxy
 
 _NOT_A_KEY = "dummy-byok-key-for-offline-mode"  # compiled gh-aw workflows set it
 
 
-def choose_upstreams(policy: Policy, environment: Mapping[str, str], operator: Operator) -> list[Upstream]:
+def choose_upstreams(
+    policy: Policy, environment: Mapping[str, str], operator: Operator, proxy: UpstreamProxy | None
+) -> list[Upstream]:
     dns_servers = plain(policy.network.dns_servers)
-    return [_choose(chosen, _tidy(environment), operator, dns_servers) for chosen in policy.llm]
+    return [_choose(chosen, _tidy(environment), operator, dns_servers, proxy) for chosen in policy.llm]
 
 
 def _tidy(variables: Mapping[str, str]) -> dict[str, str]:
@@ -23,25 +29,31 @@ def _tidy(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value.strip() for name, value in variables.items() if value.strip() not in ("", _NOT_A_KEY)}
 
 
-def _choose(chosen: ModelProvider, callers: dict[str, str], operator: Operator, dns_servers: list[str]) -> Upstream:
+def _choose(
+    chosen: ModelProvider,
+    callers: dict[str, str],
+    operator: Operator,
+    dns_servers: list[str],
+    proxy: UpstreamProxy | None,
+) -> Upstream:
     name, provider, url = chosen.name, PROVIDERS[chosen.name], chosen.base_url
     if name == "copilot" and "COPILOT_PROVIDER_BASE_URL" in callers:
         provider, callers = _copilots_own_provider(callers)
     if _has_credential(provider, callers):
-        return _upstream(name, provider, url, callers, dns_servers)
+        return replace(_upstream(name, provider, url, callers), dns_servers=dns_servers, proxy=proxy)
     if entry := operator.settings.providers.get(name):
-        # Nothing of the caller's may steer the operator's key: no URL, no region, no resolver.
+        # Nothing of the caller's may steer the operator's key: no URL, no region, no resolver, no proxy.
         variables = _tidy(operator.variables_for(name)) | {
             key: callers[key] for key in OIDC_VARIABLES if key in callers
         }
         provider = PROVIDERS[name]
         if _has_credential(provider, variables):
-            upstream = _upstream(name, provider, entry.base_url and str(entry.base_url), variables, [])
+            upstream = _upstream(name, provider, entry.base_url and str(entry.base_url), variables)
             if url and url.rstrip("/") != upstream.base_url:
                 raise Refusal(
                     f"the operator's key for {name} goes only to its own upstream; for {url}, set {provider.usual_key}"
                 )
-            return upstream
+            return replace(upstream, proxy=operators_proxy(operator))
     if provider.federation and all(variable in callers for variable in provider.federation):
         raise Refusal(f"--llm {name} needs the job's OIDC token: give the job `permissions: id-token: write`")
     usual = provider.usual_key
@@ -67,9 +79,7 @@ def _has_credential(provider: Provider, variables: Mapping[str, str]) -> bool:
     return can_federate or any(name in variables for name in provider.keys)
 
 
-def _upstream(
-    name: str, provider: Provider, url: str | None, variables: dict[str, str], dns_servers: list[str]
-) -> Upstream:
+def _upstream(name: str, provider: Provider, url: str | None, variables: dict[str, str]) -> Upstream:
     keys = [key for key in provider.keys if key in variables]
     wanted = {*provider.variables, *(() if keys else OIDC_VARIABLES)} - set(keys[1:])
     settings = {key: value for key, value in variables.items() if key in wanted}
@@ -87,6 +97,6 @@ def _upstream(
     if not (url := url or settings.get(variable) or provider.default_url(settings)):
         raise Refusal(f"--llm {name} needs its address: set {variable}, or write --llm {name}=URL")
     try:
-        return Upstream(name, provider.name, str(BaseUrl.parse(url)).rstrip("/"), settings, dns_servers)
+        return Upstream(name, provider.name, str(BaseUrl.parse(url)).rstrip("/"), settings)
     except ValueError as error:
         raise Refusal(f"{variable}: {error}") from None

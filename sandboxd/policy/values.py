@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from firewall.names import parse_host
 from firewall.rules import parse_rule
+from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.providers import PROVIDERS
 
 MAX_PATH_LENGTH = 4095
@@ -126,6 +127,11 @@ class BaseUrl(Text):
         if not is_plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
             raise ValueError("a base URL is http(s)://HOST[:PORT][/PATH], with no password and no query")
         parse_host(url.hostname)
+
+
+class ProxyUrl(Text):
+    def check(self) -> None:
+        UpstreamProxy.parse(self, [])
 
 
 class Label(Text):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 MAX_MESSAGE_BYTES = 64 << 20
-MAX_DESCRIPTORS = 16
+MAX_DESCRIPTORS = 128
 HEADER_BYTES = 4
 
 

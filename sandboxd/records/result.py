@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from firewall.events import ConnectionClosed, NetworkVerdict
+from firewall.events import RESET, ConnectionClosed, NetworkVerdict
 from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused, ModelCallStarted, Usage
 from sandboxd.records.events import DailySpend, Event, MountOmitted, Reason, RunEnded, RunStarted, WorkspaceSettled
 
@@ -73,7 +73,7 @@ class Result(Struct, kw_only=True):
             case ConnectionClosed():
                 network.sent += event.sent
                 network.received += event.received
-                if event.error and not event.address:
+                if event.error and event.error != RESET:
                     _note(network.failures, f"{event.host}:{event.port}", event.error)
             case NetworkVerdict():
                 network.refused += 1

@@ -3,11 +3,14 @@
 import asyncio
 import glob
 import os
+import tempfile
 from collections.abc import Iterator
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
 
 from msgspec import Struct
 
+from sandboxd import linux
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
@@ -123,19 +126,37 @@ class Runs:
             raise WrongState(f"run {run_id} has no {name}; it was not started with --transcripts")
         return path
 
-    async def decide(self, caller: Caller, run_id: str, apply: bool, force: bool = False) -> Result:
-        """Apply or discard the changes that an ended run left waiting."""
+    async def diff(self, caller: Caller, run_id: str) -> BinaryIO:
+        """A nameless file that holds the waiting changes as a diff."""
+        with self._waiting(caller, run_id, must_be_whole=True) as (claim, kept), ExitStack() as undo:
+            file = undo.enter_context(tempfile.TemporaryFile(dir=kept))
+            await staging.write_diff(self._shared.workshop.errands, claim, kept, file.fileno())
+            file.seek(0)
+            undo.pop_all()
+            return file
+
+    @contextmanager
+    def _waiting(self, caller: Caller, run_id: str, must_be_whole: bool) -> Iterator[tuple[staging.Claim, str]]:
+        """The changes that an ended run left, and their directory, locked."""
         if self.describe(caller, run_id).state == "running":
             raise WrongState(f"run {run_id} has not ended")
-        directory = self._shared.store.directory(caller.user.uid, run_id)
-        kept = f"{directory}/{staging.KEPT}"
+        kept = f"{self._shared.store.directory(caller.user.uid, run_id)}/{staging.KEPT}"
         if not (claim := staging.Claim.read(kept)):
             raise WrongState(f"run {run_id} has no changes waiting")
-        if not apply and any(staging.is_partly_applied(kept, tree) for tree in claim.trees):
+        if must_be_whole and any(staging.is_partly_applied(kept, tree) for tree in claim.trees):
             raise WrongState(f"the changes of run {run_id} are partly applied; finish with `sandboxd apply`")
         if (lock := try_lock(kept)) is None:
-            raise WrongState(f"the changes of run {run_id} are being applied")
-        record = await asyncio.to_thread(Record.reopen, directory)
+            raise WrongState(f"the changes of run {run_id} are in use; try again")
+        with linux.closing(lock):
+            yield claim, kept
+
+    async def decide(self, caller: Caller, run_id: str, apply: bool, force: bool = False) -> Result:
+        """Apply or discard the changes that an ended run left waiting."""
+        with self._waiting(caller, run_id, must_be_whole=not apply) as (claim, kept):
+            return await self._decide(claim, kept, apply, force)
+
+    async def _decide(self, claim: staging.Claim, kept: str, apply: bool, force: bool) -> Result:
+        record = await asyncio.to_thread(Record.reopen, os.path.dirname(kept))
         try:
             for tree in staging.changed_trees(claim, kept):
                 outcome = WorkspaceSettled(tree.path, "discarded")
@@ -151,7 +172,6 @@ class Runs:
             return record.result
         finally:
             record.close()
-            os.close(lock)
 
     def end_all(self, message: str, reason: Reason = "failed") -> None:
         for run in self._live.values():

@@ -5,6 +5,7 @@ import re
 
 from msgspec import Struct
 
+from firewall.names import Destination
 from proxy.llm.providers import secrets_in
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
@@ -17,6 +18,7 @@ from sandboxd.policy.engines import Engines
 from sandboxd.policy.model import RunRequest, Window, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.policy.upstreams import choose_upstreams
+from sandboxd.policy.way_out import choose_proxy
 from sandboxd.processes.privileges import User
 from sandboxd.records.events import RunStarted
 from sandboxd.runs.daily import daily_budget
@@ -37,8 +39,9 @@ class Order:
     def __init__(self, caller: Caller, request: RunRequest, operator: Operator) -> None:
         self.caller, self.request = caller, request
         self.policy = policy = request.policy
-        upstreams = choose_upstreams(policy, request.environment, operator)
-        self.firewall = services.firewall_policy(policy, upstreams, operator)
+        proxy = choose_proxy(policy, request.environment, operator)
+        upstreams = choose_upstreams(policy, request.environment, operator, proxy)
+        self.firewall = services.firewall_policy(policy, upstreams, operator, proxy)
         self.proxy = services.proxy_policy(policy, upstreams, operator)
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
         self.daily = daily_budget(caller.user.uid, policy, request.environment)
@@ -110,6 +113,8 @@ class Order:
         secrets = self.variables.secrets
         policy = plain(self.policy)
         policy["memory"] = policy["memory"] or f"{self.memory_bytes >> 20}M"
+        proxy = self.firewall.upstream_proxy
+        policy["network"]["upstream-proxy"] = proxy and str(Destination(proxy.host, proxy.port))
         policy["env"] = [variable.name for variable in self.policy.env]
         policy["llm"] = [mask_credentials(provider, secrets) for provider in policy["llm"]]
         return RunStarted(

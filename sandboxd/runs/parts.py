@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from sandboxd.jail.cgroups import Cgroup, Parents
-from sandboxd.jail.protocol import Blueprint, Prepare
+from sandboxd.jail.protocol import Blueprint, Listen, Prepare
 from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Child, WarmParent
 from sandboxd.processes.uids import Uid
@@ -32,7 +32,11 @@ class Jail(Part):
     uid: int
     scratch: str
     cgroup: Cgroup
-    listeners: list[int]  # transparent, proxy, DNS, LLM
+    listeners: list[int]  # the LLM proxy's, then the firewall's
+
+    async def open_host_ports(self, ports: list[int]) -> None:
+        await self.process.send(Listen(ports))
+        self.listeners.extend((await self.process.receive(Ready))[1])
 
     def close_listeners(self) -> None:
         _close_all(self.listeners)

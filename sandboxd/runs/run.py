@@ -151,6 +151,8 @@ class Run:
         order, workshop = self._order, self._shared.workshop
         self._jail = jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
+        if ports := order.policy.network.allow_host_ports:
+            await jail.open_host_ports(sorted(set(ports)))
 
         async def hire(
             part: Part, events: Decoder[Any], orders: Message, fds: list[int], daily: DailyAccount | None = None
@@ -161,12 +163,12 @@ class Run:
             self._services.append(service)
             await service.send_orders(orders, fds)
 
-        await hire(await workshop.firewalls.take(), FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[:3])
+        await hire(await workshop.firewalls.take(), FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[1:])
         if order.policy.llm:
             if order.daily:
                 self._account = await self._shared.budgets.open_account(order.daily, self.id, self._fail)
                 undo.push_async_callback(self._account.close)
-            fds = jail.listeners[3:]
+            fds = jail.listeners[:1]
             if order.policy.transcripts:  # it is linked into the record once there is one
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 fds.append(undo.enter_context(linux.closing(os.open(f"{jail.scratch}/{TRANSCRIPTS}", flags, 0o600))))

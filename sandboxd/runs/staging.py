@@ -66,6 +66,13 @@ async def apply_tree(errands: Errands, claim: Claim, directory: str, tree: Stage
     return WorkspaceSettled(tree.path, "conflict" if report.conflicts else "applied", report)
 
 
+async def write_diff(errands: Errands, claim: Claim, directory: str, file: int) -> None:
+    for tree in changed_trees(claim, directory):
+        await errands.run(
+            Apply(claim.caller, claim.run_id, claim.run_uid, directory, tree, claim.since_ns, False), Applied, [file]
+        )
+
+
 async def settle(errands: Errands | None, claim: Claim, scratch: str, record_directory: str) -> list[WorkspaceSettled]:
     """Once the jail is dead. With no `errands`, everything is kept."""
     outcomes, kept = [], []

@@ -34,6 +34,8 @@ class MakePlan(Message, frozen=True):
 
 
 class Apply(Message, frozen=True):
+    """With a file, the changes are only written there as a diff."""
+
     caller: User
     run_id: str
     run_uid: int
@@ -62,7 +64,7 @@ def run_errand(channel: Channel) -> None:
         case MakePlan():
             _plan(channel, job)
         case Apply():
-            channel.send(Applied(_apply(job)))
+            channel.send(Applied(_apply(job, *fds)))
         case Export():
             _export(job, fds[0], fds[1:])
             channel.send(Ready())
@@ -106,17 +108,22 @@ def _open_audit_dir(path: str, owner: Owner | None) -> int:
         raise Refusal(f"cannot make --audit-dir {explain(error)}") from None
 
 
-def _apply(job: Apply) -> TreeReport:
+def _apply(job: Apply, diff: int | None = None) -> TreeReport:
     tree, layer = job.tree, f"{job.scratch}/{job.tree.layer}"
     upper = Tree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
     marks = seal(upper, job.run_uid, tree.owner)
     with acting_as(job.caller):
         host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
-    if not job.force and os.fstat(host.fd).st_ino != tree.inode:
+    if diff is None and not job.force and os.fstat(host.fd).st_ino != tree.inode:
         return TreeReport(conflicts=["."])
     with open(os.open(f"{layer}/journal", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as journal:
         become_master_of_own_files(tree.owner)
-        return Application(tree, host, upper, job.run_id, job.since_ns).run(marks, journal, job.force)
+        application = Application(tree, host, upper, job.run_id, job.since_ns)
+        if diff is None:
+            return application.run(marks, journal, job.force)
+    with open(diff, "wb") as output:
+        output.writelines(application.preview(marks))
+    return TreeReport()
 
 
 def _export(job: Export, directory: int, records: list[int]) -> None:

@@ -11,7 +11,8 @@ from sandboxd.workers.service import Confine, ServeFirewall, confine, sink_to
 def serve(channel: Channel) -> None:
     confine(channel, channel.receive(Confine)[0])
     order, (events, *sockets) = channel.receive(ServeFirewall)
-    firewall = Firewall(Listeners(*(socket.socket(fileno=fd) for fd in sockets)), order.policy, sink_to(events))
+    transparent, proxy, dns, *host_ports = (socket.socket(fileno=fd) for fd in sockets)
+    firewall = Firewall(Listeners(transparent, proxy, dns, host_ports), order.policy, sink_to(events))
     channel.send(Ready())
     firewall.serve(until_readable=channel.fileno())
     channel.send(Ready())

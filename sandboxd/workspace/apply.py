@@ -8,6 +8,7 @@ import errno
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -18,6 +19,7 @@ from sandboxd.errors import Refusal
 from sandboxd.processes.channel import decode, encode
 from sandboxd.workspace.changes import Comparison
 from sandboxd.workspace.conflicts import find_conflicts, settle_indexes
+from sandboxd.workspace.diff import render
 from sandboxd.workspace.seal import Marks
 from sandboxd.workspace.tree import Tree, is_directory
 from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
@@ -58,6 +60,11 @@ class Application:
                 raise
         self._commit(journal.changes)
         return journal.report
+
+    def preview(self, marks: Marks) -> Iterator[bytes]:
+        comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
+        if "" not in comparison.git_dirs:  # or it is a worktree's repository, and all of it history
+            yield from render(_copying_what_stays(comparison.changes), comparison.git_dirs, self._host, self._upper)
 
     def clear_holding(self) -> None:
         with suppress(FileNotFoundError):

@@ -1,0 +1,90 @@
+"""Changes that wait, in the form of `git diff`. It shows what applying would do, so nothing that is withheld."""
+
+import difflib
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sandboxd.workspace.tree import Tree, is_directory
+from sandboxd.workspace.types import Change
+
+# Comparing takes time by the square of the lines, in the worst case.
+MAX_SHOWN_BYTES = 1 << 20
+MAX_SHOWN_LINES = 20_000
+
+_ESCAPES = {ord('"'): b'\\"', ord("\\"): b"\\\\", ord("\n"): b"\\n", ord("\t"): b"\\t"}
+
+
+class _Version(NamedTuple):
+    mode: int  # as git has them
+    content: bytes | None  # None if it is not fit to show
+
+
+def render(changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) -> Iterator[bytes]:
+    moved = {change.source for change in changes if change.action == "move"}
+    history = dict.fromkeys(sorted(git_dirs), 0)
+    for change in changes:
+        path = change.path
+        if git_dir := next((top for top in history if f"{path}/".startswith(f"{top}/")), None):
+            history[git_dir] += change.action not in ("mkdir", "chmod", "rmdir")
+        elif change.action == "write":
+            yield from _file(path, None if path in moved else _read(host, path), _read(upper, path))
+        elif change.action == "delete" and path not in moved:
+            yield from _file(path, _read(host, path), None)
+        elif change.source:
+            verb = b"rename" if change.action == "move" else b"copy"
+            old, new = _quoted(change.source), _quoted(path)
+            yield b"diff --git %b %b\n" % (_quoted(f"a/{change.source}"), _quoted(f"b/{path}"))
+            yield b"similarity index 100%%\n%b from %b\n%b to %b\n" % (verb, old, verb, new)
+    for git_dir, count in history.items():
+        if count:
+            yield b"# %d files of git's history change in %b\n" % (count, _quoted(git_dir))
+
+
+def _read(tree: Tree, path: str) -> _Version | None:
+    if not (status := tree.status(path)) or is_directory(status):
+        return None
+    if stat.S_ISLNK(status.st_mode):
+        return _Version(0o120000, os.fsencode(tree.read_link(path)))
+    mode = 0o100755 if status.st_mode & stat.S_IXUSR else 0o100644
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_SHOWN_BYTES:
+        return _Version(mode, None)
+    with open(tree.open_file(path), "rb") as file:
+        content = file.read(MAX_SHOWN_BYTES)
+    return _Version(mode, None if b"\0" in content or content.count(b"\n") > MAX_SHOWN_LINES else content)
+
+
+def _file(path: str, old: _Version | None, new: _Version | None) -> Iterator[bytes]:
+    if old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode):
+        yield from (*_file(path, old, None), *_file(path, None, new))
+        return
+    if old == new and (not old or old.content is not None):
+        return
+    names = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    yield b"diff --git %b %b\n" % names
+    if old and new and old.mode != new.mode:
+        yield b"old mode %o\nnew mode %o\n" % (old.mode, new.mode)
+    for verb, only, other in ((b"new", new, old), (b"deleted", old, new)):
+        if only and not other:
+            yield b"%b file mode %o\n" % (verb, only.mode)
+    labels = names[0] if old else b"/dev/null", names[1] if new else b"/dev/null"
+    before, after = old.content if old else b"", new.content if new else b""
+    if before is None or after is None:
+        yield b"Binary files %b and %b differ\n" % labels
+        return
+    for line in difflib.diff_bytes(difflib.unified_diff, _lines(before), _lines(after), *labels):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def _lines(content: bytes) -> list[bytes]:
+    """Only a newline ends a line, as for git."""
+    *whole, rest = content.split(b"\n")
+    return [line + b"\n" for line in whole] + [rest] * bool(rest)
+
+
+def _quoted(path: str) -> bytes:
+    """As git does, so that a name cannot pass for a line of the diff."""
+    raw = os.fsencode(path)
+    spelled = b"".join(_ESCAPES.get(byte) or (bytes([byte]) if 32 <= byte < 127 else b"\\%03o" % byte) for byte in raw)
+    return raw if spelled == raw else b'"%b"' % spelled
