@@ -56,8 +56,8 @@ def test_claude_code_edits_the_checkout_and_never_holds_the_key(anyone, internet
 
 
 def test_the_anthropic_and_openai_sdks(root, internet, python):
-    for host in ("api.anthropic.com", "api.openai.com"):
-        internet.site(host, ScriptedModel(KEY, Turn("Hello.", "ls")))
+    internet.site("api.anthropic.com", ScriptedModel(KEY, Turn("Hello.", "ls")))
+    internet.site("api.openai.com", ScriptedModel(KEY))
     code = """
 import anthropic, openai
 ask = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
