@@ -149,3 +149,13 @@ def test_git_reads_back_the_configuration_that_is_written(value):
 def test_a_byte_order_mark_cannot_switch_the_runners_encoding(points, encoding):
     defuser, text = Defuser(), "\ufeff::error::x\n".encode(encoding)
     assert b"".join(map(defuser.feed, cut(text, points))) + defuser.finish() == b" " + text
+
+
+_odd = st.text('aZ9 .=[]"\\#;\t\r/:é', min_size=1, max_size=6) | st.sampled_from(["core", "http", "a b", "https://x/"])
+_lines = st.builds("[{}]".format, _odd) | st.builds('[url "{}"]'.format, _odd) | st.builds("\tkeY = {}".format, _odd)
+
+
+@given(lines=st.lists(_lines, max_size=3))
+def test_a_plain_git_configuration_reads_as_git_reads_it(lines):
+    content = "\n".join(["[http]", "\textraHeader = AUTHORIZATION: basic eA==", *lines]).encode()
+    assert git_config.read_plain(content) in (git_config.ask_git(content, ""), *([None] if lines else []))

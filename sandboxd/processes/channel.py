@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -67,6 +68,11 @@ class Channel:
         data = frame(message)
         if rest := data[socket.send_fds(self._socket, [data], fds) :]:
             self._socket.sendall(rest)
+
+    def wait_until_closed(self) -> None:
+        watch = select.poll()
+        watch.register(self._socket, select.POLLHUP)
+        watch.poll()
 
     def receive(self, expected: Any) -> tuple[Any, list[int]]:
         size, fds = receive_header(self._socket)

@@ -49,6 +49,7 @@ def _run(name: str, child: Callable[[Channel], None], channel: Channel) -> NoRet
         with linux.closing(os.pidfd_open(os.getpid())) as pidfd:
             channel.send(Ready(), [pidfd])
         child(channel)
+        channel.wait_until_closed()  # exiting takes a millisecond or two, better spent after the run's reply
     except BaseException as error:
         _report(channel, error)
     finally:

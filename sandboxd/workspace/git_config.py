@@ -1,4 +1,4 @@
-"""Reading git's configuration, with git as the parser, and writing it without credentials."""
+"""Reading git's configuration, and writing it without credentials."""
 
 import os
 import re
@@ -13,8 +13,11 @@ MAX_CONFIG_BYTES = 4 << 20
 
 Entry = tuple[str, str | None]
 
-# Starting git takes longer than building a jail's root, so a file with none of these is taken as it is.
+# A file with none of these is taken as it is.
 _WORTH_PARSING = re.compile(rb"(?i)extraheader|credential|include|hookspath|token|secret|pass|key|auth|://[^/]*@|\\\n")
+_PLAIN_HEADER = re.compile(r'\[([A-Za-z]+)(?: "([ !#-\[\]-~]*)")?\]')  # no quote or backslash
+_WORD = r"[!$-:<-\[\]-~]+"  # nor a comment's mark
+_PLAIN_SETTING = re.compile(rf"\t([A-Za-z][A-Za-z0-9]*) = ({_WORD}(?: {_WORD})*)")
 _URL_WITH_USER = re.compile(r"(?i)(?<=://)[^/\s]*@")
 _WEB_URL_WITH_USER = re.compile(r"(?i)(https?://)[^/\s]*@")
 
@@ -40,6 +43,25 @@ def needs_care(content: bytes) -> bool:
 @cache  # a submodule's is met twice
 def parse(content: bytes, search_path: str) -> list[Entry] | None:
     """None if git is missing or cannot read it."""
+    entries = read_plain(content)
+    return ask_git(content, search_path) if entries is None else entries
+
+
+def read_plain(content: bytes) -> list[Entry] | None:
+    """None unless every line is of the plain kind that git itself writes. Starting git is a fifth of a start-up."""
+    entries: list[Entry] = []
+    section = None
+    for line in content.decode("latin-1").split("\n"):
+        if header := _PLAIN_HEADER.fullmatch(line):
+            section = header[1].lower() + ("" if header[2] is None else f".{header[2]}")
+        elif section and (setting := _PLAIN_SETTING.fullmatch(line)):
+            entries.append((f"{section}.{setting[1].lower()}", setting[2]))
+        elif line:
+            return None
+    return entries
+
+
+def ask_git(content: bytes, search_path: str) -> list[Entry] | None:
     command = ["git", "config", "--file", "-", "--no-includes", "--null", "--list"]
     environment = {"PATH": f"{os.defpath}:/usr/local/bin:{search_path}", "GIT_CONFIG_NOSYSTEM": "1"}
     try:
