@@ -11,7 +11,7 @@ from firewall.names import Destination, parse_authority
 from firewall.reactor import Background, Stream
 from firewall.rules import HTTP_PORT, TLS_PORT, Verdict, decide_claim
 from firewall.tunnel import Tunnels
-from firewall.upstream_proxy import UpstreamProxy
+from firewall.upstream_proxy import UpstreamProxy, is_proxys_own
 
 MAX_HEAD_BYTES = 65536
 IDLE_SECONDS = 120
@@ -167,7 +167,7 @@ class HttpSession:
             if isinstance(event, h11.Response | h11.InformationalResponse):
                 if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS and not _is_websocket(event):
                     raise h11.RemoteProtocolError("it switched to a protocol that was not offered")
-                if proxy and (event.status_code == 407 or b"x-squid-error" in dict(event.headers)):
+                if proxy and is_proxys_own(event.status_code, event.headers):
                     upstream.error = proxy.refusal(event.status_code)
                     raise Unreachable(upstream.error)
                 if event.status_code < HTTPStatus.OK and client.http.their_http_version == b"1.0":

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from typing import Self
@@ -67,6 +68,11 @@ class UpstreamProxy(Struct, frozen=True):
     def refusal(self, status: int) -> str:
         """In place of the proxy's own page, which may quote our request, password and all."""
         return f"{self} answered {status}" + (": check its user and password" if status == 407 else "")
+
+
+def is_proxys_own(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bool:
+    """Of a reply to plain HTTP."""
+    return status == 407 or any(name.lower() == b"x-squid-error" for name, _ in headers)
 
 
 def _exempts(entry: str, host: str) -> bool:

@@ -15,7 +15,10 @@ _ABRIDGED = re.compile(rb"(?<![\w-])([\w-]*+)(?:\*{3,}+|\.{3})([\w-]*+)")
 
 def _spellings(value: str) -> set[bytes]:
     raw, escaped = value.encode(), json.dumps(value)[1:-1]
-    forms = {text.encode() for text in (value, escaped, escaped.replace("/", "\\/"), quote(value, safe=""))}
+    forms = {
+        text.encode()
+        for text in (value, escaped, escaped.replace("/", "\\/"), *(quote(value, safe) for safe in ("", "+", "/")))
+    }
     for shift in range(3):  # base64 spells it three ways, by where it starts
         whole = raw[shift : len(raw) - (len(raw) - shift) % 3]
         if len(whole) >= 12:

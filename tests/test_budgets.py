@@ -199,9 +199,10 @@ def test_a_daily_budget_is_one_callers_one_workflows_and_outlives_the_daemon(ali
     assert daemon.stop() == ""
 
 
-def test_a_call_in_flight_is_charged_if_its_proxy_is_killed(root, greedy, daily, daemon):
+@pytest.mark.parametrize("cap", [["--max-daily-ai-credits=100"], []])
+def test_a_call_in_flight_is_charged_if_its_proxy_is_killed(root, greedy, daily, daemon, cap):
     greedy.seconds = 5
-    with root.running(f"echo ready; {calls(1)}", *ALL, daily, "--max-daily-ai-credits=100", **KEYS) as client:
+    with root.running(f"echo ready; {calls(1)}", *ALL, daily, *cap, **KEYS) as client:
         eventually(lambda: greedy.most_at_once)
         for process in daemon.processes():
             if process.name() == "sandboxd-llm":
@@ -309,3 +310,15 @@ def test_an_advisors_tokens_are_priced_as_its_own(root, greedy):
     greedy.sites[0].respond = lambda request: json_reply({"usage": {"output_tokens": 2000, "iterations": [advice]}})
     root.output(calls(1), *ALL, **KEYS)
     assert (root.last_run()["llm"]["credits"], root.last_run()["llm"]["usage"]["output"]) == (1 + 5, 4000)
+
+
+def test_a_late_refund_leaves_the_window_with_the_charge_that_it_undoes(tmp_path):
+    now, account = [time.time()], (0, "key")
+    ledger = Ledger(str(tmp_path / "store"), lambda: now[0])
+    ledger.try_hold(account, 100, "stalled", 1, 90, 90)
+    now[0] += 60
+    ledger.try_hold(account, 100, "other", 1, 0, 0)
+    now[0] += 3600
+    ledger.settle(account, "stalled", 1, 100)
+    now[0] += 23.5 * 3600
+    assert ledger.try_hold(account, 100, "next", 1, 90, 90) == 0

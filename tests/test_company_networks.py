@@ -35,9 +35,11 @@ print(*(socket.create_connection((name, 47010)).recv(9) for name in ("127.0.0.1"
     assert [(event["via"], event["port"]) for event in anyone.events("network.verdict")] == [("host-port", 47010)] * 2
 
 
-def test_a_host_port_cannot_be_a_providers_or_sandboxds_own(root):
+def test_settings_that_would_undo_a_guard_are_refused(root):
     flags = ("--llm=openai=http://localhost:47012", "--allow-host-ports=47012")
     assert "past the LLM proxy" in root.run("true", *flags, env={"OPENAI_API_KEY": KEY}).stderr
+    (root.workspace / "p.yaml").write_text("network:\n  upstream-proxy: http://u:hunter2@proxy.test")
+    assert "an agent may read this file" in root.run("true", "--policy=p.yaml").stderr
     assert "sandboxd uses that port" in root.run("true", "--allow-host-ports=61002").stderr
 
 

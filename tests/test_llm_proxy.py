@@ -190,9 +190,13 @@ def test_a_reply_is_metered_though_the_client_hangs_up_and_the_run_ends(root, an
 @pytest.mark.parametrize("coding", ["gzip", "br", "zstd"])
 def test_a_compressed_stream_is_metered(root, anthropic, coding):
     model = anthropic.respond
+
+    def frames(request):  # brotli has no such thing
+        return [b"".join(model(request).body)] if coding == "br" else model(request).body
+
     compress = {"gzip": gzip.compress, "br": brotli.compress, "zstd": zstd.compress}[coding]
     headers = {"Content-Type": "text/event-stream", "Content-Encoding": coding}
-    anthropic.respond = lambda request: Reply(compress(b"".join(model(request).body)), headers=headers)
+    anthropic.respond = lambda request: Reply(b"".join(map(compress, frames(request))), headers=headers)
     assert "Hello." in root.output(f"""{MESSAGES} -d '{{"stream": true}}'""", *BOTH, **KEYS)
     assert root.events("llm.call")[0]["usage"] == USAGE
 
@@ -277,3 +281,25 @@ def test_a_base_url_needs_no_rule_and_gets_none(root, internet, provider, path, 
     flags += ["--allow-domains", "gateway.test:8000", "--allow-addresses", gateway.address]
     root.output(f"""curl -s http://gateway.test:8000/direct; curl -sf {call} -d '{{"model": "m"}}'""", *flags, **KEYS)
     assert [request.target for request in gateway.requests] == [arrives_at]
+
+
+def test_a_compressed_reply_that_is_cut_short_does_not_look_whole(root, anthropic):
+    anthropic.respond = lambda request: Reply(
+        gzip.compress(b"data: one\n\n" * 9)[:-9], headers={"Content-Encoding": "gzip"}
+    )
+    assert root.run(f"{MESSAGES} -f -d {{}}", *BOTH, **KEYS).returncode != 0
+    assert root.events("llm.call")[0]["estimated"]
+
+
+def test_a_slow_client_gets_all_of_a_reply_that_ends_with_the_connection(root, internet):
+    tls, size = internet.authority.server_context("closing.test"), 7_000_000
+
+    def serve(sock):
+        with tls.wrap_socket(sock, server_side=True) as secure:
+            secure.recv(65536)
+            secure.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + bytes(size))
+            secure.unwrap()
+
+    internet.site("closing.test").listen(8443, serve)
+    script = "for i in 1 2 3 4; do curl -sS $ANTHROPIC_BASE_URL/v1/models | (sleep 0.2; wc -c); done"
+    assert root.output(script, "--llm=anthropic=https://closing.test:8443", **KEYS).split() == [str(size)] * 4

@@ -47,6 +47,7 @@ def sites(internet, public):
         http_access allow known
         hosts_file {public}/hosts
         cache deny all
+        email_err_data on
         access_log none
         cache_log {public}/cache.log
         pid_filename none
@@ -81,8 +82,8 @@ def test_all_traffic_goes_through_it_by_name(anyone, sites, internet, given):
 def test_its_password_does_not_come_back_in_an_error_page_or_a_trace(root, sites):
     script = "curl -si http://gone.test; curl -si -d x http://gone.test; curl -si -X TRACE -H 'Max-Forwards: 0' http://listed.test;"
     flags = (ALLOW, f"--upstream-proxy={PROXY}", "--llm=anthropic=http://gone.test:8000")
-    seen = root.output(script + CALL, *flags, env={"ANTHROPIC_API_KEY": KEY})
-    assert seen.count(f"the upstream proxy {ADDRESS} answered 50") == 2
+    seen = root.output(script + CALL, *flags, env={"ANTHROPIC_API_KEY": "made+up/key/0123=="})
+    assert seen.count(f"the upstream proxy {ADDRESS} answered 50") == 3 and "0123" not in seen
     assert base64.b64encode(f"runner:{PASSWORD}".encode()).decode()[:16] not in seen
 
 

@@ -228,3 +228,11 @@ def test_a_diff_for_a_log_cannot_hide_lines(root):
     root.run(r"printf 'evil\r\033[2Kfine ##[error]x\n' > file; head -c 9 /dev/zero > binary", "--stage")
     shown = root.sandboxd("diff", root.last_run()["id"], env={"GITHUB_ACTIONS": "true"}).stdout
     assert r"+evil\r\x1b[2Kfine # #[error]x" in shown and "Binary files /dev/null and b/binary differ" in shown
+
+
+def test_the_diff_shows_edits_in_a_directory_disguised_as_gits_and_a_file_that_a_move_replaces(root):
+    root.on_host("mkdir objects a b; echo old > objects/model.py; echo moved > a/f; echo lost > b/f")
+    root.run("touch HEAD; mkdir refs; echo evil > objects/model.py", "--stage")
+    assert "+evil" in root.sandboxd("diff", root.last_run()["id"]).stdout
+    root.run("rm -r b; mv a b", "--stage")
+    assert "-lost" in root.sandboxd("diff", root.last_run()["id"]).stdout

@@ -117,9 +117,9 @@ class Call:
             may_be_billed, sent_at = True, time.monotonic()
             try:
                 await answer.opening()
-                self._status = answer.status
                 reply = await (self._relay(answer) if answer.status < 300 else self._relay_error(answer))
             finally:
+                self._status = answer.status or None
                 answer.release()
             problem = None
             return reply
@@ -151,8 +151,10 @@ class Call:
             return self._hear(mask.feed(meter.finish() if meter else b"") + mask.finish())
 
         if answer.is_whole:  # then one write will do
-            body = (await next_piece() or b"") + last_piece()
-            return web.Response(status=answer.status, headers=shown, body=body)
+            body = b""
+            while (piece := await next_piece()) is not None:
+                body += piece
+            return web.Response(status=answer.status, headers=shown, body=body + last_piece())
         self._reply = reply = web.StreamResponse(status=answer.status, headers=shown)
         with suppress(ConnectionError):
             await reply.prepare(self._request)
@@ -163,7 +165,9 @@ class Call:
 
     async def _relay_error(self, answer: Answer) -> web.Response:
         secrets = self._route.credential.secrets
-        body = await answer.read_up_to(MAX_ERROR_BYTES)
+        body = b""
+        with suppress(BrokeOff):  # the status and Retry-After still count
+            body = await answer.read_up_to(MAX_ERROR_BYTES)
         if len(body) >= MAX_ERROR_BYTES:
             body = body[: len(body) - secrets.unfinished(body)]
         body = self._hear(secrets.mask_with_excerpts(body))

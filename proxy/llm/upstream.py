@@ -7,24 +7,17 @@ Here the parser appends them to a list. No redirect is followed, since the key w
 import asyncio
 import socket
 import ssl
-import sys
-import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-import brotli
 import httptools
 
 from firewall.lookup import look_up
 from firewall.names import Destination, parse_host
-from firewall.upstream_proxy import UpstreamProxy
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from firewall.upstream_proxy import UpstreamProxy, is_proxys_own
+from proxy.llm.codings import CODINGS, Decoder
 
 CONNECT_SECONDS = 30
 EARLY_CONNECT_SECONDS = 3  # for an address that has others behind it
@@ -32,17 +25,11 @@ FETCH_SECONDS = 30
 KEEP_ALIVE_SECONDS = 50  # under the minute after which load balancers drop an idle connection
 MAX_FETCH_BYTES = 1 << 20
 MAX_HEAD_BYTES = 1 << 18
-MAX_UNREAD_BYTES = 1 << 20  # then the provider waits for the client
+# Reading never pauses for a slow client: uvloop drops what TLS still holds if the server closes meanwhile.
+MAX_UNREAD_BYTES = 64 << 20
 
 Headers = list[tuple[str, str]]
 Fetch = Callable[[str, str, dict[str, str], str | None], Awaitable[tuple[int, bytes]]]
-
-_DECODERS: dict[bytes, Callable[[], Callable[[bytes], bytes]]] = {
-    b"gzip": lambda: zlib.decompressobj(47).decompress,
-    b"deflate": lambda: zlib.decompressobj(47).decompress,
-    b"br": lambda: brotli.Decompressor().process,
-    b"zstd": lambda: zstd.ZstdDecompressor().decompress,
-}
 
 
 class Unreachable(Exception):
@@ -56,7 +43,9 @@ class BrokeOff(Exception):
 class Answer:
     """One reply, as it arrives. The parser calls the `on_` methods."""
 
-    def __init__(self, connection: "_Connection") -> None:
+    def __init__(self, connection: "_Connection", proxy: UpstreamProxy | None) -> None:
+        """`proxy` is one that could read the request, and may answer in the provider's place."""
+        self._proxy = proxy
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
         self.is_whole = self.may_reuse = False
@@ -64,7 +53,8 @@ class Answer:
         self._chunks: list[bytes] = []
         self._unread = 0
         self._is_delimited = False
-        self._decode: Callable[[bytes], bytes] | None = None
+        self._decoder: Decoder | None = None
+        self._is_unreadable = False
         self._failure: str | None = None
         self._news: asyncio.Future[None] | None = None
         self.on_body = self._chunks.append
@@ -73,6 +63,10 @@ class Answer:
     async def opening(self) -> None:
         while not self.status:
             await self._wait()
+        if self._proxy and is_proxys_own(self.status, self.headers):
+            raise BrokeOff(self._proxy.refusal(self.status))
+        if self._is_unreadable:
+            raise BrokeOff("the provider compressed its reply in a way that was not asked for")
 
     async def read(self) -> bytes:
         """Whatever has come, decoded. Empty at the end."""
@@ -82,11 +76,14 @@ class Answer:
                 continue
             data = b"".join(self._chunks)
             self._chunks.clear()
+            self._unread = 0
             try:
-                if data := self._decode(data) if self._decode else data:
+                if data := self._decoder.decode(data) if self._decoder else data:
                     return data
-            except (zlib.error, brotli.error, zstd.ZstdError, EOFError):
-                raise BrokeOff("the provider's compressed reply cannot be read") from None
+            except ValueError as error:
+                raise BrokeOff(str(error)) from None
+        if self._decoder and not self._decoder.is_whole:
+            raise BrokeOff("the provider's compressed reply is cut short")
         return b""
 
     async def read_up_to(self, limit: int) -> bytes:
@@ -108,10 +105,9 @@ class Answer:
             return self.headers.clear()
         for name, value in self.headers:
             self._is_delimited |= (name := name.lower()) in (b"content-length", b"transfer-encoding")
-            if name == b"content-encoding" and (coding := value.strip().lower()) != b"identity":
-                if self._decode or coding not in _DECODERS:
-                    return self._fail("the provider compressed its reply in a way that was not asked for")
-                self._decode = _DECODERS[coding]()
+            if name == b"content-encoding" and (coding := value.strip().lower()) not in (b"identity", b""):
+                self._is_unreadable |= bool(self._decoder) or coding not in CODINGS
+                self._decoder = Decoder(coding) if coding in CODINGS else None
         self.status = status
         return None
 
@@ -129,11 +125,11 @@ class Answer:
         if not self.status and self._unread > MAX_HEAD_BYTES:
             self._fail("the provider's headers are too long")
         if self._unread > MAX_UNREAD_BYTES:
-            self._connection.transport.pause_reading()
+            self._fail(f"the client left {MAX_UNREAD_BYTES >> 20} MiB of the reply unread")
         self._wake()
 
     def closed(self, cleanly: bool) -> None:
-        self.is_whole |= bool(cleanly and self.status and not self._is_delimited)
+        self.is_whole |= bool(cleanly and self.status and not self._is_delimited and not self._failure)
         self._fail("the exchange with the provider broke off")
 
     def _fail(self, reason: str) -> None:
@@ -147,9 +143,6 @@ class Answer:
     async def _wait(self) -> None:
         if self._failure:
             raise BrokeOff(self._failure)
-        if self._unread > MAX_UNREAD_BYTES:
-            self._connection.transport.resume_reading()
-        self._unread = 0 if self.status else self._unread
         self._news = asyncio.get_running_loop().create_future()
         await self._news
 
@@ -177,7 +170,11 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.answer:
-            self.answer.closed(cleanly=error is None)
+            self.answer.closed(cleanly=False)
+
+    def eof_received(self) -> None:
+        if self.answer:
+            self.answer.closed(cleanly=True)
 
     def release(self) -> None:
         answer, self.answer = self.answer, None
@@ -187,7 +184,6 @@ class _Connection(asyncio.Protocol):
             and not self.transport.is_closing()
             and not self.transport.get_write_buffer_size()
         ):
-            self.transport.resume_reading()
             self.idle_since = asyncio.get_running_loop().time()
             self._idle.append(self)
         else:
@@ -232,7 +228,7 @@ class Client:
         connection = self._reuse(idle) or await self._connect(idle, Destination(host, port), is_secure, proxy)
         if connection.transport.is_closing():
             raise Unreachable(f"{host} closed the connection")
-        connection.answer = answer = Answer(connection)
+        connection.answer = answer = Answer(connection, None if is_secure else proxy)
         connection.transport.writelines([f"{head}\r\n\r\n".encode(errors="surrogateescape"), body or b""])
         return answer
 

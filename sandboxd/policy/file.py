@@ -74,6 +74,8 @@ def _respell(document: CommentedMap) -> dict[str, Any]:
     settings: dict[str, Any] = _plain(document, (), _MAX_DEPTH)
     if isinstance(variables := document.get("env"), dict):
         settings["env"] = [_variable(str(name), value) for name, value in variables.items()]
+    if isinstance(network := settings.get("network"), dict) and "@" in str(network.get("upstream-proxy")):
+        raise Invalid(("network", "upstream-proxy"), "an agent may read this file; put the password in HTTPS_PROXY")
     if "timeout-minutes" in settings:
         minutes = settings.pop("timeout-minutes")
         if "timeout" in settings:

@@ -24,7 +24,7 @@ def firewall_policy(
         proxy_only[host if url.port in (None, 80, 443) else f"{host}:{url.port}"] = name
     network = policy.network
     for port in network.allow_host_ports:
-        for host in ("localhost", "127.0.0.1", "::1"):
+        for host in ("localhost", "127.0.0.1", "0.0.0.0", "::1", "::"):
             if provider := proxy_only.get(host if port in WEB_PORTS else f"{host}:{port}"):
                 raise Refusal(f"--allow-host-ports {port} would lead past the LLM proxy; use --llm {provider} alone")
     return FirewallPolicy(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from proxy.llm.money import from_credits, to_credits
+from proxy.llm.money import UNBOUNDED, from_credits, to_credits
 from sandboxd.errors import Refusal, explain
 from sandboxd.policy.model import Policy
 from sandboxd.processes.children import Child, Died
@@ -104,7 +104,8 @@ class DailyAccount:
     async def _hold(self, hold: Hold, proxy: Child) -> None:
         def attempt(ledger: Ledger) -> int | None:
             if self._budget.limit is None:
-                return hold.wanted
+                held = ledger.try_hold(self._account, UNBOUNDED, self._run_id, hold.call, hold.if_lost, hold.if_lost)
+                return None if held is None else hold.wanted
             return ledger.try_hold(
                 self._account, from_credits(self._budget.limit), self._run_id, hold.call, hold.wanted, hold.if_lost
             )

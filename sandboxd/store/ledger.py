@@ -53,7 +53,9 @@ class Ledger:
     def settle(self, account: Account, run: str, call: int, charged: int) -> None:
         with self._transaction() as store:
             row = store.execute(delete(holds).filter_by(run=run, call=call).returning(holds)).one_or_none()
-            self._charge(store, account, charged - (row.if_lost if row and row.state == "lapsed" else 0))
+            if row and row.state == "lapsed":  # taken back in the minute that it was charged
+                self._charge(store, account, -row.if_lost, int(row.since // 60))
+            self._charge(store, account, charged, self._minute())
 
     def renew(self, run: str) -> None:
         with self._transaction() as store:
@@ -69,12 +71,13 @@ class Ledger:
     def _give_up_on(self, store: Connection, which: ColumnElement[bool]) -> None:
         """It may be that nobody will say what these calls cost."""
         for row in store.execute(select(holds).where(which, holds.c.state != "lapsed")).all():
-            store.execute(update(holds).filter_by(run=row.run, call=row.call).values(state="lapsed"))
-            self._charge(store, (row.owner, row.budget_key), row.if_lost)
+            now = self._clock()
+            store.execute(update(holds).filter_by(run=row.run, call=row.call).values(state="lapsed", since=now))
+            self._charge(store, (row.owner, row.budget_key), row.if_lost, int(now // 60))
 
-    def _charge(self, store: Connection, account: Account, amount: int) -> None:
-        if amount := min(amount, MAX_CHARGE):
-            row = {"owner": account[0], "budget_key": account[1], "minute": self._minute()}
+    def _charge(self, store: Connection, account: Account, amount: int, minute: int) -> None:
+        if amount := max(-MAX_CHARGE, min(amount, MAX_CHARGE)):
+            row = {"owner": account[0], "budget_key": account[1], "minute": minute}
             if not store.execute(update(spend).filter_by(**row).values(amount=spend.c.amount + amount)).rowcount:
                 store.execute(insert(spend), row | {"amount": amount})
 

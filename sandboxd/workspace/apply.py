@@ -20,6 +20,7 @@ from sandboxd.processes.channel import decode, encode
 from sandboxd.workspace.changes import Comparison
 from sandboxd.workspace.conflicts import find_conflicts, settle_indexes
 from sandboxd.workspace.diff import render
+from sandboxd.workspace.git_layout import is_dot_git
 from sandboxd.workspace.seal import Marks
 from sandboxd.workspace.tree import Tree, is_directory
 from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
@@ -63,8 +64,10 @@ class Application:
 
     def preview(self, marks: Marks) -> Iterator[bytes]:
         comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
-        if "" not in comparison.git_dirs:  # or it is a worktree's repository, and all of it history
-            yield from render(_copying_what_stays(comparison.changes), comparison.git_dirs, self._host, self._upper)
+        # Not every directory that the jail made look like one, or it could hide edits there.
+        named = (path for path in comparison.git_dirs if is_dot_git(path.rpartition("/")[2]))
+        if "" not in (git_dirs := [*self._tree.git_dirs, *named]):  # or it is a worktree's repository, all history
+            yield from render(_copying_what_stays(comparison.changes), git_dirs, self._host, self._upper)
 
     def clear_holding(self) -> None:
         with suppress(FileNotFoundError):

@@ -33,6 +33,8 @@ def render(changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) 
         elif change.action == "delete" and path not in moved:
             yield from _file(path, _read(host, path), None)
         elif change.source:
+            if path not in moved:
+                yield from _file(path, _read(host, path), None)
             verb = b"rename" if change.action == "move" else b"copy"
             old, new = _quoted(change.source), _quoted(path)
             yield b"diff --git %b %b\n" % (_quoted(f"a/{change.source}"), _quoted(f"b/{path}"))
