@@ -27,7 +27,7 @@ class Provider:
     name: str
     hosts: tuple[str, ...]  # wherever its API lives; each may have one *
     default_url: Callable[[Settings], str | None]
-    url_variables: tuple[str, ...]
+    url_variable: str
     # The variables that may hold a key, in order of preference, each with the header that carries it.
     keys: Mapping[str, tuple[str, str]]
     endpoints: tuple[Endpoint, ...]
@@ -44,7 +44,7 @@ class Provider:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return (*self.url_variables, *self.keys, *self.federation, *self.other_variables)
+        return (self.url_variable, *self.keys, *self.federation, *self.other_variables)
 
 
 def _endpoints(prefix: str, *table: tuple[str, Dialect | None, Kind]) -> tuple[Endpoint, ...]:
@@ -94,7 +94,7 @@ ANTHROPIC = Provider(
     name="anthropic",
     hosts=("api.anthropic.com", "aws-external-anthropic.*.api.aws"),
     default_url=lambda settings: "https://api.anthropic.com",
-    url_variables=("ANTHROPIC_BASE_URL",),
+    url_variable="ANTHROPIC_BASE_URL",
     keys={"ANTHROPIC_API_KEY": ("x-api-key", "{}"), "ANTHROPIC_AUTH_TOKEN": _BEARER},
     federation=("ANTHROPIC_FEDERATION_RULE_ID", "ANTHROPIC_ORGANIZATION_ID"),
     other_variables=("ANTHROPIC_SERVICE_ACCOUNT_ID", "ANTHROPIC_WORKSPACE_ID"),
@@ -108,7 +108,7 @@ OPENAI = Provider(
     name="openai",
     hosts=("api.openai.com", "*.api.openai.com"),
     default_url=lambda settings: "https://api.openai.com/v1",
-    url_variables=("OPENAI_BASE_URL",),
+    url_variable="OPENAI_BASE_URL",
     keys={"OPENAI_API_KEY": _BEARER, "CODEX_API_KEY": _BEARER},
     other_variables=("OPENAI_ORG_ID", "OPENAI_PROJECT_ID"),
     headers=lambda base_url, settings: {
@@ -147,7 +147,7 @@ COPILOT = Provider(
     name="copilot",
     hosts=("*.githubcopilot.com", "copilot-api.*.ghe.com"),
     default_url=_copilot_url,
-    url_variables=("COPILOT_API_URL",),
+    url_variable="COPILOT_API_URL",
     keys={"COPILOT_PROVIDER_API_KEY": _BEARER, "COPILOT_GITHUB_TOKEN": _BEARER},
     other_variables=("GITHUB_SERVER_URL",),
     headers=_copilot_headers,
@@ -165,7 +165,7 @@ GEMINI = Provider(
         "cloudcode-pa.googleapis.com",
     ),
     default_url=lambda settings: "https://generativelanguage.googleapis.com",
-    url_variables=("GOOGLE_GEMINI_BASE_URL",),
+    url_variable="GOOGLE_GEMINI_BASE_URL",
     keys=dict.fromkeys(("GEMINI_API_KEY", "GOOGLE_API_KEY"), ("x-goog-api-key", "{}")),
     endpoints=_endpoints("/v1(alpha|beta)?", *_GOOGLE),
     errors="google",
@@ -197,7 +197,7 @@ VERTEX = Provider(
         "aiplatform.*.rep.googleapis.com",
     ),
     default_url=_vertex_url,
-    url_variables=("GOOGLE_VERTEX_BASE_URL",),
+    url_variable="GOOGLE_VERTEX_BASE_URL",
     keys={"GOOGLE_API_KEY": ("x-goog-api-key", "{}"), "GOOGLE_OAUTH_ACCESS_TOKEN": _BEARER},
     federation=("GOOGLE_WORKLOAD_IDENTITY_PROVIDER", "GOOGLE_CLOUD_PROJECT"),
     other_variables=("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_CLOUD_LOCATION"),
@@ -219,7 +219,7 @@ AZURE = Provider(
         "*.services.ai.azure.com",
     ),
     default_url=lambda settings: None,
-    url_variables=("AZURE_OPENAI_ENDPOINT",),
+    url_variable="AZURE_OPENAI_ENDPOINT",
     keys={"AZURE_OPENAI_API_KEY": ("api-key", "{}"), "AZURE_OPENAI_AD_TOKEN": _BEARER},
     federation=("AZURE_CLIENT_ID", "AZURE_TENANT_ID"),
     other_variables=("AZURE_AUTHORITY_HOST",),
@@ -248,7 +248,7 @@ BEDROCK = Provider(
     name="bedrock",
     hosts=tuple(f"bedrock*.{domain}" for domain in ("amazonaws.com", "api.aws", *_AWS_DOMAINS.values())),
     default_url=lambda settings: aws_url("bedrock-runtime", settings),
-    url_variables=("AWS_ENDPOINT_URL_BEDROCK_RUNTIME",),
+    url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
     keys={"AWS_BEARER_TOKEN_BEDROCK": _BEARER, "AWS_SECRET_ACCESS_KEY": ("", "")},  # the second signs
     federation=("AWS_ROLE_ARN",),
     other_variables=("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),

@@ -16,7 +16,7 @@ MAX_MODEL_LENGTH = 300
 ADDED_TOKENS = 2000
 # Where a request states no limit on its output: the most that any model writes, and what every model accepts.
 LONGEST_ANSWER, ACCEPTED_LIMIT = 131_072, 16_384
-_LONGER_ANSWERS = {"-pro": 272_000}
+_LONGEST_FROM_GPT_PRO = 272_000
 
 
 class Question:
@@ -46,10 +46,7 @@ class Question:
         self._is_changed |= self.adds_usage_event or bool(self.vetting.removed)
 
         self.answers, self._stated_limit = dialect.answers(body), dialect.output_limit(body)
-        longest = next(
-            (n for part, n in _LONGER_ANSWERS.items() if self.model.startswith("gpt") and part in self.model),
-            LONGEST_ANSWER,
-        )
+        longest = _LONGEST_FROM_GPT_PRO if self.model.startswith("gpt") and "-pro" in self.model else LONGEST_ANSWER
         self.output_limit = longest if self._stated_limit is None else self._stated_limit
         self.is_lowered = False
 

@@ -20,8 +20,8 @@ _NOT_A_KEY = "dummy-byok-key-for-offline-mode"  # compiled gh-aw workflows set i
 def choose_upstreams(
     policy: Policy, environment: Mapping[str, str], operator: Operator, proxy: UpstreamProxy | None
 ) -> list[Upstream]:
-    dns_servers = plain(policy.network.dns_servers)
-    return [_choose(chosen, _tidy(environment), operator, dns_servers, proxy) for chosen in policy.llm]
+    callers, dns_servers = _tidy(environment), plain(policy.network.dns_servers)
+    return [_choose(chosen, callers, operator, dns_servers, proxy) for chosen in policy.llm]
 
 
 def _tidy(variables: Mapping[str, str]) -> dict[str, str]:
@@ -69,7 +69,7 @@ def _copilots_own_provider(callers: dict[str, str]) -> tuple[Provider, dict[str,
     key = callers.get("COPILOT_PROVIDER_API_KEY", NO_KEY)
     # For Azure its URL may name the deployment, which COPILOT_MODEL names too.
     url = re.sub("/openai/deployments/[^/]+/?$" if kind == "azure" else "/$", "", callers["COPILOT_PROVIDER_BASE_URL"])
-    return provider, {provider.url_variables[0]: url, provider.usual_key: key}
+    return provider, {provider.url_variable: url, provider.usual_key: key}
 
 
 def _has_credential(provider: Provider, variables: Mapping[str, str]) -> bool:
@@ -93,7 +93,7 @@ def _upstream(name: str, provider: Provider, url: str | None, variables: dict[st
             raise Refusal("--llm bedrock needs AWS_REGION")
         if keys[:1] == ["AWS_SECRET_ACCESS_KEY"] and "AWS_ACCESS_KEY_ID" not in settings:
             raise Refusal("--llm bedrock needs AWS_ACCESS_KEY_ID beside AWS_SECRET_ACCESS_KEY")
-    variable = provider.url_variables[0]
+    variable = provider.url_variable
     if not (url := url or settings.get(variable) or provider.default_url(settings)):
         raise Refusal(f"--llm {name} needs its address: set {variable}, or write --llm {name}=URL")
     try:

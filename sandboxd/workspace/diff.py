@@ -1,6 +1,7 @@
 """Changes that wait, in the form of `git diff`. It shows what applying would do, so nothing that is withheld."""
 
 import difflib
+import io
 import os
 import stat
 from collections.abc import Iterator
@@ -81,8 +82,7 @@ def _file(path: str, old: _Version | None, new: _Version | None) -> Iterator[byt
 
 def _lines(content: bytes) -> list[bytes]:
     """Only a newline ends a line, as for git."""
-    *whole, rest = content.split(b"\n")
-    return [line + b"\n" for line in whole] + [rest] * bool(rest)
+    return io.BytesIO(content).readlines()
 
 
 def _quoted(path: str) -> bytes:
