@@ -10,6 +10,7 @@ LAB := $(BIN)/python -B -m lab
 all: .venv/base.done
 
 include vm.mk
+include toolchains.mk
 
 .venv/pyvenv.cfg:
 	@[ -n "$(PYTHON)$$(scripts/newest-python)" ] || scripts/need python3 python3-venv
@@ -56,7 +57,7 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 # What `make test` leaves out.
-test-all: lint .tools/agents/done .tools/wheels/done .tools/vm/done
+test-all: lint toolchains .tools/agents/done .tools/wheels/done .tools/vm/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid
 	@$(LAB) -m pytest -m heavy $(ARGS)
 

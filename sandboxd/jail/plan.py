@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from sandboxd.errors import Refusal
-from sandboxd.jail import host, identity, tools
+from sandboxd.jail import host, identity, package_settings, tools
 from sandboxd.jail.layout import Grant, Layout
 from sandboxd.jail.mount_table import read_mounts
 from sandboxd.jail.notes import notes_on
@@ -45,7 +45,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         if layout.step_for(path).why == "the host":
             layout.write(path, text)
     git_settings = identity.git_settings(site.user_name, repositories.callers_settings)
-    for name, text in {".gitconfig": git_settings, **site.wishes.home_files}.items():
+    for name, text in {".gitconfig": git_settings, **package_settings.for_home(site), **site.wishes.home_files}.items():
         if isinstance(layout.step_for(f"{site.home}/{name}"), Scratch):
             layout.write(f"{site.home}/{name}", text)
     if (link := site.place_by_links(site.spelled_home)) != site.home:

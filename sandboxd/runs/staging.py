@@ -15,7 +15,7 @@ from sandboxd.processes.privileges import User
 from sandboxd.records.events import WorkspaceSettled
 from sandboxd.records.record import replace_file
 from sandboxd.runs.workshop import Errands
-from sandboxd.workers.errands import Applied, Apply
+from sandboxd.workers.applying import Applied, Apply
 from sandboxd.workspace.types import StagedTree
 
 KEPT = "staged"  # the directory in a run's record

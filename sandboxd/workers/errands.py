@@ -5,19 +5,15 @@ import shutil
 from contextlib import suppress
 from typing import assert_never
 
-from sandboxd import linux
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail.paths import ancestors
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
 from sandboxd.jail.steps import Owner
 from sandboxd.processes.channel import Channel, Message, Ready
-from sandboxd.processes.privileges import User, acting_as, become, become_master_of_own_files
+from sandboxd.processes.privileges import User, become
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workspace.apply import Application
-from sandboxd.workspace.seal import seal
-from sandboxd.workspace.tree import Tree
-from sandboxd.workspace.types import StagedTree, TreeReport
+from sandboxd.workers.applying import Applied, Apply, apply
 
 
 class MakePlan(Message, frozen=True):
@@ -31,22 +27,6 @@ class MakePlan(Message, frozen=True):
     umask: int
     is_dry_run: bool
     audit_owner: Owner | None
-
-
-class Apply(Message, frozen=True):
-    """With a file, the changes are only written there as a diff."""
-
-    caller: User
-    run_id: str
-    run_uid: int
-    scratch: str
-    tree: StagedTree
-    since_ns: int
-    force: bool
-
-
-class Applied(Message, frozen=True):
-    report: TreeReport
 
 
 class Export(Message, frozen=True):
@@ -64,7 +44,7 @@ def run_errand(channel: Channel) -> None:
         case MakePlan():
             _plan(channel, job)
         case Apply():
-            channel.send(Applied(_apply(job, *fds)))
+            channel.send(Applied(apply(job, *fds)))
         case Export():
             _export(job, fds[0], fds[1:])
             channel.send(Ready())
@@ -106,24 +86,6 @@ def _open_audit_dir(path: str, owner: Owner | None) -> int:
         return os.open(path, os.O_PATH | os.O_DIRECTORY)
     except OSError as error:
         raise Refusal(f"cannot make --audit-dir {explain(error)}") from None
-
-
-def _apply(job: Apply, diff: int | None = None) -> TreeReport:
-    tree, layer = job.tree, f"{job.scratch}/{job.tree.layer}"
-    upper = Tree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
-    marks = seal(upper, job.run_uid, tree.owner)
-    with acting_as(job.caller):
-        host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
-    if diff is None and not job.force and os.fstat(host.fd).st_ino != tree.inode:
-        return TreeReport(conflicts=["."])
-    with open(os.open(f"{layer}/journal", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as journal:
-        become_master_of_own_files(tree.owner)
-        application = Application(tree, host, upper, job.run_id, job.since_ns)
-        if diff is None:
-            return application.run(marks, journal, job.force)
-    with open(diff, "wb") as output:
-        output.writelines(application.preview(marks))
-    return TreeReport()
 
 
 def _export(job: Export, directory: int, records: list[int]) -> None:

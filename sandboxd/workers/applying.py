@@ -1,0 +1,45 @@
+"""The errand that applies a jail's changes, or shows them."""
+
+import os
+
+from sandboxd import linux
+from sandboxd.processes.channel import Message
+from sandboxd.processes.privileges import User, acting_as, become_master_of_own_files
+from sandboxd.workspace.apply import Application
+from sandboxd.workspace.seal import seal
+from sandboxd.workspace.tree import Tree
+from sandboxd.workspace.types import StagedTree, TreeReport
+
+
+class Apply(Message, frozen=True):
+    """With a file, the changes are only written there as a diff."""
+
+    caller: User
+    run_id: str
+    run_uid: int
+    scratch: str
+    tree: StagedTree
+    since_ns: int
+    force: bool
+
+
+class Applied(Message, frozen=True):
+    report: TreeReport
+
+
+def apply(job: Apply, diff: int | None = None) -> TreeReport:
+    tree, layer = job.tree, f"{job.scratch}/{job.tree.layer}"
+    upper = Tree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
+    marks = seal(upper, job.run_uid, tree.owner)
+    with acting_as(job.caller):
+        host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
+    if diff is None and not job.force and os.fstat(host.fd).st_ino != tree.inode:
+        return TreeReport(conflicts=["."])
+    with open(os.open(f"{layer}/journal", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as journal:
+        become_master_of_own_files(tree.owner)
+        application = Application(tree, host, upper, job.run_id, job.since_ns)
+        if diff is None:
+            return application.run(marks, journal, job.force)
+    with open(diff, "wb") as output:
+        output.writelines(application.preview(marks))
+    return TreeReport()
