@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 _INTERNAL = {
     "an unspecified": ["0.0.0.0/8", "::/128"],
     "a loopback": ["127.0.0.0/8", "::1/128"],
+    "a cloud platform's": ["168.63.129.16/32", "192.0.0.0/24", "100.100.100.200/32", "fd00:ec2::/32", "fd20:ce::/32"],
     "a private": [
         "10.0.0.0/8",
         "100.64.0.0/10",
@@ -17,7 +18,6 @@ _INTERNAL = {
         "fec0::/10",
     ],
     "a link-local": ["169.254.0.0/16", "fe80::/10"],
-    "a cloud platform's": ["168.63.129.16/32", "192.0.0.0/24"],
     "a multicast or reserved": ["224.0.0.0/3", "::/96", "2001::/32", "ff00::/8"],
 }
 _INTERNAL_NETWORKS = [(ip_network(cidr), kind) for kind, cidrs in _INTERNAL.items() for cidr in cidrs]
@@ -28,13 +28,14 @@ class AddressGuard:
     def __init__(self, allowed: Iterable[str]) -> None:
         self._allowed = [ip_network(cidr) for cidr in allowed]
 
-    def objection(self, text: str) -> str | None:
+    def objection(self, text: str, may_be_private: bool = False) -> str | None:
         """Why this address may not be dialled, as in "a private address"; None if it may."""
         address = ip_address(text)
         target = _final_target(address)
         if any(address in network or target in network for network in self._allowed):
             return None
-        return next((f"{kind} address" for network, kind in _INTERNAL_NETWORKS if target in network), None)
+        kind = next((kind for network, kind in _INTERNAL_NETWORKS if target in network), None)
+        return None if not kind or (may_be_private and kind == "a private") else f"{kind} address"
 
 
 def _final_target(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:

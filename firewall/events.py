@@ -5,12 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-Via = Literal["dns", "connect", "transparent", "http", "host-port"]
+Via = Literal["dns", "connect", "transparent", "http", "https", "host-port"]
 RESET = "the connection was reset"  # which is how many end, so it is no failure to report
 
 
 class NetworkVerdict(Struct, tag="network.verdict", frozen=True, omit_defaults=True):
-    """One decision: on a lookup, a tunnel or a plain HTTP request."""
+    """One decision: on a lookup, a tunnel, or a request that is plain HTTP or inspected."""
 
     via: Via
     host: str
@@ -29,6 +29,13 @@ class NameLookedUp(Struct, tag="network.lookup", frozen=True):
     host: str
 
 
+class HostAsked(Struct, tag="network.asked", frozen=True):
+    """One of the first programs to look a host up or dial it. A program chooses its own name."""
+
+    host: str
+    program: str
+
+
 class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=True):
     """The end of a connection that an allowing verdict led to."""
 
@@ -41,5 +48,5 @@ class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=
     error: str | None = None
 
 
-FirewallEvent = NetworkVerdict | NameLookedUp | ConnectionClosed
+FirewallEvent = NetworkVerdict | NameLookedUp | HostAsked | ConnectionClosed
 Sink = Callable[[FirewallEvent], None]

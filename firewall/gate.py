@@ -5,11 +5,14 @@ import itertools
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from msgspec import Struct
 
 from firewall.addresses import AddressGuard
+from firewall.askers import Askers
 from firewall.events import ConnectionClosed, NameLookedUp, NetworkVerdict, Sink, Via
+from firewall.limits import Holding
 from firewall.lookup import look_up
 from firewall.names import Destination, is_address
 from firewall.policy import FirewallPolicy
@@ -24,6 +27,9 @@ RESOLUTION_SECONDS = 30
 MAX_REMEMBERED = 4096
 
 _NONBLOCKING_TCP = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+# Blocks while it puts TLS over a connection to the named proxy, and returns a socket that speaks through that.
+Secure = Callable[[socket.socket, str], socket.socket]
 
 
 class Route(Struct, frozen=True):
@@ -53,8 +59,12 @@ class Unreachable(OSError):
 
 
 class Gate:
-    def __init__(self, reactor: Reactor, policy: FirewallPolicy, sink: Sink) -> None:
-        self.reactor = reactor
+    def __init__(
+        self, reactor: Reactor, policy: FirewallPolicy, sink: Sink, askers: Askers, secure: Secure | None
+    ) -> None:
+        self.reactor, self.askers = reactor, askers
+        self.holding = Holding()
+        self._secure, self._mirrors = secure, policy.mirrors
         self.rules = Rules(policy)
         self._guard = AddressGuard(policy.allow_addresses)
         self._dns_servers = policy.dns_servers
@@ -85,13 +95,14 @@ class Gate:
 
     def _resolve(self, to: Destination, verdict: Verdict) -> Route:
         proxy = self._proxy if self._proxy and self._proxy.carries(to) else None
+        objection = partial(self._guard.objection, may_be_private=str(to) in self._mirrors)
         try:
-            if proxy and not (is_address(to.host) and self._guard.objection(to.host)):
+            if proxy and not (is_address(to.host) and objection(to.host)):
                 return Route(to, verdict, look_up(proxy.host, self._dns_servers), through=proxy)
             addresses = look_up(to.host, self._dns_servers)
         except OSError as error:
             return Route(to, verdict, lookup_error=str(error))
-        if passed := [address for address in addresses if not self._guard.objection(address)]:
+        if passed := [address for address in addresses if not objection(address)]:
             return Route(to, verdict, passed)
         first = addresses[0]
         what = "it is" if is_address(to.host) else f"it resolves to {first},"
@@ -129,8 +140,10 @@ class Gate:
                 continue
             if address != route.addresses[0]:
                 route.addresses.sort(key=address.__ne__)
-            upstream = Upstream(number, to, address, stream)
             try:
+                if route.through and route.through.is_secure:
+                    stream = await self._secured(stream, route.through)
+                upstream = Upstream(number, to, address, stream)
                 if route.through and via != "http":  # a proxy takes plain HTTP request by request
                     upstream.early = await _open_tunnel(stream, route.through, to)
                 return upstream
@@ -162,6 +175,11 @@ class Gate:
             raise
         stream.expire_in(None)
         return stream
+
+    async def _secured(self, stream: Stream, proxy: UpstreamProxy) -> Stream:
+        assert self._secure
+        handshake = partial(self._secure, socket.socket(fileno=stream.detach()), proxy.host)
+        return Stream(self.reactor, await self.reactor.in_thread(handshake)())
 
     def hang_up(self, upstream: Upstream) -> None:
         upstream.stream.close()

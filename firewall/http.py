@@ -2,21 +2,21 @@
 
 import re
 import socket
+from collections import deque
 from http import HTTPStatus
 
 import h11
+from msgspec.structs import replace
 
 from firewall.gate import Gate, Route, Unreachable, Upstream
+from firewall.limits import IDLE_SECONDS, MAX_HEAD_BYTES, RECORDED_PATH_LENGTH
 from firewall.names import Destination, parse_authority
 from firewall.reactor import Background, Stream
 from firewall.rules import HTTP_PORT, TLS_PORT, Verdict, decide_claim
 from firewall.tunnel import Tunnels
 from firewall.upstream_proxy import UpstreamProxy, is_proxys_own
 
-MAX_HEAD_BYTES = 65536
-IDLE_SECONDS = 120
 LINGER_SECONDS = 2
-RECORDED_PATH_LENGTH = 256
 
 _ABSOLUTE_URL = re.compile(r"http://([^/?#@]*)([/?].*)?", re.IGNORECASE)
 _DROPPED = (b"host", b"proxy-authorization", b"proxy-connection", b"upgrade")
@@ -30,9 +30,12 @@ def error_reply(status: HTTPStatus, message: str) -> bytes:
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
+def refusal_text(what: object, verdict: Verdict) -> str:
+    return f"refused {what}: {verdict.reason}" + (f" (to allow it: {verdict.fix})" if verdict.fix else "")
+
+
 def refusal_reply(what: object, verdict: Verdict) -> bytes:
-    fix = f" (to allow it: {verdict.fix})" if verdict.fix else ""
-    return error_reply(HTTPStatus.FORBIDDEN, f"refused {what}: {verdict.reason}{fix}")
+    return error_reply(HTTPStatus.FORBIDDEN, refusal_text(what, verdict))
 
 
 async def send_last(client: Stream, data: bytes) -> None:
@@ -49,8 +52,12 @@ class _Peer:
         self.stream = stream
         self.http = h11.Connection(role, MAX_HEAD_BYTES)
         self.read = self.written = 0
+        self.held: deque[object] = deque()  # events that were read ahead
 
     async def next(self) -> object:
+        return self.held.popleft() if self.held else await self.receive()
+
+    async def receive(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
             data = await self.stream.receive(1 << 18)
             self.read += len(data)
@@ -89,6 +96,7 @@ class HttpSession:
                 message = "the exchange with the server broke off or was not valid HTTP"
                 await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, message))
         finally:
+            self._gate.holding.release(self)
             self._hang_up()
 
     async def _serve_request(self) -> bool:
@@ -107,10 +115,17 @@ class HttpSession:
             return False
         self._client.stream.expire_in(None)
         # The query is left out of the record: tokens travel there.
+        summary: str | None
         summary = (outgoing.method + b" " + outgoing.target).partition(b"?")[0][:RECORDED_PATH_LENGTH].decode()
+        self._gate.askers.note_client(to.host, self._client.stream)
         route = await self._gate.route(to)
         verdict = route.verdict
-        if verdict and to.port == TLS_PORT and not verdict.names_port:
+        if verdict.inspected == "https":
+            verdict = Verdict(False, "it is plain HTTP to a port whose TLS is inspected")
+        elif verdict.inspected:
+            verdict, summary = await self._inspect(to, outgoing)
+            route = replace(route, verdict=verdict)
+        elif verdict and to.port == TLS_PORT and not verdict.names_port:
             verdict = Verdict(False, "it is plain HTTP to the TLS port", fix=f"--allow-domains {to}")
         if verdict and (mismatch := decide_claim(to, claimed, "Host header")) is not None:
             verdict = mismatch
@@ -121,6 +136,27 @@ class HttpSession:
         if route.through:
             outgoing = _for_a_proxy(outgoing, to, route.through)
         return await self._exchange(*await self._link_to(route, summary), outgoing, route.through)
+
+    async def _inspect(self, to: Destination, request: h11.Request) -> tuple[Verdict, str | None]:
+        from firewall.inspection.judge import Request, judge  # loaded already, in a firewall that inspects
+
+        client, body = self._client, []
+        if _is_websocket(request):
+            return Verdict(False, "a WebSocket can be inspected only over https"), None
+        if client.http.they_are_waiting_for_100_continue:
+            await client.send(h11.InformationalResponse(status_code=HTTPStatus.CONTINUE, headers=[]))
+        self._gate.holding.release(self)
+        try:
+            while isinstance(event := await client.receive(), h11.Data):
+                self._gate.holding.add(self, len(event.data))
+                body.append(event.data)
+                client.held.append(event)
+                await self._gate.reactor.pause()
+        except ValueError as error:
+            return Verdict(False, str(error)), None
+        client.held.append(event)
+        asked = Request(request.method, request.target, request.headers.raw_items(), b"".join(body))
+        return judge(self._gate.rules, "http", to, asked)[:2]
 
     def _read(self, request: h11.Request) -> tuple[Destination, str | None, h11.Request]:
         """Where the request goes, the host that its header claims, and the request to send there."""
@@ -146,7 +182,7 @@ class HttpSession:
         claimed = parse_authority(authority)[0] if authority else to.host
         return to, claimed, h11.Request(method=request.method, target=target, headers=headers)
 
-    async def _link_to(self, route: Route, summary: str) -> tuple[Upstream, _Peer]:
+    async def _link_to(self, route: Route, summary: str | None) -> tuple[Upstream, _Peer]:
         if self._link and self._link[0].to == route.to and _is_quiet(self._link[1]):
             self._gate.record("http", *route.to, route.verdict, self._link[0].number, summary)
             return self._link

@@ -4,12 +4,43 @@ from msgspec import Struct
 
 from firewall.upstream_proxy import UpstreamProxy
 
+AUTHORITY_NAME = "sandboxd run authority"
+
+
+class Credential(Struct, frozen=True):
+    """Added to requests over TLS to one host and port."""
+
+    host: str
+    port: int
+    variable: str
+    secret: str
+    header: str
+    scheme: str | None
+    user: str | None
+    writes: bool
+
+    def __repr__(self) -> str:  # never the secret
+        return f"{self.variable} for {self.host}"
+
 
 class FirewallPolicy(Struct, frozen=True, forbid_unknown_fields=True):
+    """Its rules have passed `parse_rule` or `parse_url_rule`."""
+
     allowed: list[str] = []
     blocked: list[str] = []
+    urls: list[str] = []
+    credentials: list[Credential] = []
     # What only the LLM proxy may reach, as HOST or HOST:PORT with at most one *, and its provider's name.
     proxy_only: dict[str, str] = {}
     allow_addresses: list[str] = []
+    mirrors: list[str] = []  # each HOST:PORT may have a private address
     dns_servers: list[str] = []
     upstream_proxy: UpstreamProxy | None = None
+
+    @property
+    def inspects(self) -> bool:
+        return bool(self.urls or self.credentials)
+
+    @property
+    def has_secure_proxy(self) -> bool:
+        return bool(self.upstream_proxy and self.upstream_proxy.is_secure)

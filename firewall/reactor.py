@@ -179,6 +179,14 @@ class Stream:
                 pass
             await self.writable()
 
+    def detach(self) -> int:
+        """Gives its descriptor up to another owner."""
+        if self._watched:
+            self._reactor.epoll.unregister(self.fd)
+        fd = self.socket.detach()
+        self.close()
+        return fd
+
     def close(self, reason: int = errno.ECANCELED) -> None:
         """Tasks that wait on this stream wake with an OSError of that number."""
         if self._closed_by:
@@ -204,14 +212,14 @@ class Stream:
 
 
 class Background:
-    """A task that its starter can wait for. An OSError ends it quietly."""
+    """A task that others can wait for. An OSError ends it quietly."""
 
-    __slots__ = ("_done", "_reactor", "_waiter")
+    __slots__ = ("_done", "_reactor", "_waiters")
 
     def __init__(self, reactor: Reactor, work: Task) -> None:
         self._reactor = reactor
         self._done = False
-        self._waiter: Task | None = None
+        self._waiters: list[Task] = []
         reactor.spawn(self._run(work))
 
     async def _run(self, work: Task) -> None:
@@ -220,10 +228,9 @@ class Background:
         except OSError:
             pass
         self._done = True
-        if self._waiter:
-            self._reactor.spawn(self._waiter)
+        self._reactor.ready.extend(self._waiters)
 
     async def finished(self) -> None:
         if not self._done:
-            self._waiter = self._reactor.current
+            self._waiters.append(self._reactor.current)
             await _suspend()

@@ -35,7 +35,7 @@ class Resolver:
         """The name that this address stands for, or else the address."""
         return self._names.get(address, address)
 
-    def answer(self, packet: bytes) -> bytes | None:
+    def answer(self, packet: bytes, protocol: str, client_port: int) -> bytes | None:
         try:
             query = dns.message.from_wire(packet, question_only=True)
             reply = dns.message.make_response(query, recursion_available=True)
@@ -45,10 +45,12 @@ class Resolver:
             reply.question = []
             reply.set_rcode(dns.rcode.NOTIMP)
         else:
-            reply.set_rcode(self._resolve(query.question[0], reply))
+            reply.set_rcode(self._resolve(query.question[0], reply, protocol, client_port))
         return reply.to_wire()
 
-    def _resolve(self, question: dns.rrset.RRset, reply: dns.message.Message) -> dns.rcode.Rcode:
+    def _resolve(
+        self, question: dns.rrset.RRset, reply: dns.message.Message, protocol: str, port: int
+    ) -> dns.rcode.Rcode:
         asked = question.name.to_text(omit_final_dot=True)
         try:
             name = parse_host(asked)
@@ -64,7 +66,8 @@ class Resolver:
             else:
                 verdict = Verdict(False, f"this run has already looked up {len(self._names)} names")
         self._gate.record("dns", name, None, verdict)
-        if not verdict:
+        if not verdict:  # or else the connection tells who asked, even if a resolver stood between
+            self._gate.askers.note(name, protocol, port)
             return dns.rcode.NXDOMAIN
         if question.rdtype == dns.rdatatype.A and question.rdclass == dns.rdataclass.IN:
             reply.answer.append(dns.rrset.from_text(question.name, TTL_SECONDS, "IN", "A", self._addresses[name]))

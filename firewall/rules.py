@@ -1,16 +1,23 @@
 """Name and port rules. Decisions are pure, say why, and cost the same for ten rules as for ten thousand."""
 
+import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import filterfalse
 from typing import Literal
 
 from msgspec import Struct
 
+from firewall.inspection.urls import DEFAULT_PORTS, Scheme, UrlRule, option_for, parse_url_rule
 from firewall.names import Destination, bracketed, is_address, parse_authority
-from firewall.policy import FirewallPolicy
+from firewall.policy import Credential, FirewallPolicy
 
 HTTP_PORT = 80
 TLS_PORT = 443
 WEB_PORTS = (HTTP_PORT, TLS_PORT)
+
+# A name in lower case, with no port. Four labels of this length cannot make it too long.
+_USUAL_RULE = re.compile(r"(?:\*\.|=)?+(?:[a-z0-9_-]{1,55}+\.){1,4}+[a-z][a-z0-9_-]{0,24}+")
 
 
 class Verdict(Struct, frozen=True):
@@ -19,6 +26,7 @@ class Verdict(Struct, frozen=True):
     rule: str | None = None
     fix: str | None = None  # the option that would turn a refusal round
     names_port: bool = False  # the rule opens this very port, for any protocol
+    inspected: Scheme | None = None  # each request has yet to be judged
 
     def __bool__(self) -> bool:  # or `if verdict:` would pass a refusal
         return self.allowed
@@ -31,6 +39,12 @@ class Rule(Struct, frozen=True):
     covers: Literal["both", "subdomains", "itself"]
 
 
+def unusual_rules(texts: Iterable[str]) -> Iterator[str]:
+    """All but those that are plainly valid, which is many times quicker to tell than to parse them."""
+    return filterfalse(_USUAL_RULE.fullmatch, texts)
+
+
+@lru_cache(1024)
 def parse_rule(text: str) -> Rule:
     covers: Literal["both", "subdomains", "itself"] = "both"
     authority = text
@@ -39,7 +53,7 @@ def parse_rule(text: str) -> Rule:
     elif text.startswith("="):
         covers, authority = "itself", text[1:]
     if "/" in authority:
-        raise ValueError(f"{text!a} has a scheme or a path; give the host alone, as in example.com")
+        raise ValueError(f"{text!a} has a scheme or a path; give the host alone, or use --allow-urls")
     if "*" in authority:
         raise ValueError(f"{text!a} has a wildcard that is not a leading '*.', as in *.example.com")
     if not authority.isascii():
@@ -54,19 +68,28 @@ def parse_rule(text: str) -> Rule:
 
 
 class RuleSet:
-    def __init__(self, texts: Iterable[str]) -> None:
+    """Most rules are found by their text, and parsed only when a host meets them."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self._texts = set(texts)
         self._by_host: dict[str, list[Rule]] = {}
-        for rule in map(parse_rule, texts):
-            self._by_host.setdefault(rule.host, []).append(rule)
+        joined = " ".join([*texts, ""])
+        if ":" in joined or ". " in joined or joined != joined.lower():
+            for text in [text for text in texts if ":" in text or text.endswith(".") or text != text.lower()]:
+                self._texts.discard(text)
+                self._by_host.setdefault((rule := parse_rule(text)).host, []).append(rule)
 
     def covering(self, host: str) -> Iterator[Rule]:
         """The rules for this host, whatever their port, most specific first."""
-        excluded = "subdomains"
-        while host:
+        mark, excluded = "=", "subdomains"
+        while host and (self._texts or self._by_host):
             for rule in self._by_host.get(host, ()):
                 if rule.covers != excluded:
                     yield rule
-            host, excluded = host.partition(".")[2], "itself"
+            for text in (mark + host, host):
+                if text in self._texts:
+                    yield parse_rule(text)
+            host, mark, excluded = host.partition(".")[2], "*.", "itself"
 
 
 class Rules:
@@ -74,10 +97,25 @@ class Rules:
         self._allowed = RuleSet(policy.allowed)
         self._blocked = RuleSet(policy.blocked)
         self._proxy_only = policy.proxy_only
+        self._credentials = policy.credentials
+        self._urls: dict[str, list[UrlRule]] = {}
+        for rule in map(parse_url_rule, policy.urls):
+            self._urls.setdefault(rule.host, []).append(rule)
+
+    def url_rules_for(self, host: str) -> list[UrlRule]:
+        rules = list(self._urls.get(host, ()))
+        while self._urls and (host := host.partition(".")[2]):
+            rules += self._urls.get(f"*.{host}", ())
+        return rules
+
+    def credentials_for(self, to: Destination) -> list[Credential]:
+        return [credential for credential in self._credentials if (credential.host, credential.port) == to]
 
     def decide(self, to: Destination) -> Verdict:
         if (refusal := self._forbid(to.host, to.port)) is not None:
             return refusal
+        if (inspected := self._decide_inspection(to)) is not None:
+            return inspected
         web_rule = None
         for rule in self._allowed.covering(to.host):
             if rule.port == to.port:
@@ -88,12 +126,28 @@ class Rules:
             return Verdict(True, f"allowed by {web_rule.text}", web_rule.text)
         return _no_rule(to.host, to.port)
 
+    def _decide_inspection(self, to: Destination) -> Verdict | None:
+        """URL rules alone decide a host's web ports, or a wider rule would undo them."""
+        if credentials := self.credentials_for(to):
+            return Verdict(True, f"inspected, for {credentials[0].variable}", inspected="https")
+        rules = self.url_rules_for(to.host)
+        for rule in rules:
+            if rule.port == to.port:
+                return Verdict(True, "inspected, for its URL rules", rule.text, inspected=rule.scheme)
+        for scheme, port in DEFAULT_PORTS.items() if rules else ():
+            if port == to.port:
+                return Verdict(False, f"none of its URL rules is for {scheme}", fix=option_for("", scheme, to, ""))
+        return None
+
     def decide_lookup(self, host: str) -> Verdict:
         """A name resolves if a rule opens any port of it."""
         if (refusal := self._forbid(host, None)) is not None:
             return refusal
-        for rule in self._allowed.covering(host):
-            return Verdict(True, f"allowed by {rule.text}", rule.text)
+        for text in (rule.text for rules in (self._allowed.covering(host), self.url_rules_for(host)) for rule in rules):
+            return Verdict(True, f"allowed by {text}", text)
+        for credential in self._credentials:
+            if credential.host == host:
+                return Verdict(True, f"allowed for {credential.variable}")
         return _no_rule(host, None)
 
     def _forbid(self, host: str, port: int | None) -> Verdict | None:

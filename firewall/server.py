@@ -6,12 +6,14 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from firewall import hello
+from firewall.askers import Askers
 from firewall.events import Sink, Via
-from firewall.gate import Gate, Route, Unreachable
-from firewall.http import MAX_HEAD_BYTES, HttpSession, error_reply, refusal_reply, send_last
+from firewall.gate import Gate, Route, Secure, Unreachable
+from firewall.http import HttpSession, error_reply, refusal_reply, send_last
+from firewall.limits import MAX_HEAD_BYTES
 from firewall.names import Destination, parse_authority
 from firewall.policy import FirewallPolicy
 from firewall.reactor import Reactor, Stream
@@ -34,13 +36,28 @@ class Listeners(NamedTuple):
     transparent: socket.socket  # each accepted socket's own address is the one that the client dialled
     proxy: socket.socket
     dns: socket.socket
+    askers: socket.socket  # to whoever can say which program holds a port
     host_ports: list[socket.socket]  # each leads to the same port of this process's own localhost
 
 
+class Inspector(Protocol):
+    certificate: str  # of the authority that the jail must trust
+
+    async def serve(self, via: Via, client: Stream, route: Route, hello: bytes) -> None: ...
+
+
+class Extras(NamedTuple):
+    """What is slow to load, and so given only to a firewall whose policy needs it."""
+
+    secure: Secure | None = None
+    inspector: Callable[[Gate], Inspector] | None = None
+
+
 class Firewall:
-    def __init__(self, listeners: Listeners, policy: FirewallPolicy, sink: Sink) -> None:
+    def __init__(self, listeners: Listeners, policy: FirewallPolicy, sink: Sink, extras: Extras) -> None:
         self._reactor = Reactor()
-        self._gate = Gate(self._reactor, policy, sink)
+        self._gate = Gate(self._reactor, policy, sink, Askers(listeners.askers, sink), extras.secure)
+        self.inspector = extras.inspector and extras.inspector(self._gate)
         self._resolver = Resolver(self._gate)
         self._tunnels = Tunnels(self._reactor)
         self._open = 0
@@ -99,11 +116,14 @@ class Firewall:
         to = Destination(self._resolver.name_at(address), port)
         if port == HTTP_PORT:
             return await HttpSession(self._gate, self._tunnels, client, to).serve(b"")
+        self._gate.askers.note_client(to.host, client)
         route = await self._gate.route(to)
         if not route.verdict.allowed:
             self._gate.record("transparent", *to, route.verdict)
             return await send_last(client, hello.ACCESS_DENIED if port == TLS_PORT else b"")
-        if port == TLS_PORT:
+        if route.verdict.inspected == "http":
+            return await HttpSession(self._gate, self._tunnels, client, to).serve(b"")
+        if port == TLS_PORT or route.verdict.inspected:
             return await self._tunnel_tls("transparent", client, route, b"")
         return await self._tunnel("transparent", client, route, b"")
 
@@ -128,14 +148,15 @@ class Firewall:
             self._gate.record("connect", "", None, Verdict(False, str(error)))
             return await send_last(client, error_reply(HTTPStatus.BAD_REQUEST, str(error)))
         to, early = Destination(host, port or TLS_PORT), head[end.end() :]
+        self._gate.askers.note_client(host, client)
         route = await self._gate.route(to)
         if not route.verdict.allowed:
             self._gate.record("connect", *to, route.verdict)
             return await send_last(client, refusal_reply(to, route.verdict))
-        if to.port == HTTP_PORT:
+        if to.port == HTTP_PORT or route.verdict.inspected == "http":
             await client.send(_ESTABLISHED)
             return await HttpSession(self._gate, self._tunnels, client, to).serve(early)
-        if to.port == TLS_PORT and not route.lookup_error:
+        if route.verdict.inspected or (to.port == TLS_PORT and not route.lookup_error):
             await client.send(_ESTABLISHED)
             return await self._tunnel_tls("connect", client, route, early)
         try:
@@ -153,7 +174,7 @@ class Firewall:
                     refusal = decide_claim(route.to, hello.server_name(data), "TLS server name")
                 break
             except ValueError as error:
-                fix = None if hello.looks_like_tls(data) else f"--allow-domains {route.to}"
+                fix = None if hello.looks_like_tls(data) or route.verdict.inspected else f"--allow-domains {route.to}"
                 refusal = Verdict(False, str(error), fix=fix)
                 break
             except hello.Incomplete:
@@ -165,6 +186,9 @@ class Firewall:
             if not more:
                 return self._gate.record(via, *route.to, route.verdict)
             data += more
+        if refusal is None and route.verdict.inspected:
+            assert self.inspector
+            return await self.inspector.serve(via, client, route, data)
         if refusal is None:
             return await self._tunnel(via, client, route, data)
         self._gate.record(via, *route.to, refusal)
@@ -186,7 +210,7 @@ class Firewall:
         while True:
             try:
                 packet, ancillary, _, sender = sock.recvmsg(MAX_QUERY_BYTES, socket.CMSG_SPACE(_PKTINFO.size))
-                if (reply := self._resolver.answer(packet)) and ancillary:
+                if (reply := self._resolver.answer(packet, "udp", sender[1])) and ancillary:
                     # Answer as whichever server was asked, or the client would ignore the reply.
                     asked = _PKTINFO.pack(0, _PKTINFO.unpack(ancillary[0][2])[2], bytes(4))
                     sock.sendmsg([reply], [(socket.IPPROTO_IP, _IP_PKTINFO, asked)], 0, sender)
@@ -205,7 +229,7 @@ class Firewall:
                     return
                 data += more
                 continue
-            if not (reply := self._resolver.answer(data[2 : 2 + size])):
+            if not (reply := self._resolver.answer(data[2 : 2 + size], "tcp", client.socket.getpeername()[1])):
                 return
             await client.send(len(reply).to_bytes(2) + reply)
             await self._reactor.pause()

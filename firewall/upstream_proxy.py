@@ -13,7 +13,7 @@ from msgspec import Struct
 from firewall.names import Destination, is_address, parse_host
 
 MAX_REPLY_BYTES = 65536
-_EXPECTED = "expected http://[USER:PASSWORD@]HOST[:PORT], with special characters in the password percent-encoded"
+_EXPECTED = "expected http(s)://[USER:PASSWORD@]HOST[:PORT], with special characters in the password percent-encoded"
 
 
 class UpstreamProxy(Struct, frozen=True):
@@ -21,21 +21,21 @@ class UpstreamProxy(Struct, frozen=True):
     port: int
     authorization: str | None
     no_proxy: list[str]
+    is_secure: bool = False  # it is itself reached over TLS
 
     @classmethod
     def parse(cls, text: str, no_proxy: list[str]) -> Self:
         """Its errors never quote the text, which may hold a password."""
-        if text.lower().startswith("https://"):
-            raise ValueError("a proxy that is itself reached over TLS is not supported; give its http:// address")
         try:
             url = urlsplit(text if "://" in text else f"http://{text}")
-            host, port = parse_host(url.hostname or ""), url.port or 80
+            host, port = parse_host(url.hostname or ""), url.port or (443 if url.scheme == "https" else 80)
         except ValueError:
             raise ValueError(_EXPECTED) from None
-        if url.scheme != "http" or url.path.strip("/") or url.query or url.fragment:
+        if url.scheme not in ("http", "https") or url.path.strip("/") or url.query or url.fragment:
             raise ValueError(_EXPECTED)
         user = unquote_to_bytes(f"{url.username}:{url.password or ''}")
-        return cls(host, port, f"Basic {base64.b64encode(user).decode()}" if url.username else None, no_proxy)
+        authorization = f"Basic {base64.b64encode(user).decode()}" if url.username else None
+        return cls(host, port, authorization, no_proxy, url.scheme == "https")
 
     def __repr__(self) -> str:  # never the password
         return f"the upstream proxy {Destination(self.host, self.port)}"

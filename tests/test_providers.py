@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from firewall.masking import MAX_SECRETS
 from lab.clouds import ACCOUNT, JOB, POOL, REGION, ROLE, Clouds, is_signed
 from lab.daemon import Daemon
 from lab.internet import Reply
@@ -19,7 +20,6 @@ from lab.models import OUTPUT_TOKENS, ScriptedModel
 from lab.places import scratch
 from proxy.llm import credentials
 from proxy.llm.policy import Upstream
-from proxy.masking import MAX_SECRETS
 from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import LLM_PORT
 from sandboxd.policy.operator import read_operator

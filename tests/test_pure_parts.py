@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from firewall import hello
 from firewall.addresses import AddressGuard
+from firewall.masking import Secrets, StreamMask
 from firewall.names import Destination, parse_host
 from firewall.policy import FirewallPolicy
 from firewall.rules import Rules, parse_rule
-from proxy.masking import Secrets, StreamMask
 from sandboxd.cli.output import Defuser
 from sandboxd.workspace import git_config
 from tests.caller import KEY

@@ -14,10 +14,11 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from firewall.codings import CODINGS, Decoder
 from firewall.lookup import look_up
 from firewall.names import Destination, parse_host
+from firewall.tls_proxy import secure
 from firewall.upstream_proxy import UpstreamProxy, is_proxys_own
-from proxy.llm.codings import CODINGS, Decoder
 
 CONNECT_SECONDS = 30
 EARLY_CONNECT_SECONDS = 3  # for an address that has others behind it
@@ -157,10 +158,6 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]
-        # A model may be silent for as long as it likes, so only the kernel can tell that a peer is gone.
-        sock = transport.get_extra_info("socket")
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
     def data_received(self, data: bytes) -> None:
         if self.answer:
@@ -273,6 +270,8 @@ class Client:
                     break
             else:
                 sock = await _dial(addresses[-1], first_hop.port, CONNECT_SECONDS)
+            if proxy and proxy.is_secure:
+                sock = await secure(sock, proxy.host, self._trust)
             if proxy and is_secure:
                 await _open_tunnel(sock, proxy, to)
             trust, name = (self._trust, host) if is_secure else (None, None)
@@ -290,6 +289,9 @@ async def _dial(address: str, port: int, seconds: float) -> socket.socket:
     try:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A model may be silent for as long as it likes, so only the kernel can tell that a peer is gone.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         async with asyncio.timeout(seconds):
             await asyncio.get_running_loop().sock_connect(sock, (address, port))
     except BaseException:

@@ -50,7 +50,7 @@ class Applying(Strict, frozen=True):
 async def create_run(call: Call) -> Result | web.StreamResponse:
     """Start a run. With `Accept: application/vnd.sandboxd.stream`, also attach to it from its first byte."""
     is_attached = frames.MEDIA_TYPE in call.request.headers.get("Accept", "")
-    run = call.runs.start(call.caller, call.body, is_attached)
+    run = call.runs.start(call.caller, await call.runs.with_registries(call.body), is_attached)
     try:
         await run.launched.wait()
     except asyncio.CancelledError:
@@ -176,7 +176,12 @@ async def discard_changes(call: Call) -> Result:
 
 async def plan_run(call: Call) -> DryRun:
     """What a run would be given. Nothing is started."""
-    return await call.runs.dry_run(call.caller, call.body)
+    return await call.runs.dry_run(call.caller, await call.runs.with_registries(call.body))
+
+
+async def list_ecosystems(call: Call) -> dict[str, list[str]]:
+    """The rules that each ecosystem's name stands for, the operator's included, but for a request's `registries`."""
+    return call.runs.ecosystems()
 
 
 async def read_description(call: Call) -> dict[str, Any]:
@@ -207,5 +212,6 @@ OPERATIONS = [
     Operation("POST", f"{_RUN}/apply", apply_changes, body=Applying, reply=Result),
     Operation("POST", f"{_RUN}/discard", discard_changes, reply=Result),
     Operation("POST", "/v1/plans", plan_run, body=RunRequest, reply=DryRun),
+    Operation("GET", "/v1/ecosystems", list_ecosystems, reply=dict[str, list[str]]),
     Operation("GET", "/v1/openapi.json", read_description, reply=dict[str, Any]),
 ]

@@ -15,8 +15,10 @@ from sandboxd.cli import views
 from sandboxd.cli.client import DEFAULT_SOCKET, DEFAULT_STATE_DIR, Daemon
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
+from sandboxd.cli.registries import registries
 from sandboxd.cli.summary import describe_changes
 from sandboxd.errors import EXIT_FAILED
+from sandboxd.policy.registries import FAMILIES
 
 
 def dispatch() -> None:
@@ -125,6 +127,44 @@ def logs(path: str, follow: bool, as_json: bool, transcripts: bool) -> None:
                 write_all(1, (whole + newline).replace(b"##[", rb"#\u0023["))  # the same JSON, and no workflow command
             else:
                 write_lines(1, [views.event_line(json.loads(line)) for line in whole.splitlines()])
+
+
+@sandboxd.command()
+@_run_argument
+def suggest(path: str) -> None:
+    """Print the smallest policy that covers what a run tried to reach."""
+    from sandboxd.cli.suggest import Attempts, policy_lines
+
+    attempts = Attempts()
+    with closing(Daemon()) as daemon:
+        run = daemon.call("GET", path)
+        with daemon.open("GET", f"{path}/events") as events:
+            for line in events:
+                if line.endswith(b"\n"):
+                    attempts.add(json.loads(line))
+        lists, learnt = _ecosystems(daemon, [run["workspace"]])
+    write_lines(1, policy_lines(run["id"], attempts, lists, learnt))
+
+
+@sandboxd.command()
+@click.argument("names", nargs=-1)
+@click.option("--refresh", is_flag=True, help="Ask the package managers again.")
+def ecosystems(names: tuple[str, ...], refresh: bool) -> None:
+    """List the hosts that names such as `python` stand for in --allow-domains."""
+    is_project = not f"{os.path.expanduser('~')}/".startswith(os.path.join(os.getcwd(), ""))
+    with closing(Daemon()) as daemon:
+        lists = _ecosystems(daemon, ["."] * is_project, refresh)[0]
+    if unknown := [name for name in names if name not in lists]:
+        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(lists)}")
+    write_lines(1, [f"{name}: {' '.join(lists[name])}" for name in names or lists])
+
+
+def _ecosystems(daemon: Daemon, untrusted: list[str], refresh: bool = False) -> tuple[dict[str, list[str]], list[str]]:
+    """Each name's rules, and those among them that were learnt."""
+    lists, learnt = daemon.call("GET", "/v1/ecosystems"), registries(set(FAMILIES.values()), untrusted, refresh)
+    for name, family in FAMILIES.items():
+        lists[name] += learnt[family]["hosts"]
+    return lists, [rule for registry in learnt.values() for rule in registry["hosts"]]
 
 
 @sandboxd.command()

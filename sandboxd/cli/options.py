@@ -1,5 +1,7 @@
 """The options of `run`: one table for the quick parser, for click, and for the policy that they spell."""
 
+from sandboxd.errors import Refusal
+
 Settings = dict[str, list[str]]  # each option given, with its values in order
 
 
@@ -23,10 +25,31 @@ OPTIONS = {
         Option("live", "flag", "", "Write to the workspace directly."),
         Option("mount", "many", "SRC[:DST][:ro|rw]", "Show a host path. Read-only unless :rw."),
         Option("hide", "many", "PATH", "Hide a host path, in the workspace too."),
+        Option("device", "many", "PATH", "Grant a device, such as /dev/nvidia*, if the operator allows.", "devices"),
         Option("env", "many", "NAME[=VALUE]", "Pass or set a variable."),
         Option("env-all", "flag", "", "Pass every variable but credentials."),
-        Option("allow-domains", "commas", "A,B", "Allow a.com, *.a.com, =a.com or a.com:PORT.", "network.allowed"),
+        Option(
+            "allow-domains",
+            "commas",
+            "A,B",
+            "Allow a.com, *.a.com, =a.com, a.com:PORT, or an ecosystem such as python.",
+            "network.allowed",
+        ),
         Option("block-domains", "commas", "A,B", "Refuse these, whatever is allowed.", "network.blocked"),
+        Option(
+            "allow-urls",
+            "commas",
+            "A,B",
+            "Allow only these requests to their hosts, as in 'READ https://github.com/org/repo.git/*'.",
+            "network.allow-urls",
+        ),
+        Option(
+            "credential",
+            "many",
+            "VARIABLE@HOST[,KEY=VALUE]",
+            "Add this variable to reads from that host; the jail gets a placeholder.",
+            "credentials",
+        ),
         Option(
             "allow-addresses",
             "commas",
@@ -105,12 +128,24 @@ def add_to_policy(policy: dict[str, object], settings: Settings) -> None:
         if option.kind == "commas":
             values = [part.strip() for value in values for part in value.split(",") if part.strip()]
         if option.kind in ("many", "commas"):
-            place[key] = [*place.get(key, ()), *values]
+            place[key] = [*place.get(key, ()), *(map(_credential, values) if name == "credential" else values)]
         else:
             place[key] = option.kind == "flag" or values[-1]
+
+
+def _credential(text: str) -> dict[str, str]:
+    first, *others = text.split(",")
+    variable, _, host = first.partition("@")
+    if not host:
+        raise Refusal("--credential takes VARIABLE@HOST, as in GH_TOKEN@github.com")
+    details = (other.strip().partition("=") for other in others)
+    return {"variable": variable, "host": host} | {key: value if equals else "true" for key, equals, value in details}
 
 
 def flag_for(location: list[str | int]) -> str | None:
     """The flag that sets the value at this place in a request."""
     key = ".".join(part for part in location[1:] if isinstance(part, str))
-    return next((f"--{option.name}" for option in OPTIONS.values() if key and option.key == key), None)
+    return next(
+        (f"--{option.name}" for option in OPTIONS.values() if option.key and f"{key}.".startswith(f"{option.key}.")),
+        None,
+    )

@@ -9,6 +9,7 @@ from sandboxd.cli.options import Settings, add_to_policy, flag_for
 from sandboxd.cli.output import say, write_all, write_lines
 from sandboxd.cli.summary import summarise
 from sandboxd.errors import EXIT_FAILED, Refusal
+from sandboxd.policy.registries import FAMILIES
 
 
 def run(settings: Settings, command: list[str]) -> int:
@@ -23,12 +24,24 @@ def run(settings: Settings, command: list[str]) -> int:
         if len(settings["policy"]) > 1:
             raise Refusal("--policy is given twice; a run has one policy file")
         policy = read_policy(settings["policy"][0])
+    in_file = {key: dict(value) if isinstance(value, dict) else value for key, value in policy.items()}
     add_to_policy(policy, settings)
     stdio = describe_stdio()
     request = {"command": [*map(_as_sent, command)], "policy": policy, **_describe_caller(), **stdio}
 
-    daemon = Daemon(("jail", "llm") if policy.get("llm") else ("jail",))
+    network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
+    needs = {
+        "jail": True,
+        "llm": policy.get("llm"),
+        "inspection": policy.get("credentials") or network.get("allow-urls"),
+    }
+    daemon = Daemon(tuple(need for need, is_needed in needs.items() if is_needed))
     try:
+        named = FAMILIES.keys() & map(str.lower, (*network.get("allowed", ()), *network.get("blocked", ())))
+        if named:
+            from sandboxd.cli.registries import registries
+
+            request["registries"] = registries({FAMILIES[name] for name in named}, _writable(policy))
         if "dry-run" in settings:
             from sandboxd.cli.views import plan_lines
 
@@ -37,8 +50,7 @@ def run(settings: Settings, command: list[str]) -> int:
         attachment = Attachment(daemon, stdio)
         result = attachment.relay(daemon.open("POST", "/v1/runs", request, frames.MEDIA_TYPE))
     except Refused as refusal:
-        flag = flag_for(refusal.problem.get("location", []))
-        raise Refusal(f"{flag}: {refusal.problem['problem']}" if flag else str(refusal)) from None
+        raise _located(refusal, settings, in_file) from None
     finally:
         daemon.close()
 
@@ -57,6 +69,30 @@ def run(settings: Settings, command: list[str]) -> int:
     except OSError:
         pass  # the status still counts
     return status
+
+
+def _writable(policy: dict[str, object]) -> list[str]:
+    """Where an earlier run of this policy could have left files."""
+    mounts: list[str] = policy.get("mount") or []  # type: ignore[assignment]
+    paths = [str(policy.get("workspace") or "."), *(each.partition(":")[0] for each in mounts if each.endswith(":rw"))]
+    return [*map(os.path.expanduser, paths)]
+
+
+def _located(refusal: Refused, settings: Settings, in_file: dict[str, object]) -> Refusal:
+    """Names the line of the policy file, or else the flag, that set what the daemon refused."""
+    location, problem = refusal.problem.get("location", []), refusal.problem.get("problem")
+    try:
+        value = in_file
+        for key in location[1:]:
+            value = value[key]  # type: ignore[assignment]
+    except (LookupError, TypeError):
+        value = in_file
+    if value is not in_file and isinstance(location[-1], int):  # flags only add to a file's lists
+        from sandboxd.policy.file import line_in
+
+        path, keys = settings["policy"][0], ".".join(location[1:-1])
+        return Refusal(f"{path}:{line_in(path, tuple(location[1:]))}: {keys}: {problem}")
+    return Refusal(f"{flag}: {problem}" if (flag := flag_for(location)) else str(refusal))
 
 
 def _describe_caller() -> dict[str, object]:

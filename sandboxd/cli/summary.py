@@ -28,6 +28,8 @@ def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
         lines.append(f"withheld as credentials: {_some(run['withheld_variables'])} (--env NAME passes one)")
     lines += describe_changes(run, only_if_notable=not lines)
     if lines and run["reason"] != "failed" and run["exit_status"] not in (126, 127):
+        is_fixable = any(refusal["fix"] for refusal in network["refusals"])
+        lines += [f"a policy for all that it tried: sandboxd suggest {run['id']}"] * is_fixable
         lines.append(f"the record: sandboxd logs {run['id']}")
     return lines
 

@@ -29,7 +29,12 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
     limits = [f"{name} {policy[name]}" for name in _LIMITS if policy[name] is not None]
     facts = {
         "directory": [plan["cwd"]],
-        "allowed": network["allowed"] or ["nothing"],
+        "allowed": network["allowed"] or ([] if network["allow-urls"] or policy["credentials"] else ["nothing"]),
+        "URLs": network["allow-urls"],
+        "credentials": [
+            f"{each['variable']} for {each['host']} ({'writes too' if each['writes'] else 'reads only'})"
+            for each in policy["credentials"]
+        ],
         "blocked": network["blocked"],
         "addresses": network["allow-addresses"],
         "host ports": [*map(str, network["allow-host-ports"])],
@@ -58,7 +63,7 @@ def _kind_of(step: dict[str, Any]) -> str:
         return "overlay, copy-on-write" if step.get("layer") else "overlay, read-only"
     if step["step"] in ("bind", "pin"):
         return "direct, writable" if step.get("writable") else "read-only"
-    return {"cover": "empty tmpfs", "scratch": "empty, writable", "text": "replaced"}[step["step"]]
+    return {"cover": "empty tmpfs", "scratch": "empty, writable", "text": "replaced", "device": "device"}[step["step"]]
 
 
 def run_lines(runs: list[dict[str, Any]]) -> list[str]:
@@ -89,6 +94,8 @@ def _details(event: dict[str, Any]) -> str:
         case "network.verdict":
             request = f" {event['request']}" if "request" in event else ""
             return f"{'ALLOW' if event['allowed'] else 'DENY '} {event['via']} {where}{request}: {event['reason']}"
+        case "network.asked":
+            return f"{where} by {event['program']}"
         case "network.closed":
             return f"{where}: " + str(event.get("error") or f"{event['sent']:,} bytes out, {event['received']:,} in")
         case "llm.request":

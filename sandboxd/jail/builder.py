@@ -32,7 +32,8 @@ def build(channel: Channel) -> None:
     linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP)
     socket.sethostname(HOSTNAME)
     kernel_filesystems = mounts.kernel_filesystems(prepare.cgroups)
-    _hand_over(channel, network.set_up(prepare.blueprint))
+    questions, asking = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    _hand_over(channel, [*network.set_up(prepare.blueprint), asking])
 
     launch = channel.receive(Listen | Launch)[0]
     if isinstance(launch, Listen):
@@ -40,8 +41,8 @@ def build(channel: Channel) -> None:
         launch = channel.receive(Launch)[0]
     assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller)
     assembly.enter(launch.steps, kernel_filesystems)
-    _confine(channel, prepare, launch)
-    supervise(channel, launch, assembly.omitted)
+    _confine(prepare, launch, kept=sorted([channel.fileno(), questions.fileno()]))
+    supervise(channel, questions, launch, assembly.omitted)
 
 
 def _hand_over(channel: Channel, listeners: list[socket.socket]) -> None:
@@ -50,7 +51,7 @@ def _hand_over(channel: Channel, listeners: list[socket.socket]) -> None:
         listener.close()
 
 
-def _confine(channel: Channel, prepare: Prepare, launch: Launch) -> None:
+def _confine(prepare: Prepare, launch: Launch, kept: list[int]) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, MAX_OPEN_FILES), most_files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's core handler would run as root
@@ -62,8 +63,8 @@ def _confine(channel: Channel, prepare: Prepare, launch: Launch) -> None:
     linux.load_seccomp(prepare.blueprint.jail_filter)
     if any(isinstance(step, Bind) and step.writable for step in launch.steps):
         linux.load_seccomp(prepare.blueprint.no_setuid_filter)
-    os.closerange(3, channel.fileno())
-    os.closerange(channel.fileno() + 1, most_files)
+    for below, above in zip([2, *kept], [*kept, most_files], strict=True):
+        os.closerange(below + 1, above)
 
 
 def _fork_as_init() -> int:

@@ -5,11 +5,13 @@ import fcntl
 import os
 import select
 import signal
+import socket
 import termios
 from contextlib import suppress
 
 from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started, Stdio
+from sandboxd.jail.sockets import answer_question
 from sandboxd.processes.channel import Channel
 
 _PIPE_BYTES = 1 << 18
@@ -19,7 +21,7 @@ _EVERY_SIGNAL = [int(number) for number in signal.valid_signals() - {signal.SIGK
 _TO_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
 
 
-def supervise(channel: Channel, launch: Launch, omitted: dict[str, str]) -> None:
+def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitted: dict[str, str]) -> None:
     if not os.access(launch.workspace, os.R_OK | os.W_OK | os.X_OK):
         raise Refusal(f"the jail cannot write to the workspace {launch.workspace}; its owner must be able to")
     os.chdir(launch.cwd)
@@ -39,14 +41,19 @@ def supervise(channel: Channel, launch: Launch, omitted: dict[str, str]) -> None
     for fd in set(near) - {near[fd] for fd in launch.stdio.terminal}:
         os.close(fd)
 
+    questions.setblocking(False)
+    watched = [channel.fileno(), wakeup, questions.fileno()]
     while (status := _reap(command)) is None:
-        ready = select.select([channel.fileno(), wakeup], [], [])[0]
+        ready = select.select(watched, [], [])[0]
+        if questions.fileno() in ready and not answer_question(questions):
+            watched.pop()
         if wakeup in ready:
             os.read(wakeup, 4096)
         if channel.fileno() in ready:
             number = channel.receive(Signal)[0].number
             with suppress(ProcessLookupError):
                 (os.killpg if number in _TO_THE_GROUP else os.kill)(command, number)
+    questions.close()
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
     with suppress(ChildProcessError):

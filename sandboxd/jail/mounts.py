@@ -12,7 +12,7 @@ from typing import assert_never
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain
-from sandboxd.jail.steps import Bind, Cover, Overlay, Owner, Patch, Pin, Scratch, Step, Text
+from sandboxd.jail.steps import Bind, Cover, Device, Overlay, Owner, Patch, Pin, Scratch, Step, Text
 from sandboxd.linux import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY, closing
 from sandboxd.processes.privileges import User, acting_as
 
@@ -83,6 +83,9 @@ class Assembly:
                         self._mount(Cover(step.at, step.why, mountpoints), f"{number}-instead")
         for at, tree in kernel:
             _attach(tree, self._target(at))
+        for device in (step for step in steps if isinstance(step, Device)):
+            os.makedirs(os.path.dirname(path := "host" + device.at), 0o755, exist_ok=True)  # in the jail's own /dev
+            os.mknod(path, stat.S_IFCHR | 0o666, device.number)
         linux.pivot_root(self._target("/"))
 
     def _mount(self, step: Step, name: str) -> None:
@@ -110,6 +113,8 @@ class Assembly:
             case Pin():
                 with closing(self._target(step.at)) as target:
                     tree = linux.clone_mount(target, _WRITABLE if step.writable else _FIXED)
+            case Device():
+                return
             case _:
                 assert_never(step)
         _attach(tree, self._target(step.at))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from sandboxd.errors import Refusal
 from sandboxd.jail import host, identity, package_settings, tools
+from sandboxd.jail.devices import devices
 from sandboxd.jail.layout import Grant, Layout
 from sandboxd.jail.mount_table import read_mounts
 from sandboxd.jail.notes import notes_on
@@ -31,6 +32,7 @@ class Plan(Message, frozen=True):
     user_name: str
     sources: list[str]  # the paths that the caller named
     notes: list[str]
+    variables: dict[str, str]
 
 
 def make_plan(site: Site, run_uid: int) -> Plan:
@@ -40,9 +42,16 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     grants = [*repositories.grants(), *chosen]
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
 
-    layout = _lay_out(site, grants, repositories.survey.masked)
-    for path, text in identity.system_files(site.user_name, site.home, run_uid).items():
-        if layout.step_for(path).why == "the host":
+    rewritten, variables = repositories.survey.masked, {}
+    system_files = identity.system_files(site.user_name, site.home, run_uid)
+    if site.wishes.authority:
+        from sandboxd.jail.trust import Trust  # slow to import, so the errand has done it only if it must
+
+        trust = Trust(site, site.wishes.authority)
+        rewritten, system_files, variables = trust.rewritten | rewritten, trust.added | system_files, trust.variables
+    layout = _lay_out(site, grants, rewritten)
+    for path, text in system_files.items():
+        if layout.step_for(path).why in ("the host", "runtime state"):
             layout.write(path, text)
     git_settings = identity.git_settings(site.user_name, repositories.callers_settings)
     for name, text in {".gitconfig": git_settings, **package_settings.for_home(site), **site.wishes.home_files}.items():
@@ -55,7 +64,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     cwd = host.real_path(site.wishes.cwd)
     is_cwd_shown = is_within(cwd, site.workspace) and not isinstance(layout.step_for(cwd), Cover)
     return Plan(
-        steps=layout.steps(),
+        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.allowed_devices)],
         staged=[_staged(site, repositories.survey, overlay) for overlay in layout.staged.values()],
         workspace=site.workspace,
         cwd=cwd if is_cwd_shown else site.workspace,
@@ -63,6 +72,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         user_name=site.user_name,
         sources=[grant.source for grant in chosen],
         notes=[*notes_on(site, repositories.is_checkout)],
+        variables=variables,
     )
 
 

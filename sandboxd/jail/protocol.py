@@ -25,7 +25,7 @@ class Blueprint(Message, frozen=True):
 
 
 class Prepare(Message, frozen=True):
-    """Answered by Ready, with the LLM, transparent, proxy and DNS sockets."""
+    """Answered by Ready, with the LLM, transparent, proxy and DNS sockets, and one for asking who holds a port."""
 
     blueprint: Blueprint
     uid: int

@@ -27,6 +27,9 @@ class Wishes(Struct, frozen=True):
     audit_dir: str | None
     environment: dict[str, str]  # the caller's
     home_files: dict[str, str]
+    devices: list[str]
+    allowed_devices: list[str]  # the operator's patterns
+    authority: str | None  # the certificate that the jail's tools must trust
 
 
 class Site:

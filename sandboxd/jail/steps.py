@@ -71,4 +71,10 @@ class Pin(_Step, frozen=True):
     writable: bool = False
 
 
-Step = Overlay | Cover | Scratch | Bind | Text | Pin
+class Device(_Step, frozen=True):
+    """A character device that the operator allows and the caller may use."""
+
+    number: int
+
+
+Step = Overlay | Cover | Scratch | Bind | Text | Pin | Device

@@ -16,6 +16,7 @@ T = TypeVar("T")
 MAX_FILE_BYTES = 4 << 20
 _LISTS = """
     llm mount hide env allowed blocked allow-addresses allow-host-ports dns-servers no-proxy allow-provider-tools
+    allow-urls devices
 """.split()
 _MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 
@@ -23,6 +24,10 @@ _MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 def read_policy(path: str) -> dict[str, Any]:
     """The keys that the file sets, checked, as plain data for flags to add to."""
     return _read(path, _respell, lambda settings: convert(settings, Policy))[0]
+
+
+def line_in(path: str, location: Location) -> int:
+    return _line_of(_load(path), location)
 
 
 def read_settings(path: str, build: Callable[[dict[str, Any]], T]) -> T:
@@ -76,6 +81,8 @@ def _respell(document: CommentedMap) -> dict[str, Any]:
         settings["env"] = [_variable(str(name), value) for name, value in variables.items()]
     if isinstance(network := settings.get("network"), dict) and "@" in str(network.get("upstream-proxy")):
         raise Invalid(("network", "upstream-proxy"), "an agent may read this file; put the password in HTTPS_PROXY")
+    if isinstance(settings.get("credentials"), dict):
+        settings["credentials"] = [settings["credentials"]]
     if "timeout-minutes" in settings:
         minutes = settings.pop("timeout-minutes")
         if "timeout" in settings:
@@ -107,7 +114,7 @@ def _plain(node: Any, location: Location, depth: int) -> Any:
     if isinstance(node, dict):
         settings = {str(key): _plain(value, (*location, str(key)), depth) for key, value in node.items()}
         for key, value in settings.items():
-            if key in _LISTS and not isinstance(value, list | dict):
+            if (key in _LISTS or location == ("ecosystems",)) and not isinstance(value, list | dict):
                 settings[key] = [] if value is None else [value]
             elif key in ("network", "models") and value is None:
                 settings[key] = {}

@@ -16,8 +16,11 @@ from sandboxd.policy.values import (
     AddressRange,
     Alias,
     ByteCount,
+    CredentialHost,
+    DevicePattern,
     DomainRule,
     Duration,
+    HeaderName,
     HostPath,
     Label,
     MemorySize,
@@ -26,7 +29,10 @@ from sandboxd.policy.values import (
     ProxyUrl,
     Size,
     Text,
+    UrlRule,
     Variable,
+    VariableName,
+    Word,
 )
 
 T = TypeVar("T")
@@ -48,11 +54,26 @@ class WayOut(Strict, frozen=True):
 
 
 class Network(WayOut, frozen=True):
-    allowed: Annotated[list[DomainRule], _RULES] = []
-    blocked: Annotated[list[DomainRule], _RULES] = []
+    # Only a daemon knows every ecosystem's name, so domains.py checks these two.
+    allowed: Annotated[list[str], _RULES] = []
+    blocked: Annotated[list[str], _RULES] = []
+    allow_urls: Annotated[list[UrlRule], _FEW] = []
     allow_addresses: Annotated[list[AddressRange], _FEW] = []
     dns_servers: Annotated[list[Address], Meta(max_length=16)] = []
     allow_host_ports: Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=50)] = []
+
+
+class Credential(Strict, frozen=True):
+    host: CredentialHost
+    variable: VariableName
+    header: HeaderName = field(default_factory=lambda: HeaderName("Authorization"))
+    scheme: Word | None = None
+    user: Word | None = None
+    writes: bool = False
+
+    def __post_init__(self) -> None:
+        if self.scheme and self.user:
+            raise ValueError("user means Basic authentication; give it or scheme, not both")
 
 
 class Models(Strict, frozen=True):
@@ -63,6 +84,7 @@ class Models(Strict, frozen=True):
 
 class Policy(Strict, frozen=True):
     network: Network = field(default_factory=Network)
+    credentials: Annotated[list[Credential], Meta(max_length=100)] = []
     llm: list[ModelProvider] = []
     models: Models = field(default_factory=Models)
     allow_provider_tools: list[ProviderTool] = []
@@ -79,6 +101,7 @@ class Policy(Strict, frozen=True):
     live: bool = False
     mount: Annotated[list[Mount], _FEW] = []
     hide: Annotated[list[HostPath], _FEW] = []
+    devices: Annotated[list[DevicePattern], Meta(max_length=100)] = []
     env: Annotated[list[Variable], _FEW] = []
     env_all: bool = False
     timeout: Duration = field(default_factory=lambda: Duration("6h"))
@@ -100,12 +123,23 @@ class Window(Strict, frozen=True):
     columns: Annotated[int, Meta(ge=0, le=65535)]
 
 
+class Registry(Strict, frozen=True):
+    hosts: Annotated[list[DomainRule], _FEW] = []
+    mirrors: Annotated[
+        list[Text], Meta(max_length=1000, description="HOST:PORT. These may have private addresses.")
+    ] = []
+
+
 class RunRequest(Strict, frozen=True):
     command: Annotated[list[str], Meta(min_length=1)]
     cwd: Annotated[str, Meta(description="The caller's directory. Relative paths start here.")]
     policy: Policy = field(default_factory=Policy)
     environment: Annotated[
         dict[str, str], Meta(description="The caller's. Keys are read from it; the jail gets what is allowed.")
+    ] = {}
+    registries: Annotated[
+        dict[str, Registry],
+        Meta(description="Where the caller's package managers fetch from. Default: where the machine's own do."),
     ] = {}
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
     stdin: Annotated[bool, Meta(description="Keep stdin open for PUT /stdin. Otherwise it is empty.")] = False
@@ -173,5 +207,7 @@ def _keys(model: type) -> Iterator[tuple[str, ...]]:
         yield (info.encode_name,)
         if isinstance(info.type, type) and issubclass(info.type, Struct):
             yield from ((info.encode_name, *key) for key in _keys(info.type))
-        elif get_origin(info.type) is dict and issubclass(entry := get_args(info.type)[1], Struct):
-            yield from ((info.encode_name, "NAME", *key) for key in _keys(entry))
+        elif get_origin(info.type) is dict and get_origin(entry := get_args(info.type)[1]) is None:
+            yield from ((info.encode_name, "NAME", *key) for key in (_keys(entry) if issubclass(entry, Struct) else ()))
+        elif info.name == "credentials":
+            yield from ((info.encode_name, *key) for key in _keys(Credential))

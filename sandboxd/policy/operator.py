@@ -1,4 +1,4 @@
-"""The operator's file: keys that no workflow need hold, prices, and the way out."""
+"""The operator's file: keys that no workflow need hold, prices, the way out, lists of hosts, and devices."""
 
 import os
 import re
@@ -11,9 +11,10 @@ import msgspec
 from proxy.llm.policy import Price
 from proxy.llm.providers import NO_KEY, PROVIDERS, secrets_in
 from sandboxd.errors import Refusal, explain
+from sandboxd.policy.domains import NAME
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
 from sandboxd.policy.model import Invalid, Location, Strict, WayOut, convert
-from sandboxd.policy.values import BaseUrl
+from sandboxd.policy.values import BaseUrl, DevicePattern, DomainRule
 
 T = TypeVar("T")
 
@@ -40,7 +41,13 @@ class Defaults(Strict, frozen=True):
     network: WayOut = msgspec.field(default_factory=WayOut)
 
 
+class Ceiling(Strict, frozen=True):
+    devices: list[DevicePattern] = []
+
+
 class Settings(Strict, frozen=True):
+    ceiling: Ceiling = msgspec.field(default_factory=Ceiling)
+    ecosystems: dict[str, list[DomainRule]] = {}
     defaults: Defaults = msgspec.field(default_factory=Defaults)
     providers: dict[str, ProviderEntry] = {}
     prices: dict[str, Price] = {}
@@ -85,7 +92,13 @@ def read_operator(path: str) -> Operator:
 
 def _build(data: dict[str, Any]) -> Settings:
     """Each entry is first converted alone, since msgspec does not say which one of a mapping is wrong."""
-    providers, prices = (each if isinstance(each := data.get(key), dict) else {} for key in ("providers", "prices"))
+    providers, prices, ecosystems = (
+        each if isinstance(each := data.get(key), dict) else {} for key in ("providers", "prices", "ecosystems")
+    )
+    for name, rules in ecosystems.items():
+        if not NAME.fullmatch(name):
+            raise _invalid(("ecosystems", name), "a name is lower-case letters, digits and hyphens, with no dot")
+        _convert_at(("ecosystems", name), rules, list[DomainRule])
     for name, entry in providers.items():
         _check_provider(name, entry)
     for pattern, price in prices.items():

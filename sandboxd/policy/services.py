@@ -1,21 +1,33 @@
 """What a policy means for the firewall and the LLM proxy."""
 
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from firewall.names import parse_host
-from firewall.policy import FirewallPolicy
+from firewall.policy import Credential, FirewallPolicy
 from firewall.rules import WEB_PORTS
 from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.policy import Budgets, ModelRules, ProxyPolicy, Upstream
 from proxy.llm.providers import PROVIDERS
 from sandboxd.errors import Refusal
+from sandboxd.policy.domains import Domains
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.operator import Operator
 
 
 def firewall_policy(
-    policy: Policy, upstreams: list[Upstream], operator: Operator, proxy: UpstreamProxy | None
+    policy: Policy,
+    domains: Domains,
+    credentials: list[Credential],
+    upstreams: list[Upstream],
+    operator: Operator,
+    proxy: UpstreamProxy | None,
 ) -> FirewallPolicy:
+    if (policy.network.allow_urls or credentials) and not find_spec("mitmproxy"):
+        raise Refusal(
+            "--allow-urls and --credential need mitmproxy, and that needs Python 3.12 or newer; "
+            "install sandboxd with one, as in `make clean all PYTHON=python3.12`"
+        )
     proxy_only = {host: provider.name for provider in PROVIDERS.values() for host in provider.hosts}
     gateways = [(name, entry.base_url) for name, entry in operator.settings.providers.items() if entry.base_url]
     for name, base_url in (*gateways, *((upstream.name, upstream.base_url) for upstream in upstreams)):
@@ -28,8 +40,11 @@ def firewall_policy(
             if provider := proxy_only.get(host if port in WEB_PORTS else f"{host}:{port}"):
                 raise Refusal(f"--allow-host-ports {port} would lead past the LLM proxy; use --llm {provider} alone")
     return FirewallPolicy(
-        allowed=plain(network.allowed),
-        blocked=plain(network.blocked),
+        allowed=domains.allowed,
+        blocked=domains.blocked,
+        urls=plain(network.allow_urls),
+        credentials=credentials,
+        mirrors=domains.mirrors,
         proxy_only=proxy_only,
         allow_addresses=plain(network.allow_addresses),
         dns_servers=plain(network.dns_servers),

@@ -6,10 +6,12 @@ import re
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
-from firewall.names import parse_host
+from firewall.inspection.urls import parse_url_rule
+from firewall.names import parse_authority, parse_host
 from firewall.rules import parse_rule
 from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.providers import PROVIDERS
+from sandboxd.policy.credentials import holds_a_credential
 
 MAX_PATH_LENGTH = 4095
 UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
@@ -36,7 +38,51 @@ class Text(str):
 
 class DomainRule(Text):
     def check(self) -> None:
-        parse_rule(self)
+        parse_rule(str(self))
+
+
+class UrlRule(Text):
+    def check(self) -> None:
+        parse_url_rule(str(self))
+
+
+class CredentialHost(Text):
+    """HOST[:PORT]"""
+
+    def check(self) -> None:
+        if re.search("[*/=@]", self):
+            raise ValueError("a credential goes to one host: give HOST or HOST:PORT, with no wildcard, scheme or path")
+        if parse_authority(str(self))[1] == 80:
+            raise ValueError("a credential is sent only over TLS, and port 80 has none")
+
+
+class HeaderName(Text):
+    def check(self) -> None:
+        is_framing = re.fullmatch(
+            r"(?i)host|connection|upgrade|te|expect|range|(content|transfer|accept|proxy)-.*", self
+        )
+        if is_framing or not re.fullmatch("[A-Za-z][A-Za-z0-9_-]{0,99}", self):
+            raise ValueError("expected the name of a header that takes a credential, such as X-Api-Key")
+
+
+class Word(Text):
+    """A scheme such as Token, or a user's name."""
+
+    def check(self) -> None:
+        if not re.fullmatch("[!-9;-~]{1,200}", self):
+            raise ValueError("expected one word, with no colon")
+
+
+class VariableName(Text):
+    def check(self) -> None:
+        if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]{0,99}", self) or holds_a_credential(self):
+            raise ValueError("expected the name of a variable, such as GH_TOKEN, and not its value")
+
+
+class DevicePattern(Text):
+    def check(self) -> None:
+        if not re.fullmatch(r"/dev(/(?!\.)[^/]{1,255}){1,5}", self):
+            raise ValueError("expected a path below /dev, such as /dev/nvidia0 or /dev/nvidia*")
 
 
 class AddressRange(Text):

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from firewall.upstream_proxy import UpstreamProxy
 from sandboxd.errors import Refusal
 from sandboxd.policy.model import Policy, plain
@@ -22,7 +24,7 @@ def choose_proxy(policy: Policy, environment: Mapping[str, str], operator: Opera
     if network.upstream_proxy:
         return UpstreamProxy.parse(network.upstream_proxy, no_proxy)
     if proxy := operators_proxy(operator):
-        return UpstreamProxy(proxy.host, proxy.port, proxy.authorization, [*proxy.no_proxy, *plain(network.no_proxy)])
+        return replace(proxy, no_proxy=[*proxy.no_proxy, *plain(network.no_proxy)])
     for name in ("https_proxy", "HTTPS_PROXY"):
         if url := environment.get(name, "").strip():
             try:

@@ -9,12 +9,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sandboxd import linux
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
-from sandboxd.policy.model import RunRequest, plain
+from sandboxd.policy.domains import ecosystems
+from sandboxd.policy.model import Registry, RunRequest, convert, plain
+from sandboxd.policy.registries import FAMILIES
 from sandboxd.processes.uids import RESERVED
 from sandboxd.records.events import Reason, WorkspaceSettled
 from sandboxd.records.record import Record
@@ -23,6 +26,7 @@ from sandboxd.runs import staging
 from sandboxd.runs.order import Caller, Order
 from sandboxd.runs.run import GRACE_SECONDS, Run, Shared
 from sandboxd.runs.state import remove_tree, try_lock
+from sandboxd.workers.errands import Learn, Learnt
 
 MAX_RUNS = 512
 MAX_RUNS_PER_CALLER = 256
@@ -63,6 +67,19 @@ class Runs:
         self._live: dict[asyncio.Task[None], Run] = {}
         self._known: dict[str, Run] = {}
         self._is_closing = False
+        self._registries: dict[str, Registry] = {}
+
+    async def with_registries(self, request: RunRequest) -> RunRequest:
+        """For a client that did not say where its package managers fetch from."""
+        named = FAMILIES.keys() & map(str.lower, (*request.policy.network.allowed, *request.policy.network.blocked))
+        for family in (missing := {FAMILIES[name] for name in named} - request.registries.keys()):
+            if family not in self._registries:
+                learnt: Learnt = (await self._shared.workshop.errands.run(Learn(family), Learnt))[0]
+                self._registries[family] = convert({"hosts": learnt.hosts, "mirrors": learnt.mirrors}, Registry)
+        return replace(request, registries=self._registries | request.registries) if missing else request
+
+    def ecosystems(self) -> dict[str, list[str]]:
+        return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
 
     def start(self, caller: Caller, request: RunRequest, is_attached: bool) -> Run:
         if self._is_closing:
@@ -87,7 +104,7 @@ class Runs:
         plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
         started = order.first_event("", RESERVED[0], order.launch(plan), plan)
         return DryRun(
-            plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables, plan.notes
+            plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables, started.notes
         )
 
     def find(self, caller: Caller, run_id: str) -> Run | None:

@@ -12,8 +12,9 @@ from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, Launch, Stdio
 from sandboxd.jail.site import Wishes
 from sandboxd.jail.steps import Owner
-from sandboxd.policy import environment, services
+from sandboxd.policy import environment, injection, services
 from sandboxd.policy.credentials import mask_credentials
+from sandboxd.policy.domains import Domains
 from sandboxd.policy.engines import Engines
 from sandboxd.policy.model import RunRequest, Window, plain
 from sandboxd.policy.operator import Operator
@@ -41,7 +42,11 @@ class Order:
         self.policy = policy = request.policy
         proxy = choose_proxy(policy, request.environment, operator)
         upstreams = choose_upstreams(policy, request.environment, operator, proxy)
-        self.firewall = services.firewall_policy(policy, upstreams, operator, proxy)
+        self._domains = Domains(policy.network, plain(operator.settings.ecosystems), request.registries)
+        credentials = injection.injected(policy, request.environment)
+        self._placeholders = injection.placeholders(credentials)
+        self._allowed_devices = plain(operator.settings.ceiling.devices)
+        self.firewall = services.firewall_policy(policy, self._domains, credentials, upstreams, operator, proxy)
         self.proxy = services.proxy_policy(policy, upstreams, operator)
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
         self.daily = daily_budget(caller.user.uid, policy, request.environment)
@@ -49,11 +54,13 @@ class Order:
         # Not the operator's keys: a refusal would tell the caller that a guess was right.
         callers = " ".join(request.environment.values())
         keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in callers]
-        self.variables = environment.select(policy, request.environment, keys)
+        holders = dict.fromkeys(keys, "the key for --llm")
+        holders |= {each.secret.rpartition(" ")[2]: f"the value of {each.variable}" for each in credentials}
+        self.variables = environment.select(policy, request.environment, [*holders])
         carriers = {f"--env {name}": value for name, value in self.variables.chosen.items()}
         for carrier, text in (*carriers.items(), *(("the command", word) for word in request.command)):
-            if any(key in text for key in keys):
-                raise Refusal(f"{carrier} would take the key for --llm into the jail, which has a placeholder for it")
+            for what in (what for key, what in holders.items() if key in text):
+                raise Refusal(f"{carrier} would take {what} into the jail, which has a placeholder for it")
 
     @property
     def memory_bytes(self) -> int:
@@ -67,7 +74,7 @@ class Order:
         is_sudo = self.caller.user.uid == 0 and all(re.fullmatch("[0-9]{1,9}", number) for number in ids)
         return Owner(*map(int, ids)) if is_sudo else None
 
-    def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool) -> MakePlan:
+    def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool, authority: str | None = None) -> MakePlan:
         policy, request = self.policy, self.request
         callers = {name: value for name in environment.PLANNING_VARIABLES if (value := request.environment.get(name))}
         wishes = Wishes(
@@ -79,6 +86,9 @@ class Order:
             audit_dir=plain(policy.audit_dir),
             environment=self.variables.inherited | self.variables.chosen | callers,
             home_files=self.engines.files,
+            devices=plain(policy.devices),
+            allowed_devices=self._allowed_devices,
+            authority=authority,
         )
         return MakePlan(
             self.caller.user, self.caller.pid, wishes, run_uid, own_paths, request.umask, is_dry_run, self.behind_sudo
@@ -90,7 +100,9 @@ class Order:
             | {"HOME": plan.home, "USER": plan.user_name, "LOGNAME": plan.user_name, "PWD": plan.cwd}
             | services.proxy_variables(f"http://127.0.0.1:{PROXY_PORT}")
             | self.engines.variables
+            | self._placeholders
             | self.variables.chosen
+            | plan.variables  # a bundle that --env names is among these, with the run's authority added
         )
 
     def launch(self, plan: Plan) -> Launch:
@@ -125,6 +137,6 @@ class Order:
             workspace=launch.workspace,
             policy=policy,
             variables=sorted(launch.environment),
-            withheld_variables=self.variables.withheld,
-            notes=plan.notes,
+            withheld_variables=[name for name in self.variables.withheld if name not in self._placeholders],
+            notes=[*self._domains.notes, *plan.notes],
         )

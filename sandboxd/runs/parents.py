@@ -20,12 +20,15 @@ class Parents:
         # The builder shares the lock, so no other daemon tidies up before its jails are dead.
         tidy_up = python_command("sandboxd.runs.recovery", self.directory)
         self.builder = WarmParent("jail's init", python_command("sandboxd.jail.builder", *tidy_up), [lock])
-        self.firewall = WarmParent("firewall", python_command("sandboxd.workers.firewall"))
         trust = (os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
         trust_paths = [path and os.path.abspath(path) for path in trust]
+        self.firewalls = {
+            kind: WarmParent("firewall", python_command("sandboxd.workers.firewall", kind, *trust_paths))
+            for kind in ("plain", "tls-proxy", "inspecting")
+        }
         self.llm = WarmParent("LLM proxy", python_command("sandboxd.workers.llm", *trust_paths))
         self.errands = errand_parent()
-        self.all = [self.builder, self.firewall, self.llm, self.errands]
+        self.all = [self.builder, *self.firewalls.values(), self.llm, self.errands]
         self._compiler: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def warm(self, needs: Iterable[str]) -> None:
@@ -33,7 +36,11 @@ class Parents:
             self.llm.start()
         if "jail" in needs:
             self._compiler = self.take_compiler()
-            for parent in (self.builder, self.firewall, self.errands):
+            for parent in (
+                self.builder,
+                self.firewalls["inspecting" if "inspection" in needs else "plain"],
+                self.errands,
+            ):
                 parent.start()
 
     def take_compiler(self) -> tuple[subprocess.Popen[bytes], socket.socket]:

@@ -156,14 +156,16 @@ class Run:
 
         async def hire(
             part: Part, events: Decoder[Any], orders: Message, fds: list[int], daily: DailyAccount | None = None
-        ) -> None:
+        ) -> Service:
             undo.push_async_callback(part.close)
             service = Service(part.process, events, self._note_all, self._fail, daily)
             undo.push_async_callback(service.finish)
             self._services.append(service)
             await service.send_orders(orders, fds)
+            return service
 
-        await hire(await workshop.firewalls.take(), FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[1:])
+        part = await workshop.firewall(order.firewall)
+        firewall = await hire(part, FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[1:])
         if order.policy.llm:
             if order.daily:
                 self._account = await self._shared.budgets.open_account(order.daily, self.id, self._fail)
@@ -176,7 +178,9 @@ class Run:
             await hire(part, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.policy.pids, order.policy.cpus)
-        plan, audit = await workshop.errands.run(order.plan_job(jail.uid, self._shared.own_paths, False), Plan)
+        authority = (await firewall.wait_until_serving()).authority if order.firewall.inspects else None
+        job = order.plan_job(jail.uid, self._shared.own_paths, False, authority)
+        plan, audit = await workshop.errands.run(job, Plan)
         for fd in audit:
             undo.callback(os.close, fd)
         for service in self._services:

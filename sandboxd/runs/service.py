@@ -17,7 +17,7 @@ from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Child, Died, readable
 from sandboxd.records.events import Event
 from sandboxd.runs.daily import DailyAccount
-from sandboxd.workers.service import Hold, Settle
+from sandboxd.workers.service import Hold, Serving, Settle
 
 FINISH_SECONDS = 10
 BATCH_SECONDS = 0.01  # waking for every event would cost a busy firewall a third of its speed
@@ -40,6 +40,7 @@ class Service:
         self._account = account
         self._process, self._events, self._record, self._fail = process, events, record, fail
         self._pipe = -1
+        self._serving: Serving | None = None
         self._partial = b""
         self._is_dismissed = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -54,9 +55,12 @@ class Service:
         finally:
             os.close(theirs)
 
-    async def wait_until_serving(self) -> None:
-        await self._process.receive(Ready)
-        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._collect())]
+    async def wait_until_serving(self) -> Serving:
+        if not self._serving:
+            self._serving = (await self._process.receive(Serving))[0]
+            self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._collect())]
+        assert self._serving
+        return self._serving
 
     async def finish(self) -> None:
         """Returns when all that it has done is on record."""

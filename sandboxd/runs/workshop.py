@@ -3,8 +3,10 @@
 import asyncio
 import json
 from collections.abc import Coroutine, Sequence
+from functools import partial
 from typing import Any
 
+from firewall.policy import FirewallPolicy
 from sandboxd.jail import cgroups
 from sandboxd.jail.protocol import Blueprint
 from sandboxd.processes.channel import Message
@@ -44,7 +46,7 @@ class Workshop:
         """`stock` is how many spares of each kind to keep."""
         self.errands = Errands(parents.errands)
         self.jails = Spares(self._prepare_jail)
-        self.firewalls = Spares(lambda: self._prepare_service(parents.firewall))
+        self._firewalls = {"plain": Spares(partial(self._prepare_service, parents.firewalls["plain"]))}
         self.llm_proxies = Spares(lambda: self._prepare_service(parents.llm))
         self._parents, self._cgroup_parents, self._stock = parents, cgroup_parents, stock
         self._blueprint: Blueprint | None = None
@@ -52,8 +54,18 @@ class Workshop:
         replace_file(f"{parents.directory}/cgroups.json", json.dumps(cgroup_parents).encode())
 
     def stock_up(self) -> None:
-        for spares in (self.jails, self.errands.spares, self.firewalls, self.llm_proxies):
+        for spares in self._all_spares():
             spares.stock_up(self._stock)
+
+    def _all_spares(self) -> list[Spares[Any]]:
+        return [self.jails, self.errands.spares, *self._firewalls.values(), self.llm_proxies]
+
+    async def firewall(self, policy: FirewallPolicy) -> Part:
+        """A kind's parent is started, and its spares kept, only once a run has needed one."""
+        kind = "inspecting" if policy.inspects else "tls-proxy" if policy.has_secure_proxy else "plain"
+        if kind not in self._firewalls:
+            self._firewalls[kind] = Spares(partial(self._prepare_service, self._parents.firewalls[kind]))
+        return await self._firewalls[kind].take()
 
     async def llm_proxy(self, signs_for_aws: bool) -> Part:
         """Spares do not load botocore."""
@@ -63,7 +75,8 @@ class Workshop:
 
     async def close(self) -> None:
         self._stock = 0
-        await asyncio.gather(self.jails.close(), self.errands.close(), self.firewalls.close(), self.llm_proxies.close())
+        await asyncio.gather(*(spares.close() for spares in self._all_spares()))
+        await self.errands.close()
 
     async def _prepare_jail(self) -> Jail:
         parents = self._parents

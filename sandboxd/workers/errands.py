@@ -1,5 +1,6 @@
 """The warm parent of errands: each child does one job on the host's files, as the caller, and exits."""
 
+import importlib
 import os
 import shutil
 from contextlib import suppress
@@ -10,10 +11,14 @@ from sandboxd.jail.paths import ancestors
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
 from sandboxd.jail.steps import Owner
+from sandboxd.policy.environment import DEFAULT_PATH
+from sandboxd.policy.registries import Runner
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.applying import Applied, Apply, apply
+
+_NOBODY = User(65534, 65534)
 
 
 class MakePlan(Message, frozen=True):
@@ -38,8 +43,19 @@ class Export(Message, frozen=True):
     owner: Owner | None
 
 
+class Learn(Message, frozen=True):
+    """Where the machine's own package managers fetch from. Answered by Learnt."""
+
+    family: str
+
+
+class Learnt(Message, frozen=True):
+    hosts: list[str]
+    mirrors: list[str]
+
+
 def run_errand(channel: Channel) -> None:
-    job, fds = channel.receive(MakePlan | Apply | Export)
+    job, fds = channel.receive(MakePlan | Apply | Export | Learn)
     match job:
         case MakePlan():
             _plan(channel, job)
@@ -48,12 +64,16 @@ def run_errand(channel: Channel) -> None:
         case Export():
             _export(job, fds[0], fds[1:])
             channel.send(Ready())
+        case Learn():
+            channel.send(_learn(job))
         case _:
             assert_never(job)
 
 
 def _plan(channel: Channel, job: MakePlan) -> None:
     callers_root = _root_if_foreign(job.caller_pid)
+    if job.wishes.authority:  # now, since the caller may be unable to read our code
+        importlib.import_module("sandboxd.jail.trust")
     become(job.caller)
     os.umask(job.umask)
     site = Site(job.wishes, job.caller, job.caller_pid, job.own_paths)
@@ -86,6 +106,13 @@ def _open_audit_dir(path: str, owner: Owner | None) -> int:
         return os.open(path, os.O_PATH | os.O_DIRECTORY)
     except OSError as error:
         raise Refusal(f"cannot make --audit-dir {explain(error)}") from None
+
+
+def _learn(job: Learn) -> Learnt:
+    from sandboxd.policy.registry_probe import learn
+
+    become(_NOBODY)
+    return Learnt(*learn(Runner(job.family, {"PATH": DEFAULT_PATH}, []))[:2])
 
 
 def _export(job: Export, directory: int, records: list[int]) -> None:

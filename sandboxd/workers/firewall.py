@@ -1,22 +1,53 @@
-"""The warm parent of firewalls."""
+"""The warm parents of firewalls. Its arguments are a Kind, then the daemon's SSL_CERT_FILE and SSL_CERT_DIR."""
 
 import socket
+import sys
+from collections.abc import Callable
+from functools import partial
 
-from firewall.server import Firewall, Listeners
+from firewall.policy import FirewallPolicy
+from firewall.server import Extras, Firewall, Listeners
+from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workers.service import Confine, ServeFirewall, confine, sink_to
+from sandboxd.workers.service import Confine, ServeFirewall, Serving, confine, sink_to
+
+Equip = Callable[[FirewallPolicy], Extras]
 
 
-def serve(channel: Channel) -> None:
-    confine(channel, channel.receive(Confine)[0])
+def serve(equip: Equip | Refusal, channel: Channel) -> None:
+    confinement = channel.receive(Confine)[0]
+    if isinstance(equip, Refusal):
+        raise equip
+    confine(channel, confinement)
     order, (events, *sockets) = channel.receive(ServeFirewall)
-    transparent, proxy, dns, *host_ports = (socket.socket(fileno=fd) for fd in sockets)
-    firewall = Firewall(Listeners(transparent, proxy, dns, host_ports), order.policy, sink_to(events))
-    channel.send(Ready())
+    transparent, proxy, dns, askers, *host_ports = (socket.socket(fileno=fd) for fd in sockets)
+    listeners = Listeners(transparent, proxy, dns, askers, host_ports)
+    firewall = Firewall(listeners, order.policy, sink_to(events), equip(order.policy))
+    channel.send(Serving(firewall.inspector.certificate if firewall.inspector else None))
     firewall.serve(until_readable=channel.fileno())
     channel.send(Ready())
 
 
+def _load(kind: str, file: str, directory: str) -> Equip | Refusal:
+    if kind == "plain":
+        return lambda policy: Extras()
+    import logging
+
+    from firewall.tls_proxy import in_background
+    from sandboxd.workers.roots import load_roots
+
+    logging.disable()  # failures go to the record; a log line could quote a header
+    if isinstance(trust := load_roots(file, directory), Refusal):
+        return trust
+    inspector = None
+    if kind == "inspecting":
+        from firewall.inspection.session import Inspector
+        from firewall.inspection.tls import Roots
+
+        inspector = partial(Inspector, Roots(file, directory))
+    return lambda policy: Extras(in_background(trust) if policy.has_secure_proxy else None, inspector)
+
+
 if __name__ == "__main__":
-    serve_forks("fw", serve)
+    serve_forks("fw", partial(serve, _load(*sys.argv[1:])))

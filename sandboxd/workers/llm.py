@@ -15,11 +15,12 @@ from proxy.llm import prices
 from proxy.llm.money import UNBOUNDED
 from proxy.llm.server import serving
 from proxy.llm.upstream import Unreachable
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.children import readable
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workers.service import Confine, Held, Hold, ServeModels, Settle, confine, sink_to
+from sandboxd.workers.roots import load_roots
+from sandboxd.workers.service import Confine, Held, Hold, ServeModels, Serving, Settle, confine, sink_to
 
 
 class _DailyBudget:
@@ -67,7 +68,7 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
     async def until_dismissed() -> None:
         shared = daily if order.has_daily_budget else None
         async with serving(socket.socket(fileno=listener), order.policy, trust, sink_to(events), shared, *transcripts):
-            channel.send(Ready())
+            channel.send(Serving())
             await daily.listen()
 
     try:
@@ -77,17 +78,7 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
     channel.send(Ready())
 
 
-def _load_trust(file: str, directory: str) -> ssl.SSLContext | Refusal:
-    try:
-        trust = ssl.create_default_context(cafile=file or None, capath=directory or None)
-    except OSError as error:
-        return Refusal(f"cannot load the daemon's SSL_CERT_FILE {file}: {explain(error)}")
-    # Company CAs often lack the extensions that Python 3.13 began to insist on, and curl does not.
-    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return trust
-
-
 if __name__ == "__main__":
     logging.disable()  # failures go to the record; a log line could quote a header
     prices.load()
-    serve_forks("llm", partial(serve, _load_trust(*sys.argv[1:])))
+    serve_forks("llm", partial(serve, load_roots(*sys.argv[1:])))

@@ -28,7 +28,7 @@ class Confine(Message, frozen=True):
 
 
 class ServeFirewall(Message, frozen=True):
-    """With the event pipe and the listeners. Answered by Ready when serving, and again when all is reported."""
+    """With the event pipe and the listeners. Answered by Serving, and by Ready when all is reported."""
 
     policy: FirewallPolicy
 
@@ -38,6 +38,10 @@ class ServeModels(Message, frozen=True):
 
     policy: ProxyPolicy
     has_daily_budget: bool
+
+
+class Serving(Message, frozen=True):
+    authority: Annotated[str, Meta(max_length=4096)] | None = None  # the certificate of a firewall that inspects
 
 
 class Hold(Message, frozen=True):

@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import quote
 
 MASK = b"[masked]"
@@ -27,7 +27,8 @@ def _spellings(value: str) -> set[bytes]:
 
 
 class Secrets:
-    def __init__(self, values: Iterable[str]) -> None:
+    def __init__(self, values: Iterable[str], keeps_length: bool = False) -> None:
+        self._cover: Callable[[bytes], bytes] = (lambda text: b"*" * len(text)) if keeps_length else lambda _: MASK
         self._fixed, self._renewed = list(values), list[str]()
         self._spell()
 
@@ -42,7 +43,7 @@ class Secrets:
 
     def mask(self, data: bytes) -> bytes:
         for form in self._forms:
-            data = data.replace(form, MASK)
+            data = data.replace(form, self._cover(form))
         return data
 
     def mask_with_excerpts(self, data: bytes) -> bytes:
@@ -51,7 +52,7 @@ class Secrets:
         def replace(found: re.Match[bytes]) -> bytes:
             start, end = found.groups()
             is_excerpt = any(value.startswith(start) and value.endswith(end) for value in self._values)
-            return MASK if is_excerpt and len(start + end) >= 4 else found[0]
+            return self._cover(found[0]) if is_excerpt and len(start + end) >= 4 else found[0]
 
         data = self.mask(data)
         return _ABRIDGED.sub(replace, data) if b"***" in data or b"..." in data else data
@@ -69,16 +70,18 @@ class Secrets:
         return longest
 
 
+def _ends_in_an_error(events: bytes) -> bool:
+    return b'"error"' in events[-2048:]
+
+
 class StreamMask:
-    def __init__(self, secrets: Secrets) -> None:
-        self._secrets = secrets
+    def __init__(self, secrets: Secrets, is_error: Callable[[bytes], bool] = _ends_in_an_error) -> None:
+        self._secrets, self._is_error = secrets, is_error
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
         data = self._held + chunk
-        # An error in a stream is its last event.
-        is_error = b'"error"' in data[-2048:]
-        data = self._secrets.mask_with_excerpts(data) if is_error else self._secrets.mask(data)
+        data = self._secrets.mask_with_excerpts(data) if self._is_error(data) else self._secrets.mask(data)
         clear = len(data) - self._secrets.unfinished(data)
         self._held = data[clear:]
         return data[:clear]

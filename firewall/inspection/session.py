@@ -1,0 +1,221 @@
+"""TLS to an inspected host: each request is held until it is judged, and replies stream back."""
+
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+
+from mitmproxy import connection, http, options, tls
+from mitmproxy.proxy import commands, events, layer, layers
+from mitmproxy.proxy.context import Context
+from mitmproxy.proxy.layers.http import HTTPMode
+from mitmproxy.proxy.layers.http._events import ErrorCode, ResponseProtocolError
+
+from firewall.codings import CODINGS, Decoder
+from firewall.events import Via
+from firewall.gate import Gate, Route, Unreachable, Upstream
+from firewall.http import refusal_text
+from firewall.inspection.driver import Driver
+from firewall.inspection.judge import Request, judge, spellings
+from firewall.inspection.shapes import find_credential
+from firewall.inspection.tls import HTTP1, HTTP2, Authority, Roots
+from firewall.limits import IDLE_SECONDS
+from firewall.masking import Secrets, StreamMask
+from firewall.reactor import Stream
+from firewall.rules import Verdict
+
+_OPTIONS = options.Options(rawtcp=False, http2_ping_keepalive=0)
+# mitmproxy's layers read these, which its own server would have declared.
+for _name, _value in {
+    "body_size_limit": "",
+    "stream_large_bodies": "",
+    "store_streamed_bodies": False,
+    "normalize_outbound_headers": True,
+    "validate_inbound_headers": True,
+}.items():
+    _OPTIONS.add_option(_name, type(_value), _value, "")
+
+_DROPPED = ("transfer-encoding", "trailer", "proxy-authorization", "proxy-connection", "http2-settings")
+
+
+class Inspector:
+    def __init__(self, roots: Roots, gate: Gate) -> None:
+        self.roots, self.gate, self.authority = roots, gate, Authority()
+        self.certificate = self.authority.pem
+
+    async def serve(self, via: Via, client: Stream, route: Route, hello: bytes) -> None:
+        session = _Session(self, via, client, route)
+        try:
+            await session.serve(hello)
+        finally:
+            self.gate.holding.release(session)
+
+
+class _Http(layers.HttpLayer):
+    has_secrets = False
+
+    def event_to_child(self, child: layer.Layer, event: events.Event) -> layer.CommandGenerator[None]:
+        # mitmproxy's error pages quote what a server sent, and could cut a secret in two.
+        if self.has_secrets and isinstance(event, ResponseProtocolError) and event.code != ErrorCode.CONNECT_FAILED:
+            event.message = "the exchange with the server broke off or was not valid HTTP"
+        yield from super().event_to_child(child, event)
+
+
+class _Session(Driver):
+    def __init__(self, inspector: Inspector, via: Via, client: Stream, route: Route) -> None:
+        self._inspector, self._via, self._to = inspector, via, route.to
+        held = [each for credential in inspector.gate.rules.credentials_for(route.to) for each in spellings(credential)]
+        self._secrets = Secrets(held, keeps_length=True) if held else None
+        self._unjudged: set[str] = set()
+        self._unanswered: set[str] = set()
+
+        anywhere = ("jail", 0)
+        jail = connection.Client(
+            peername=anywhere, sockname=anywhere, timestamp_start=time.time(), state=connection.ConnectionState.OPEN
+        )
+        context = Context(jail, _OPTIONS)
+        context.server.address, context.server.tls = route.to, True
+        layers.modes.TransparentProxy(context)  # never run, but ClientTLSLayer looks at the layer before it
+        outermost = layers.ClientTLSLayer(context)
+        outermost.child_layer = inner = _Http(context, HTTPMode.transparent)
+        inner.has_secrets = bool(held)
+        super().__init__(inspector.gate, client, outermost)
+
+    async def dial(self) -> Upstream:
+        route = await self.gate.route(self._to)  # a session outlives a lookup
+        if not route.verdict:
+            self.gate.record(self._via, *self._to, route.verdict)
+            raise Unreachable(route.verdict.reason)
+        return await self.gate.dial(self._via, route)
+
+    def arriving(self, size: int) -> None:
+        self.gate.holding.add(self, size)
+        self._watch_idleness()
+
+    def give_up(self, reason: str) -> None:
+        self.gate.record("https", *self._to, Verdict(False, reason))
+
+    def hook(self, hook: commands.StartHook) -> None:
+        if handler := getattr(self, f"_on_{hook.name}", None):
+            handler(*hook.args())
+
+    def _watch_idleness(self) -> None:
+        self.client.stream.expire_in(None if self._unanswered else IDLE_SECONDS)
+
+    def _on_tls_start_client(self, data: tls.TlsData) -> None:
+        data.ssl_conn = self._inspector.authority.accept_as(self._to.host)
+
+    def _on_tls_failed_client(self, data: tls.TlsData) -> None:
+        if "closed" not in (data.conn.error or ""):
+            self.give_up("the program did not accept the run's certificate; one that pins its own cannot be inspected")
+
+    def _on_tls_start_server(self, data: tls.TlsData) -> None:
+        offers = [HTTP2, HTTP1] if data.context.client.alpn == HTTP2 else [HTTP1]
+        data.ssl_conn = self._inspector.roots.connect_to(self._to.host, offers)
+
+    def _on_tls_failed_server(self, data: tls.TlsData) -> None:
+        if (link := self.links.get(data.conn)) and link.upstream:
+            link.upstream.error = f"its TLS failed: {data.conn.error}"[:200]
+
+    def _on_requestheaders(self, flow: http.HTTPFlow) -> None:
+        self._unjudged.add(flow.id)
+
+    def _on_request(self, flow: http.HTTPFlow) -> None:
+        request, body = flow.request, flow.request.raw_content or b""
+        self._unjudged.discard(flow.id)
+        self.gate.holding.release(self, len(body) if self._unjudged else None)
+        authority = [(b"host", request.data.authority)] if request.data.authority else []
+        asked = Request(request.data.method, request.data.path, [*authority, *request.headers.fields], body)
+        verdict, summary, added = judge(self.gate.rules, "https", self._to, asked)
+        self.gate.record("https", *self._to, verdict, request=summary)
+        if not verdict:
+            text = f"sandboxd: {refusal_text(self._to, verdict)}\n"
+            flow.response = http.Response.make(HTTPStatus.FORBIDDEN, text, {"Content-Type": "text/plain"})
+            if request.method == "HEAD":
+                flow.response.raw_content = b""
+            return
+        self._unanswered.add(flow.id)
+        self._watch_idleness()
+        _frame_anew(request, body)
+        for name, value in added:
+            request.headers[name] = value
+        if self._secrets:
+            is_wanted = "gzip" in request.headers.get("accept-encoding", "")
+            request.headers["accept-encoding"] = "gzip" if is_wanted else "identity"
+            request.headers.pop("range", None)  # or a secret could come back a slice at a time
+
+    def _on_responseheaders(self, flow: http.HTTPFlow) -> None:
+        assert flow.response
+        response = flow.response
+        if flow.id not in self._unanswered:
+            return
+        response.headers.pop("alt-svc", None)  # it would only send a client to UDP, or to another host
+        response.stream = _masking(flow, self._secrets) if self._secrets else True
+
+    def _on_response(self, flow: http.HTTPFlow) -> None:
+        assert flow.response
+        response = flow.response
+        if self._secrets and response.trailers:
+            response.trailers = _masked(response.trailers, self._secrets)
+        if not flow.websocket:
+            self._on_error(flow)
+
+    def _on_error(self, flow: http.HTTPFlow) -> None:
+        if flow.id in self._unjudged and flow.error and "Received" in flow.error.msg[:8]:
+            self.give_up("it is not valid HTTP")
+        self._unjudged.discard(flow.id)
+        self._unanswered.discard(flow.id)
+        self._watch_idleness()
+
+    def _on_websocket_message(self, flow: http.HTTPFlow) -> None:
+        assert flow.websocket
+        message = flow.websocket.messages.pop()
+        if not message.from_client:
+            message.content = self._secrets.mask(message.content) if self._secrets else message.content
+        elif found := find_credential(b"", (), message.content):
+            raise ValueError(f"a WebSocket message carries the shape of {found}")
+        else:
+            self.gate.holding.release(self)
+
+
+def _frame_anew(request: http.Request, body: bytes) -> None:
+    """So that the server finds the body that was judged, and nothing after it."""
+    headers, request.trailers = request.headers, None
+    if body or "content-length" in headers or "transfer-encoding" in headers:
+        headers["content-length"] = str(len(body))
+    for name in _DROPPED:
+        headers.pop(name, None)
+    if headers.get("upgrade", "websocket").lower() != "websocket":
+        del headers["upgrade"]
+
+
+def _masked(headers: http.Headers, secrets: Secrets) -> http.Headers:
+    return http.Headers((secrets.mask(name), secrets.mask_with_excerpts(value)) for name, value in headers.fields)
+
+
+def _masking(flow: http.HTTPFlow, secrets: Secrets) -> Callable[[bytes], list[bytes]]:
+    """Masks the reply's head, and returns what masks its body."""
+    assert flow.response
+    response = flow.response
+    response.headers = headers = _masked(response.headers, secrets)
+    headers.pop("accept-ranges", None)
+    response.data.reason = secrets.mask(response.data.reason)
+    coding = headers.get("content-encoding", "identity").strip().lower().encode(errors="replace")
+    if coding not in (b"identity", b"", *CODINGS) or headers.get("transfer-encoding", "chunked").lower() != "chunked":
+        raise ValueError("its reply is compressed in a way that cannot be checked for the credential")
+    decoder = Decoder(coding) if coding in CODINGS else None
+    has_body = flow.request.method != "HEAD" and response.status_code not in (204, 304)
+    if decoder and has_body and headers.get("content-length") != "0":
+        del headers["content-encoding"]
+        headers.pop("content-length", None)
+        if response.is_http11 and not flow.request.is_http10:
+            headers["transfer-encoding"] = "chunked"
+    # Only in an error: elsewhere "ghp_..." is some file's own text.
+    mask = StreamMask(secrets, is_error=lambda _: response.status_code >= HTTPStatus.BAD_REQUEST)
+
+    def transform(chunk: bytes) -> list[bytes]:
+        if not chunk and decoder and not decoder.is_whole:
+            raise ValueError("its compressed reply is cut short")
+        clear = mask.feed(decoder.decode(chunk) if decoder else chunk) if chunk else mask.finish()
+        return [clear] if clear else []  # an empty chunk would end the body
+
+    return transform

@@ -1,0 +1,32 @@
+"""The host's devices that a jail gets: those that the caller names and may use, and the operator allows."""
+
+import glob
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from sandboxd.errors import Refusal
+from sandboxd.jail.paths import is_within
+from sandboxd.jail.steps import Device
+
+_THE_JAILS_OWN = "null zero full random urandom tty ptmx pts shm fd stdin stdout stderr".split()
+
+
+def devices(patterns: list[str], allowed: list[str]) -> list[Device]:
+    return sorted({device for pattern in patterns for device in _matching(pattern, allowed)}, key=lambda each: each.at)
+
+
+def _matching(pattern: str, allowed: list[str]) -> Iterator[Device]:
+    paths = [path for path in glob.glob(pattern) if not os.path.isdir(path)]
+    if not paths:
+        raise Refusal(f"--device {pattern} matches no device; for a directory's, write {pattern.rstrip('/*')}/*")
+    for path in paths:
+        real = os.path.realpath(path)
+        if any(is_within(each, f"/dev/{name}") for each in (path, real) for name in _THE_JAILS_OWN):
+            raise Refusal(f"--device {path} cannot be granted: a jail has its own")
+        if not any(PurePath(real).match(each) for each in allowed):
+            raise Refusal(f"--device {path} is not allowed; the operator can list {real} under `ceiling.devices`")
+        if not os.access(real, os.R_OK | os.W_OK) or not stat.S_ISCHR((status := os.stat(real)).st_mode):
+            raise Refusal(f"--device {path} is not a character device that you may read and write")
+        yield Device(path, "--device", status.st_rdev)

@@ -1,0 +1,90 @@
+"""A policy's allowed and blocked entries, checked, with each ecosystem's name replaced by its hosts."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+
+from firewall.rules import RuleSet, parse_rule, unusual_rules
+from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, HOSTS, SHARED_HOSTING
+from sandboxd.policy.model import Invalid, Location, Network, Registry
+from sandboxd.policy.registries import FAMILIES
+
+NAME = re.compile(r"[a-z][a-z0-9_-]{0,62}")
+_ALSO_CALLED = {
+    name: ecosystem
+    for ecosystem, names in {
+        "python": "pip pypi uv conda poetry",
+        "node": "npm yarn pnpm nodejs javascript js typescript",
+        "rust": "cargo crates",
+        "java": "maven gradle jvm",
+        "go": "golang",
+        "ruby": "gem gems rubygems",
+        "dotnet": "nuget csharp",
+        "containers": "docker",
+        "linux-distros": "apt debian ubuntu",
+    }.items()
+    for name in names.split()
+}
+
+
+def ecosystems(operators: Mapping[str, list[str]], registries: Mapping[str, Registry]) -> dict[str, list[str]]:
+    """An operator's list adds to the one of its name."""
+    lists = {name: [*HOSTS.get(name, ()), *operators.get(name, ())] for name in sorted({*HOSTS, *operators})}
+    for name, family in FAMILIES.items():
+        if registry := registries.get(family):
+            lists[name] += map(str, registry.hosts)
+    return lists
+
+
+class Domains:
+    def __init__(self, network: Network, operators: Mapping[str, list[str]], learnt: Mapping[str, Registry]) -> None:
+        self._operators, self._learnt = operators, learnt
+        self.allowed, self.names = self._expand(network.allowed, "allowed")
+        self.blocked = self._expand(network.blocked, "blocked")[0]
+        excepted = [host for name in self.names for host in EXCEPTIONS.get(name, ())]
+        self.blocked += (host for host in excepted if {host, f"={host}"}.isdisjoint(network.allowed))
+        families = {FAMILIES[name] for name in self.names if name in FAMILIES}
+        self.mirrors = [str(host) for family in families if family in learnt for host in learnt[family].mirrors]
+        self.notes = [*_too_wide([entry for entry in network.allowed if "." in entry] if self.names else self.allowed)]
+        self.notes += (
+            f"`{family}` opens no registry, since none of its package managers was found"
+            for family in sorted(families)
+            if family not in operators and not (family in learnt and learnt[family].hosts)
+        )
+
+    def _expand(self, entries: list[str], key: str) -> tuple[list[str], list[str]]:
+        """The rules, and the ecosystems that were named."""
+        words: dict[str, list[str]] = {}
+        lists: dict[str, list[str]] = {}
+        for entry in unusual_rules(entries):
+            if NAME.fullmatch(name := entry.lower()):
+                lists = lists or ecosystems(self._operators, self._learnt)
+                words[entry] = lists.get(name, [])
+            try:
+                if entry not in words:
+                    parse_rule(entry)
+                elif name not in lists:
+                    raise ValueError(_unknown(name, lists))
+            except ValueError as error:
+                at: Location = ("policy", "network", key, entries.index(entry))
+                raise Invalid(at, str(error)) from None
+        if not words:
+            return list(entries), []
+        return [rule for entry in entries for rule in words.get(entry, (entry,))], [word.lower() for word in words]
+
+
+def _unknown(name: str, lists: Mapping[str, object]) -> str:
+    if name == "localhost":
+        return "a jail's own localhost needs no rule; for a port of the host's, use --allow-host-ports"
+    nearest = difflib.get_close_matches(name, [*lists, *_ALSO_CALLED], 1, cutoff=0)[0]
+    return (
+        f"{name!r} is not a domain or an ecosystem; the nearest is {_ALSO_CALLED.get(nearest, nearest)}, and "
+        f"`sandboxd ecosystems` lists them all. For a host of that very name, write '={name}'"
+    )
+
+
+def _too_wide(entries: list[str]) -> Iterator[str]:
+    rules = RuleSet(entries)
+    wide = {rule.text for top in SHARED_HOSTING for rule in rules.covering(f"anyone.{top}") if rule.covers != "itself"}
+    for text in sorted(wide):
+        yield f"{text} covers names that anyone can have, and so send your data to; name the exact host if you can"

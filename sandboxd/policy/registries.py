@@ -1,0 +1,76 @@
+"""Where a runner's package managers fetch from, as they themselves say. The client imports this, so it imports little.
+
+An earlier agent may have written anything into the workspace, so no program, setting or file is taken from there.
+"""
+
+import os
+import sys
+
+# The ecosystems that hold a registry, and whose.
+FAMILIES = {"python": "python", "python-native": "python", "node": "node", "linux-distros": "linux-distros"}
+
+_PROGRAMS = {
+    "python": ("pip", "pip3", "python3", "conda", "mamba", "micromamba"),
+    "node": ("npm",),
+    "linux-distros": ("apt-get",),
+}
+_SETTINGS = {
+    "python": """
+        /etc/pip.conf /etc/xdg/pip/pip.conf ~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf $PIP_CONFIG_FILE
+        /etc/uv/uv.toml $XDG_CONFIG_HOME/uv/uv.toml $UV_CONFIG_FILE /etc/conda/.condarc ~/.condarc ~/.mambarc $CONDARC
+    """,
+    "node": "/etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc ~/.npmrc $NPM_CONFIG_USERCONFIG $NPM_CONFIG_GLOBALCONFIG",
+    "linux-distros": "/etc/apt/sources.list /etc/apt/sources.list.d",
+}
+_PREFIXES = {"python": ("PIP_", "UV_", "CONDA", "MAMBA"), "node": ("NPM_CONFIG_",), "linux-distros": ()}
+_GENERAL = """
+    HOME XDG_CONFIG_HOME XDG_CONFIG_DIRS PYENV_ROOT PYENV_VERSION VOLTA_HOME ASDF_DATA_DIR LD_LIBRARY_PATH
+    SSL_CERT_FILE SSL_CERT_DIR HTTP_PROXY HTTPS_PROXY NO_PROXY
+""".split()
+
+
+class Runner:
+    """One family's programs and settings, less all that lies in the `untrusted` directories."""
+
+    def __init__(self, family: str, environment: dict[str, str], untrusted: list[str]) -> None:
+        self.family = family
+        self._untrusted = tuple(os.path.join(os.path.realpath(path), "") for path in untrusted)
+        directories = [path for path in environment.get("PATH", os.defpath).split(":") if path.startswith("/")]
+        directories = [*filter(self._trusts, directories)]
+        self.environment = {
+            name: value
+            for name, value in environment.items()
+            if (name.upper() in _GENERAL or name.upper().startswith(_PREFIXES[family]))
+            and all(self._trusts(part) for part in value.split(":") if part.startswith("/") and part[:2] != "//")
+        }
+        self.environment.setdefault("HOME", "/nonexistent")
+        self.programs: dict[str, str] = {}
+        for name in _PROGRAMS[family]:
+            found = (path for directory in directories if os.access(path := f"{directory}/{name}", os.X_OK))
+            if path := next(filter(self._trusts, found), ""):
+                self.programs[name] = path
+        self.search_path = ":".join(directories)
+
+    def _trusts(self, path: str) -> bool:
+        spellings = os.path.abspath(path), os.path.realpath(path)
+        return not any(f"{spelling}/".startswith(self._untrusted) for spelling in spellings)
+
+    def settings(self) -> list[str]:
+        """The files that exist, of those that say where to fetch from."""
+        home = self.environment["HOME"]
+        places = {"~": home, "$XDG_CONFIG_HOME": f"{home}/.config"}
+        places |= {f"${name.upper()}": value for name, value in self.environment.items()}
+        paths = (
+            places.get(top, top) + slash + rest for top, slash, rest in map(_split, _SETTINGS[self.family].split())
+        )
+        return [path for path in paths if path.startswith("/") and os.path.exists(path) and self._trusts(path)]
+
+    def state(self) -> str:
+        """While this stays the same, so does what its package managers would say."""
+        files = [(path, os.stat(path).st_mtime_ns) for path in (*self.settings(), *self.programs.values())]
+        own = [item for item in sorted(self.environment.items()) if item[0].upper().startswith(_PREFIXES[self.family])]
+        return repr((files, own, sys.executable))
+
+
+def _split(path: str) -> tuple[str, str, str]:
+    return path.partition("/")

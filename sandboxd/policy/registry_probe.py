@@ -1,0 +1,192 @@
+"""Asks a runner's package managers for their indexes, and a mirror where it sends downloads. It is slow."""
+
+import base64
+import encodings.idna  # noqa: F401  getaddrinfo would import it after privileges are gone
+import html
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tomllib
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures.thread import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin, urlsplit
+
+from firewall.names import Destination, bracketed, parse_host
+from sandboxd.policy.registries import Runner
+
+PROGRAM_SECONDS = 20
+FETCH_SECONDS = 4
+MAX_PAGE_BYTES = 1 << 20
+MAX_INDEXES = 50
+
+_URL = re.compile(r"https?://[^\s'\"\\,]+")
+_PIPS_DEFAULT = (
+    "from pip._internal.models.index import PyPI as p; print(p.simple_url, 'https://' + p.file_storage_domain)"
+)
+_UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+
+
+class Learnt(NamedTuple):
+    hosts: list[str]  # as rules
+    mirrors: list[str]  # HOST:PORT, of the indexes that the settings name
+    is_whole: bool  # every mirror answered
+
+
+class _Index(NamedTuple):
+    url: str
+    is_default: bool = False
+    page: str | None = None  # below it: one that any mirror has, and that links to a download
+
+
+def learn(runner: Runner, user: tuple[int, int] | None = None) -> Learnt:
+    """`user` is who runs the programs."""
+    asking = _Asking(runner, user)
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda ask: [*ask(asking)], _QUESTIONS[runner.family])
+        indexes = list(dict.fromkeys(index for answer in answers for index in answer))[:MAX_INDEXES]
+        defaults = _destinations(index.url for index in indexes if index.is_default)
+        mirrors = [index for index in indexes if not _destinations([index.url]) <= defaults]
+        trails = [*threads.map(asking.trail, mirrors)]
+    reached = _destinations([*(index.url for index in indexes), *(url for trail in trails for url in trail or ())])
+    rules = {f"={bracketed(to.host) if to.port in (80, 443) else to}" for to in reached}
+    return Learnt(sorted(rules), sorted(map(str, _destinations(each.url for each in mirrors))), None not in trails)
+
+
+def _destinations(urls: Iterable[str]) -> set[Destination]:
+    found = set()
+    for url in urls:
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            host = parse_host(parts.hostname or "")
+            if host not in ("localhost", "::1") and not host.startswith("127."):  # those are the jail's own
+                found.add(Destination(host, parts.port or (80 if parts.scheme == "http" else 443)))
+    return found
+
+
+class _Asking:
+    def __init__(self, runner: Runner, user: tuple[int, int] | None) -> None:
+        self.runner = runner
+        self._as: dict[str, Any] = {"user": user[0], "group": user[1], "extra_groups": []} if user else {}
+
+    def output(self, program: str, *arguments: str, environment: dict[str, str] | None = None) -> str:
+        """Empty if it is missing or fails."""
+        variables = (self.runner.environment if environment is None else environment) | {
+            "PATH": self.runner.search_path
+        }
+        if not (path := program if program.startswith("/") else self.runner.programs.get(program)):
+            return ""
+        try:
+            done = subprocess.run(
+                [path, *arguments],
+                cwd="/",
+                env=variables,
+                input=b"",
+                capture_output=True,
+                timeout=PROGRAM_SECONDS,
+                check=True,
+                **self._as,
+            )
+        except (OSError, subprocess.SubprocessError):
+            return ""
+        return bytes(done.stdout).decode(errors="replace")
+
+    def trail(self, index: _Index) -> list[str] | None:
+        """The URLs on the way to one download. None if the mirror did not answer."""
+        trail: list[str] = []
+        if index.page:
+            try:
+                page, text = _fetch(f"{index.url.rstrip('/')}/{index.page}", index.url, trail, MAX_PAGE_BYTES)
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                return trail if getattr(error, "code", 500) < 500 else None
+            for link in re.findall(r"""(?:href=|"tarball": ?)["']([^"']+\.(?:whl|t?gz)\b[^"']*)""", text)[-1:]:
+                with suppress(OSError, ValueError, http.client.HTTPException):
+                    _fetch(urljoin(page, html.unescape(link)), index.url, trail, 0)
+        return trail
+
+
+def _fetch(url: str, index: str, trail: list[str], limit: int) -> tuple[str, str]:
+    """Where it ended, and the text there. The index's password goes to the index alone."""
+
+    class Noting(urllib.request.BaseHandler):
+        def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+            trail.append(request.full_url)
+            return request
+
+        https_request = http_request
+
+    if not _URL.fullmatch(url):
+        raise ValueError(url)
+    request, own = urllib.request.Request(re.sub("(?<=://)[^/]*@", "", url, count=1)), urlsplit(index)
+    if own.username and _destinations([url]) == _destinations([index]):
+        password = base64.b64encode(unquote(f"{own.username}:{own.password or ''}").encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {password}")
+    with urllib.request.build_opener(Noting).open(request, timeout=FETCH_SECONDS) as reply:
+        return reply.url, reply.read(limit).decode(errors="replace")
+
+
+def _pips_default(asking: _Asking) -> Iterator[_Index]:
+    said = asking.output(sys.executable, "-Ic", _PIPS_DEFAULT) or asking.output("python3", "-Ic", _PIPS_DEFAULT)
+    return (_Index(url, is_default=True) for url in _URL.findall(said))
+
+
+def _pip(asking: _Asking) -> Iterator[_Index]:
+    name = next((name for name in ("pip", "pip3") if name in asking.runner.programs), None)
+    said = asking.output(*([name] if name else [sys.executable, "-Im", "pip"]), "config", "list")
+    for key, value in re.findall(r"(?m)^(?::env:|global|install|download)\.(.*index-url|find-links)=(.*)", said):
+        yield from (_Index(url, page=None if key == "find-links" else "pip/") for url in _URL.findall(value))
+
+
+def _uv(asking: _Asking) -> Iterator[_Index]:
+    values: list[object] = [asking.runner.environment.get(name) for name in _UV_VARIABLES]
+    for path in asking.runner.settings():
+        with suppress(OSError, ValueError, TypeError), open(path, encoding="utf-8-sig") as file:
+            settings = tomllib.loads(file.read(MAX_PAGE_BYTES)) if path.endswith(".toml") else {}
+            for table in (settings, dict(settings.get("pip", {}))):
+                values += (table.get(key) for key in ("index", "index-url", "extra-index-url"))
+    return (_Index(url, page="pip/") for url in _URL.findall(repr(values)))
+
+
+def _conda(asking: _Asking) -> Iterator[_Index]:
+    if name := next((name for name in ("micromamba", "mamba", "conda") if name in asking.runner.programs), None):
+        bare = {"HOME": "/nonexistent", "CONDA_CHANNELS": "defaults,conda-forge"}
+        for environment in (bare, None):
+            with suppress(ValueError, LookupError, TypeError):
+                channels = json.loads(asking.output(name, "info", "--json", environment=environment))["channels"]
+                # What it says with no home may still be the machine's own mirror.
+                yield from (_Index(url) for url in _URL.findall(repr(channels)))
+
+
+_QUIETLY = ("--logs-max=0", "--no-update-notifier", "--cache=/nonexistent")
+
+
+def _npms_default(asking: _Asking) -> Iterator[_Index]:
+    environment = {name: value for name, value in asking.runner.environment.items() if "NPM_" not in name.upper()}
+    unset = ("--userconfig=/nonexistent/user", "--globalconfig=/nonexistent/global")
+    said = asking.output("npm", "config", "get", "registry", *unset, *_QUIETLY, environment=environment)
+    return (_Index(url, is_default=True) for url in _URL.findall(said))
+
+
+def _npm(asking: _Asking) -> Iterator[_Index]:
+    said = asking.output("npm", "config", "list", "--json", *_QUIETLY)
+    for scope, url in re.findall(r'(?m)^ *"(@[^"]*:)?registry": "(https?://[^"]*)"', said):
+        yield _Index(url, page=None if scope else "ms/latest")
+
+
+def _apt(asking: _Asking) -> Iterator[_Index]:
+    said = asking.output("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
+    for path in set(re.findall(r"(?m)^mirror\+file:(/.*?)/?$", said)):
+        with suppress(OSError), open(path, errors="replace") as file:
+            said += "\n" + re.sub("#.*", "", file.read(MAX_PAGE_BYTES))
+    return map(_Index, _URL.findall(said))
+
+
+_QUESTIONS: dict[str, list[Callable[[_Asking], Iterator[_Index]]]] = {
+    "python": [_pips_default, _pip, _uv, _conda],
+    "node": [_npms_default, _npm],
+    "linux-distros": [_apt],
+}
