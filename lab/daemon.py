@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -11,10 +12,10 @@ from lab.places import SANDBOXD
 
 
 class Daemon:
-    def __init__(self, directory: Path, environment: dict[str, str] | None = None) -> None:
+    def __init__(self, directory: Path, environment: dict[str, str] | None = None, wrapper: Sequence[str] = ()) -> None:
         directory.mkdir(exist_ok=True)
         self.socket, self.state = directory / "api.sock", directory / "state"
-        command = [SANDBOXD, "serve", "--socket", self.socket, "--state-dir", self.state]
+        command = [*wrapper, SANDBOXD, "serve", "--socket", self.socket, "--state-dir", self.state]
         self.process = subprocess.Popen(
             command, env=os.environ | (environment or {}), stderr=subprocess.PIPE, text=True
         )

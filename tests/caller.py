@@ -3,13 +3,18 @@
 import json
 import os
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
+
+import pytest
 
 from lab.places import SANDBOXD
 
 ALICE, BOB = 41001, 41002
 KEY = "sk-ant-api03-canary0made0up0for0tests0Zq7Xw2Lp9"
+# The heavy tests do not skip, so `make test-all` fails on such a Python.
+NEEDS_MITMPROXY = pytest.mark.skipif(sys.version_info < (3, 12), reason="mitmproxy needs Python 3.12")
 
 
 def eventually(condition, seconds=10):

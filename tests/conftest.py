@@ -1,5 +1,6 @@
 """The lab's internet, one daemon, and callers who use it through the installed command."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -51,6 +52,25 @@ def new_caller(daemon, internet):
         return Caller(uid, top, {"SANDBOXD_SOCKET": str(daemon.socket), **internet.trust_variables()})
 
     return make
+
+
+@pytest.fixture
+def operate(internet):
+    """Gives callers a daemon of their own, under an operator's file."""
+    daemons = []
+
+    def start(settings, *callers, wrapper=()):
+        top = Path(tempfile.mkdtemp())
+        top.chmod(0o755)
+        (config := top / "config.yaml").write_text(settings if isinstance(settings, str) else json.dumps(settings))
+        config.chmod(0o600)
+        daemons.append(daemon := Daemon(top, {"SANDBOXD_CONFIG": str(config), **internet.trust_variables()}, wrapper))
+        for caller in callers:
+            caller.environment["SANDBOXD_SOCKET"] = str(daemon.socket)
+        return daemon
+
+    yield start
+    assert [daemon.stop() for daemon in daemons] == [""] * len(daemons)
 
 
 @pytest.fixture

@@ -59,9 +59,7 @@ def test_no_proxy(entry, direct, proxied):
     assert [host for host in f"{direct} {proxied}".split() if proxy.carries(Destination(host, 443))] == proxied.split()
 
 
-@pytest.mark.parametrize(
-    "url", ["https://u:hunter2@proxy.test", "socks5://u:hunter2@proxy.test", "http://u:hunter2/x@proxy.test"]
-)
+@pytest.mark.parametrize("url", ["socks5://u:hunter2@proxy.test", "http://u:hunter2/x@proxy.test"])
 def test_a_proxy_that_cannot_be_used_is_refused_without_quoting_its_password(root, url):
     for done in (root.run("true", f"--upstream-proxy={url}"), root.run("true", env={"HTTPS_PROXY": url})):
-        assert (done.returncode, "http://" in done.stderr, "hunter2" in done.stderr) == (125, True, False)
+        assert (done.returncode, "http(s)://" in done.stderr, "hunter2" in done.stderr) == (125, True, False)

@@ -46,8 +46,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("allow-addresses: []", ":1: allow-addresses: unknown key; the nearest is network.allow-addresses"),
         ("Memory: 1G", ":1: Memory: unknown key; the nearest is memory"),
         (
-            "network:\n  allowed:\n    - a.test\n    - https://b.test",
-            ":4: network.allowed: 'https://b.test' has a scheme",
+            "network:\n  allow-urls:\n    - a.test/\n    - FETCH b.test/",
+            ":4: network.allow-urls: FETCH is not a method",
         ),
         ("network:\n  allowed:\n    - *.a.test", "quote a rule that starts with *"),
         ("\npids: many", ":2: pids: expected a whole number"),

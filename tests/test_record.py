@@ -91,6 +91,7 @@ with socket.create_connection(("127.0.0.1", int(os.environ["HTTP_PROXY"].rpartit
 """
     root.python(code, "--allow-domains", "listed.test")
     assert [(event["type"], event["host"]) for event in root.events()[1:-1]] == [
+        ("network.asked", "data.listed.test"),
         ("network.lookup", "data.listed.test"),
         ("network.verdict", "data.listed.test"),
     ]

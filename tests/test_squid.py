@@ -3,12 +3,12 @@
 import base64
 import json
 import os
+import shutil
 import socket
 import subprocess
 
 import pytest
 
-from lab.daemon import Daemon
 from lab.models import ScriptedModel
 from tests.caller import KEY, eventually
 
@@ -31,6 +31,8 @@ def sites(internet, public):
     sites["listed.test"].listen(2222, lambda sock: sock.sendall(b"greeting"))
     sites["api.anthropic.com"].listen(8000, sites["api.anthropic.com"].speak_http)
     internet.zone.clear()
+    secure = internet.site("proxy.test")
+    shutil.copyfile(internet.authority.file.with_name("proxy.test.pem"), public / "proxy.pem")
     public.chmod(0o777)
     (public / "hosts").write_text("".join(f"{site.address} {name}\n" for name, site in sites.items()))
     (public / "check").write_text(
@@ -39,6 +41,7 @@ def sites(internet, public):
     (public / "check").chmod(0o755)
     (public / "squid.conf").write_text(f"""
         http_port {ADDRESS}
+        https_port {secure.address}:3129 tls-cert={public}/proxy.pem
         auth_param basic program {public}/check
         acl known proxy_auth REQUIRED
         acl CONNECT method CONNECT
@@ -106,17 +109,37 @@ def test_no_proxy_hosts_are_dialled_directly_and_addresses_are_still_guarded(roo
     assert "Via" not in inside.requests[0].headers
 
 
-def test_the_operators_proxy_carries_the_operators_key_whatever_the_caller_says(alice, sites, internet, tmp_path):
+def test_the_operators_proxy_carries_the_operators_key_whatever_the_caller_says(alice, sites, internet, operate):
     callers = internet.site("callers.test")
     entry = {"key": KEY, "base-url": "http://api.anthropic.com:8000"}
     settings = {"defaults": {"network": {"upstream-proxy": PROXY}}, "providers": {"anthropic": entry}}
-    (config := tmp_path / "config.yaml").write_text(json.dumps(settings))
-    config.chmod(0o600)
-    daemon = Daemon(tmp_path, {"SANDBOXD_CONFIG": str(config)})
-    alice.environment["SANDBOXD_SOCKET"] = str(daemon.socket)
-    try:
-        assert alice.output("curl -s https://listed.test", ALLOW) == "hello from listed.test\n"
-        assert "Hello" in alice.output(CALL, "--llm=anthropic", "--upstream-proxy=http://callers.test")
-    finally:
-        assert daemon.stop() == ""
+    operate(settings, alice)
+    assert alice.output("curl -s https://listed.test", ALLOW) == "hello from listed.test\n"
+    assert "Hello" in alice.output(CALL, "--llm=anthropic", "--upstream-proxy=http://callers.test")
     assert callers.connections == 0
+
+
+def test_inspected_traffic_goes_through_it_too(root, sites, internet):
+    flags = (
+        f"--upstream-proxy={PROXY}",
+        "--allow-urls=listed.test/a,http://listed.test/a",
+        "--credential=T@listed.test",
+    )
+    script = "curl -sS https://listed.test/a http://listed.test/a https://listed.test/b"
+    assert root.output(script, *flags, env={"T": KEY}).count("hello") == 2
+    secure, plain = sites["listed.test"].requests
+    assert (secure.headers["Authorization"], plain.headers["Authorization"]) == (f"Bearer {KEY}", None)
+    assert "listed.test" not in internet.queries
+
+
+@pytest.mark.parametrize("rules", [ALLOW, "--allow-urls=listed.test/*,http://listed.test/*"])
+def test_it_may_be_reached_over_tls(root, sites, internet, rules):
+    script = f"curl -sS https://listed.test http://listed.test; {CALL} | grep -c Hello"
+    proxy = PROXY.replace("http:", "https:").replace(ADDRESS, "proxy.test:3129")
+    flags, key = (rules, "--llm=anthropic"), {"ANTHROPIC_API_KEY": KEY}
+    assert root.output(script, *flags, f"--upstream-proxy={proxy}", env=key) == "hello from listed.test\n" * 2 + "1\n"
+
+    internet.zone["impostor.test"] = internet.zone["proxy.test"]
+    done = root.run(script, *flags, f"--upstream-proxy={proxy.replace('proxy.test', 'impostor.test')}", env=key)
+    assert done.stderr.count("cannot trust the certificate of the upstream proxy") == 3
+    assert len(sites["listed.test"].requests) == 2

@@ -160,7 +160,7 @@ class _Session(Driver):
             self._on_error(flow)
 
     def _on_error(self, flow: http.HTTPFlow) -> None:
-        if flow.id in self._unjudged and flow.error and "Received" in flow.error.msg[:8]:
+        if flow.id in self._unjudged and flow.error and flow.error.msg.startswith(("Received", "mitmproxy received")):
             self.give_up("it is not valid HTTP")
         self._unjudged.discard(flow.id)
         self._unanswered.discard(flow.id)

@@ -27,7 +27,8 @@ class Authority:
         signs_only = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         public = self._key.public_key()
         self._certificate = (
-            x509.CertificateBuilder(name, name, public, x509.random_serial_number(), now - timedelta(days=2), None)
+            x509.CertificateBuilder(name, name, public, x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=2))
             .not_valid_after(now + _LIFETIME)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(signs_only, critical=True)

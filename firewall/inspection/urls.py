@@ -21,7 +21,7 @@ _METHODS = f"""
     {READ} {WEBSOCKET} GET HEAD POST PUT PATCH DELETE OPTIONS PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT
     SEARCH QUERY
 """.split()
-_RULE = re.compile(r"(?:([A-Za-z| ]+) )?(?:([A-Za-z]+)://)?(\*\.)?([^/?#@*\s]+)(/[^?#\s]*)?(?:\?([^#\s]*))?")
+_RULE = re.compile(r"(?:([A-Za-z| ]+) )?(?:([A-Za-z]+)://)?(\*\.)?([^/?#@*\s]+)(?<!:)(/[^?#\s]*)?(?:\?([^#\s]*))?")
 _STAR = "\0"  # which no path that is judged can hold
 _CONTROL = re.compile("[\0-\x1f\x7f\udcc0\udcc1]")  # the last two begin overlong spellings of ASCII
 _DOT_SEGMENT = re.compile(r"/\.\.? *(?:[/;?#]|\Z)")

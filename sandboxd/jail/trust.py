@@ -35,6 +35,7 @@ _BROWSERS = (
 _CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w\s+/=]*-----END \1-----", re.ASCII)
 _JKS_MAGIC, _JKS_VERSION, _JKS_TRUSTED = 0xFEEDFEED, 2, 2
 _JAVA_PASSWORD = "changeit"
+_JKS_SALT = _JAVA_PASSWORD.encode("utf-16-be") + b"Mighty Aphrodite"
 
 
 class Trust:
@@ -105,7 +106,7 @@ def _java_store_with(store: bytes, certificate: bytes) -> bytes | None:
             struct.pack(f"!IH{len(alias)}sQH5sI", _JKS_TRUSTED, len(alias), alias, 0, 5, b"X.509", len(der)) + der
         )
     content = struct.pack("!III", _JKS_MAGIC, _JKS_VERSION, count + len(added)) + entries
-    return content + hashlib.sha1(_JAVA_PASSWORD.encode("utf-16-be") + b"Mighty Aphrodite" + content).digest()
+    return content + hashlib.sha1(_JKS_SALT + content).digest()
 
 
 def _roots_in_pkcs12(store: bytes) -> Iterator[bytes]:
