@@ -4,6 +4,7 @@ import itertools
 import socket
 import socketserver
 import ssl
+import subprocess
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ import dns.rdatatype
 import dns.rrset
 
 from lab.authority import Authority
-from lab.places import DNS_ADDRESS, PRIVATE_PREFIX, PUBLIC_PREFIX
+from lab.places import DNS_ADDRESS, IPV6_PREFIX, PRIVATE_PREFIX, PUBLIC_PREFIX
 
 
 @dataclass
@@ -54,6 +55,10 @@ def files(directory: Path) -> Responder:
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 1024
+
+    def __init__(self, address: tuple[str, int], handle: Callable[..., object]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, handle)
 
     def handle_error(self, *_: object) -> None:
         pass  # clients hang up on purpose here
@@ -124,20 +129,54 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class NameServer:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.zone: dict[str, list[str]] = {}  # a name also stands for its subdomains
+        self.aliases: dict[str, str] = {}  # CNAME records
+        self.queries: list[str] = []
+        self._server = socketserver.UDPServer((address, 53), self._answer)
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _answer(self, datagram: tuple[bytes, socket.socket], sender: tuple[str, int], _: object) -> None:
+        packet, sock = datagram
+        query = dns.message.from_wire(packet)
+        question, reply = query.question[0], dns.message.make_response(query, recursion_available=True)
+        name, kind = question.name.to_text(omit_final_dot=True), dns.rdatatype.to_text(question.rdtype)
+        self.queries.append(name)
+        while name in self.aliases:
+            reply.answer.append(dns.rrset.from_text(f"{name}.", 1, "IN", "CNAME", f"{self.aliases[name]}."))
+            name = self.aliases[name]
+        addresses = self.zone.get(name) or self.zone.get(name.partition(".")[2])
+        if not addresses:
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+        elif wanted := [address for address in addresses if kind == ("AAAA" if ":" in address else "A")]:
+            reply.answer.append(dns.rrset.from_text(f"{name}.", 1, "IN", kind, *wanted))
+        sock.sendto(reply.to_wire(want_shuffle=False), sender)
+
+
 class Internet:
     def __init__(self, directory: Path) -> None:
         directory.mkdir(exist_ok=True)
         self.authority = Authority(directory)
-        self.zone: dict[str, list[str]] = {}  # a name also stands for its subdomains
-        self.queries: list[str] = []
+        names = NameServer(DNS_ADDRESS)
+        self.zone, self.aliases, self.queries = names.zone, names.aliases, names.queries
         self._sites: list[Site] = []
         self._numbers = itertools.cycle(range(10, 250))
-        self._dns = socket.socket(type=socket.SOCK_DGRAM)
-        self._dns.bind((DNS_ADDRESS, 53))
-        threading.Thread(target=self._answer_queries, daemon=True).start()
 
     def site(self, name: str, respond: Responder | None = None, private: bool = False) -> Site:
-        address = f"{PRIVATE_PREFIX if private else PUBLIC_PREFIX}{next(self._numbers)}"
+        return self._site_at(f"{PRIVATE_PREFIX if private else PUBLIC_PREFIX}{next(self._numbers)}", name, respond)
+
+    def ipv6_site(self, name: str, respond: Responder | None = None) -> Site:
+        address = f"{IPV6_PREFIX}{next(self._numbers)}"
+        subprocess.run(["ip", "address", "replace", address, "dev", "lo", "nodad"], check=True)
+        return self._site_at(address, name, respond)
+
+    def _site_at(self, address: str, name: str, respond: Responder | None) -> Site:
         self.zone[name] = [address]
         self._sites.append(site := Site(name, address, self.authority.server_context(name), respond))
         return site
@@ -150,18 +189,5 @@ class Internet:
         while self._sites:
             self._sites.pop().close()
         self.zone.clear()
+        self.aliases.clear()
         self.queries.clear()
-
-    def _answer_queries(self) -> None:
-        while True:
-            packet, sender = self._dns.recvfrom(4096)
-            query = dns.message.from_wire(packet)
-            question, reply = query.question[0], dns.message.make_response(query, recursion_available=True)
-            name = question.name.to_text(omit_final_dot=True)
-            self.queries.append(name)
-            addresses = self.zone.get(name) or self.zone.get(name.partition(".")[2])
-            if not addresses:
-                reply.set_rcode(dns.rcode.NXDOMAIN)
-            elif question.rdtype == dns.rdatatype.A:
-                reply.answer.append(dns.rrset.from_text(question.name, 1, "IN", "A", *addresses))
-            self._dns.sendto(reply.to_wire(want_shuffle=False), sender)

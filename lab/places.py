@@ -10,6 +10,7 @@ SANDBOXD = str(Path(sys.executable).with_name("sandboxd"))
 # On the lab's loopback, so every address in them is the lab's own. The first is reserved for documentation.
 PUBLIC_PREFIX, PRIVATE_PREFIX = "203.0.113.", "10.99.0."
 LAB_NETWORKS = (f"{PUBLIC_PREFIX}1/24", f"{PRIVATE_PREFIX}1/24")
+IPV6_PREFIX = "2001:db8::"  # also for documentation; a site adds its own address
 DNS_ADDRESS = f"{PUBLIC_PREFIX}1"
 
 

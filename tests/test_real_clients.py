@@ -4,13 +4,12 @@ import os
 import shutil
 import sys
 import sysconfig
-import zipfile
 
 import pytest
 
-from lab.internet import files
 from lab.models import ScriptedModel, Turn
 from lab.places import CHECKOUT
+from lab.registries import python_index
 from tests.caller import KEY
 from tests.test_firewall_traffic import WITH_AND_WITHOUT_PROXY
 
@@ -76,19 +75,12 @@ print([*openai.OpenAI().responses.create(model="m", input="hi", stream=True)][-1
 
 
 @WITH_AND_WITHOUT_PROXY
-def test_pip_installs(root, internet, python, tmp_path, setup):
-    (index := tmp_path / "simple/tiny").mkdir(parents=True)
-    with zipfile.ZipFile(index / (name := "tiny-1-py3-none-any.whl"), "w") as wheel:
-        wheel.writestr("tiny.py", "print('installed')")
-        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
-        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("tiny-1.dist-info/RECORD", "")
-    (index / "index.html").write_text(f'<a href="{name}">{name}</a>')
-    internet.site("packages.test", files(tmp_path))
+def test_pip_installs(root, internet, python, setup):
+    internet.site("packages.test", python_index())
     flags, program = python
     install = f"{program} -m pip -q --disable-pip-version-check install -i https://packages.test/simple -t . tiny"
-    script = f"{setup} PIP_CONFIG_FILE=/dev/null {install} && {program} tiny.py"
-    assert root.output(script, *flags, "--allow-domains", "packages.test") == "installed\n"
+    script = f"{setup} PIP_CONFIG_FILE=/dev/null {install} && {program} -c 'import tiny; print(tiny.answer())'"
+    assert root.output(script, *flags, "--allow-domains", "packages.test") == "42\n"
 
 
 @pytest.mark.parametrize(
