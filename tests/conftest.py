@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from lab.daemon import Daemon
 from lab.internet import Internet
 from lab.places import scratch
+from lab.system import own_etc
 from tests.caller import ALICE, BOB, Caller
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -42,6 +43,13 @@ def public():
     directory.chmod(0o755)
     yield directory
     shutil.rmtree(directory)
+
+
+@pytest.fixture
+def etc(internet, daemon):
+    """An /etc for the test to change, whose store of roots holds the lab's CA."""
+    with own_etc(internet.authority.file) as path:
+        yield path
 
 
 @pytest.fixture
