@@ -229,7 +229,8 @@ def _imitate(path: str, original: os.stat_result) -> None:
 
 
 def _write_file(path: str, text: str) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+    mode = 0o755 if text.startswith("#!") else 0o644
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         file.write(os.fsencode(text))
 
 
