@@ -1,7 +1,81 @@
-"""The caller's settings for package managers, as the jail's home shows them."""
+"""The caller's settings for package managers, as a jail sees them: the mirrors, and none of the credentials."""
 
+import os
+import re
+from collections.abc import Iterator
+
+from sandboxd.jail import host
+from sandboxd.jail import package_formats as formats
+from sandboxd.jail.paths import is_below, is_within, relative
 from sandboxd.jail.site import Site
+from sandboxd.policy.environment import SETTINGS_FILE_VARIABLES
+from sandboxd.workspace.git_config import read_small_file
+
+# For each tool: its format, its files in a home, and the variables that name a file to read in their stead.
+_TOOLS: list[tuple[formats.Format, list[str], list[str]]] = [
+    (formats.npm, [".npmrc"], ["npm_config_userconfig", "NPM_CONFIG_USERCONFIG"]),
+    (formats.classic_yarn, [".yarnrc"], []),
+    (formats.yarn, [".yarnrc.yml"], []),
+    (formats.pip, [".config/pip/pip.conf", ".pip/pip.conf"], ["PIP_CONFIG_FILE"]),
+    (formats.uv, [".config/uv/uv.toml"], ["UV_CONFIG_FILE"]),
+    (formats.conda, [".condarc", ".conda/.condarc", ".config/conda/.condarc", ".mambarc"], ["CONDARC"]),
+    (formats.go, [".config/go/env"], ["GOENV"]),
+]
+_TRUST_SETTING = re.compile(r"""(?im)^\W*(?:cafile|cert|ssl_verify|\w*CaFilePath)[\s"':=]+([~/][^"'\n]*)""")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 
 
 def for_home(site: Site) -> dict[str, str]:
-    return {}
+    """Each file's text, by its path below the jail's home."""
+    files: dict[str, str] = {}
+    for form, names, variables in _TOOLS:
+        named = next(filter(None, map(site.environment.get, variables)), None)
+        sources = {names[0]: site.absolute(named)} if named else {name: _on_host(site, name) for name in names}
+        for name, source in sources.items():
+            if text := formats.cut_down(_read(site, source), form):
+                files[name] = text
+                # Also where it was, for a jail that is given the variable that leads there.
+                if is_below(place := os.path.normpath(source), site.home):
+                    files[relative(place, site.home)] = text
+                files.update(_certificates(site, text))
+    return files
+
+
+def named_with_passwords(site: Site) -> Iterator[str]:
+    """The settings files that variables name, wherever those lie, if they must be hidden."""
+    named = host.existing(site.environment.get(name, "") for name in SETTINGS_FILE_VARIABLES)
+    return (path for path in named if not is_within(path, site.workspace) and host.holds_a_password(path))
+
+
+def stand_ins(site: Site) -> dict[str, str]:
+    """What to show in place of the system's and the toolchains' files that are hidden for their credentials."""
+    return {
+        path: text
+        for path, why in site.hidden.items()
+        if why == "credentials"
+        and (form := formats.BY_FILE_NAME.get(os.path.basename(path)))
+        and not is_within(path, site.workspace)
+        and (text := formats.cut_down(_read(site, path), form))
+    }
+
+
+def _on_host(site: Site, name: str) -> str:
+    moved = site.environment.get("XDG_CONFIG_HOME", "")
+    if name.startswith(".config/") and moved.startswith("/"):
+        return os.path.join(moved, name.removeprefix(".config/"))
+    return f"{site.home}/{name}"
+
+
+def _read(site: Site, path: str) -> bytes:
+    if not os.access(path, os.R_OK):
+        return b""
+    is_hidden = any(is_within(host.real_path(path), hidden) for hidden in site.chosen_hidden)
+    return b"" if is_hidden else read_small_file(path) or b""
+
+
+def _certificates(site: Site, settings: str) -> Iterator[tuple[str, str]]:
+    """A mirror's CA often lies in the home too, at times in one file with a client's key."""
+    for named in _TRUST_SETTING.findall(settings):
+        path = site.place(site.absolute(named))
+        if is_below(path, site.home) and (found := _CERTIFICATE.findall(_read(site, path))):
+            yield relative(path, site.home), b"\n".join(found).decode() + "\n"

@@ -1,10 +1,12 @@
 """Which of the caller's variables a jail gets."""
 
+import re
 from collections.abc import Mapping
 
 from msgspec import Struct
 
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
+from sandboxd.policy.mirrors import without_credentials
 from sandboxd.policy.model import Policy
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -21,7 +23,7 @@ TOOLCHAIN_VARIABLES = """
 TRUST_VARIABLES = """
     AWS_CA_BUNDLE CARGO_HTTP_CAINFO CONDA_SSL_VERIFY CURL_CA_BUNDLE DENO_CERT GIT_SSL_CAINFO
     GRPC_DEFAULT_SSL_ROOTS_FILE_PATH HTTPLIB2_CA_CERTS NIX_SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT
-    REQUESTS_CA_BUNDLE SSL_CERT_FILE
+    NPM_CONFIG_CAFILE npm_config_cafile REQUESTS_CA_BUNDLE SSL_CERT_FILE
 """.split()
 _SETTINGS = """
     COLORTERM COLUMNS FORCE_COLOR LANG LANGUAGE LINES NO_COLOR PATH SHELL SSL_CERT_DIR TERM TZ CC CFLAGS
@@ -29,7 +31,24 @@ _SETTINGS = """
     PKG_CONFIG_PATH PYENV_VERSION RUSTFLAGS RUSTUP_TOOLCHAIN SOURCE_DATE_EPOCH pythonLocation
     GIT_AUTHOR_EMAIL GIT_AUTHOR_NAME GIT_COMMITTER_EMAIL GIT_COMMITTER_NAME CI
     ANTHROPIC_MODEL ANTHROPIC_SMALL_FAST_MODEL COPILOT_MODEL GEMINI_MODEL OPENAI_API_VERSION RUNNER_ARCH RUNNER_DEBUG
-    RUNNER_ENVIRONMENT RUNNER_OS
+    RUNNER_ENVIRONMENT RUNNER_OS DENO_TLS_CA_STORE NODE_USE_SYSTEM_CA UV_NATIVE_TLS UV_SYSTEM_CERTS UV_TLS_CA_STORE
+""".split()
+# These say where packages come from. A jail gets them without the users and passwords in their URLs.
+GO_MIRROR_VARIABLES = "GOINSECURE GONOPROXY GONOSUMDB GOPRIVATE GOPROXY GOSUMDB".split()
+_MIRROR_VARIABLES = """
+    PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_INDEX_URL PIP_NO_INDEX PIP_TRUSTED_HOST UV_DEFAULT_INDEX UV_EXTRA_INDEX_URL
+    UV_FIND_LINKS UV_INDEX UV_INDEX_STRATEGY UV_INDEX_URL UV_INSECURE_HOST UV_PYTHON_INSTALL_MIRROR
+    CONDA_CHANNELS CONDA_CHANNEL_ALIAS CONDA_DEFAULT_CHANNELS COREPACK_NPM_REGISTRY NVM_NODEJS_ORG_MIRROR
+    CARGO_REGISTRY_DEFAULT RUSTUP_DIST_SERVER RUSTUP_UPDATE_ROOT MVNW_REPOURL PLAYWRIGHT_DOWNLOAD_HOST
+""".split()
+_MIRROR_PATTERNS = [
+    r"CARGO_REGISTRIES_\w+_(?:INDEX|PROTOCOL)",
+    r"(?i:npm_config_(?:@[\w.-]+:)?registry|yarn_registry|yarn_npm_registry_server)",  # these tools take any case
+]
+_NAMES_A_MIRROR = re.compile("|".join([*GO_MIRROR_VARIABLES, *_MIRROR_VARIABLES, *_MIRROR_PATTERNS]))
+# Each names a package manager's settings. The jail has what it may of them in the tool's usual place.
+SETTINGS_FILE_VARIABLES = """
+    CONDARC GOENV NPM_CONFIG_USERCONFIG npm_config_userconfig PIP_CONFIG_FILE UV_CONFIG_FILE
 """.split()
 _GITHUB_CONTEXT = """
     ACTION ACTIONS ACTOR ACTOR_ID API_URL BASE_REF EVENT_NAME GRAPHQL_URL HEAD_REF JOB REF REF_NAME
@@ -44,10 +63,12 @@ RUNNER_FILE_VARIABLES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_PATH", "GITHUB_S
 PLANNING_VARIABLES = (
     *("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "RUNNER_TEMP", "RUNNER_WORKSPACE"),
     *RUNNER_FILE_VARIABLES,
+    *SETTINGS_FILE_VARIABLES,
 )
 # These point at things that are not in the jail, and would only make programs fail.
 _HOST_ONLY = {
     *RUNNER_FILE_VARIABLES,
+    *SETTINGS_FILE_VARIABLES,
     *("ALL_PROXY", "DBUS_SESSION_BUS_ADDRESS", "DOCKER_HOST", "OLDPWD", "RUNNER_TEMP", "TEMP", "TMP", "TMPDIR"),
     *("SANDBOXD_SOCKET", "SANDBOXD_STATE_DIR", "XDG_RUNTIME_DIR"),
 }
@@ -71,6 +92,13 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
     }
     inherited, withheld = {"PATH": DEFAULT_PATH}, []
     for name, value in caller.items():
+        if name not in chosen and _NAMES_A_MIRROR.fullmatch(name):
+            mirror = without_credentials(value)
+            if mirror is None or any(secret in mirror for secret in (secrets if "://" in mirror else keys)):
+                withheld.append(name)
+            else:
+                inherited[name] = mirror
+            continue
         is_allowed = name in _ALLOWED or name.startswith(_ALLOWED_PREFIXES)
         if name in chosen or not (is_allowed or policy.env_all) or name.upper() in _HOST_ONLY or "=" in name:
             continue
