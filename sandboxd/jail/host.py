@@ -23,13 +23,14 @@ _PRIVATE = {
         /var/lib/lxd /var/lib/rancher /var/snap/docker /var/snap/lxd /etc/docker /etc/kubernetes /etc/rancher""",
     "sandboxd's own": "/var/lib/sandboxd /etc/sandboxd",
     "credentials": """/etc/environment /etc/environment.d /etc/apt/auth.conf /etc/apt/auth.conf.d /etc/netrc
-        /etc/boto.cfg /etc/krb5.keytab /etc/ssl/private /var/lib/cloud /var/lib/waagent""",
+        /etc/boto.cfg /etc/krb5.keytab /etc/ssl/private /etc/pki/tls/private /etc/pki/entitlement
+        /var/lib/cloud /var/lib/waagent""",
 }
 # These hold settings that builds need, and sometimes a password too. Only then are they hidden.
 _MAYBE_PRIVATE = """
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc
     /etc/gemrc /etc/conda/.condarc /etc/maven/settings.xml /etc/apt/apt.conf /etc/apt/sources.list
-    /etc/yum.conf /etc/dnf/dnf.conf
+    /etc/xdg/uv/uv.toml /etc/yum.conf /etc/dnf/dnf.conf
 """.split()
 _MAYBE_PRIVATE_DIRECTORIES = ("/etc/apt/apt.conf.d", "/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/profile.d")
 

@@ -2,8 +2,19 @@
 
 import os
 
+from sandboxd.jail.host import real_path
 from sandboxd.jail.protocol import HOSTNAME, OWN_ADDRESS
 from sandboxd.workspace.git_config import Entry, read_small_file, render
+
+_NEED_ROOT = ("sudo", "apt", "apt-get", "dnf", "yum")
+_AHEAD_ON_PATH = "/usr/local/bin"
+_EXPLAINER = """#!/bin/sh
+/usr/bin/{program} "$@" && exit
+status=$?
+echo "sandboxd: nothing in a jail can become root or change the system. \
+Install system packages in a step before sandboxd runs." >&2
+exit $status
+"""
 
 
 def system_files(name: str, home: str, uid: int) -> dict[str, str]:
@@ -16,6 +27,18 @@ def system_files(name: str, home: str, uid: int) -> dict[str, str]:
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n",
         "/etc/resolv.conf": f"nameserver {OWN_ADDRESS}\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        **_explainers(),
+    }
+
+
+def _explainers() -> dict[str, str]:
+    """Their own errors blame a container's settings, or ask a user called root whether they are root."""
+    if real_path(_AHEAD_ON_PATH) != _AHEAD_ON_PATH:
+        return {}
+    return {
+        f"{_AHEAD_ON_PATH}/{program}": _EXPLAINER.format(program=program)
+        for program in _NEED_ROOT
+        if os.access(f"/usr/bin/{program}", os.X_OK) and not os.access(f"{_AHEAD_ON_PATH}/{program}", os.F_OK)
     }
 
 

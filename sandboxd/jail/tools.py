@@ -19,6 +19,10 @@ _IN_THE_HOME = """
     .local/lib .local/pipx .local/share/claude .local/share/fnm .local/share/mise .local/share/pipx
     .local/share/pnpm .local/share/uv/python .local/share/uv/tools
 """.split()
+# Each names a directory that its tool makes on first use.
+_CACHE_VARIABLES = """
+    CARGO_HOME DENO_DIR GEM_HOME GOCACHE GOMODCACHE GRADLE_USER_HOME PIPX_HOME PLAYWRIGHT_BROWSERS_PATH UV_CACHE_DIR
+""".split()
 
 # Patterns below a toolchain: files that hold credentials, and settings that are hidden if they hold one.
 _DOTFILES = [".credentials", ".env", ".netrc", ".npmrc", ".pypirc"]
@@ -50,13 +54,25 @@ def grants(site: Site, shown: set[str]) -> Iterator[Grant]:
                 yield Grant(source, at, why, access, site.owner(source), optional=True)
 
 
+def missing_caches(site: Site, shown: set[str]) -> Iterator[str]:
+    """Where a tool would make its cache, if the jail would find that place read-only."""
+    for path in (*(site.environment.get(name, "") for name in _CACHE_VARIABLES), *_go_directories(site)):
+        if path.startswith("/") and not os.path.lexists(path):
+            at = site.place(path)
+            is_under_a_file = any(map(os.path.isfile, ancestors(at)))
+            if site.may_show_unasked(at) and not nearest_above(at, shown) and not is_under_a_file:
+                yield at
+
+
+def _go_directories(site: Site) -> list[str]:
+    # Beside these two lies `src`, with other checkouts.
+    return [f"{top}/{name}" for top in site.environment.get("GOPATH", "").split(":") if top for name in ("bin", "pkg")]
+
+
 def _toolchains(site: Site) -> list[str]:
     paths = [f"{site.home}/{name}" for name in _IN_THE_HOME]
     paths += (site.environment.get(name, "") for name in TOOLCHAIN_VARIABLES if name != "GOPATH")
-    # Beside these two lies `src`, with other checkouts.
-    paths += (
-        f"{top}/{name}" for top in site.environment.get("GOPATH", "").split(":") if top for name in ("bin", "pkg")
-    )
+    paths += _go_directories(site)
     return [path for path in paths if path.startswith("/") and os.access(f"{path}/.", os.F_OK)]
 
 
