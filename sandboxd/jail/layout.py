@@ -35,11 +35,16 @@ class Grant:
 
 
 class Layout:
-    def __init__(self, mounts: list[HostMount], hidden: dict[str, str], rewritten: dict[str, str]) -> None:
-        """`hidden` gives the reason for each path, and `rewritten` the text to show in its place."""
+    def __init__(
+        self, mounts: list[HostMount], hidden: dict[str, str], rewritten: dict[str, str], stand_ins: dict[str, str]
+    ) -> None:
+        """`hidden` gives the reason for each path, and `rewritten` the text to show in its place.
+
+        A hidden file is absent unless it has a text in `stand_ins`.
+        """
         self.staged: dict[str, Overlay] = {}
         self._mounts = mounts
-        self._hidden, self._rewritten = hidden, rewritten
+        self._hidden, self._rewritten, self._stand_ins = hidden, rewritten, stand_ins
         self._steps: dict[str, Step] = {}
         self._files: dict[str, str | None] = {}  # None makes a file absent
         self._links: dict[str, str] = {}
@@ -68,7 +73,7 @@ class Layout:
             if os.path.isdir(path) and not os.path.islink(path):
                 self._steps[seen_at(path)] = Cover(seen_at(path), self._hidden[path])
             elif os.path.lexists(path):
-                self.write(seen_at(path), None)
+                self.write(seen_at(path), self._stand_ins.get(path))
         for path, text in self._rewritten.items():
             if is_shown(path) or path == grant.source:
                 self.write(seen_at(path), text)

@@ -39,6 +39,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     repositories = Repositories(site, chosen)
     grants = [*repositories.grants(), *chosen]
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
+    site.hide(package_settings.named_with_passwords(site), "credentials")
 
     layout = _lay_out(site, grants, repositories.survey.masked)
     for path, text in identity.system_files(site.user_name, site.home, run_uid).items():
@@ -129,11 +130,12 @@ def _lay_out(site: Site, grants: list[Grant], masked: dict[str, str]) -> Layout:
         for table in (site.hidden, masked):
             for path, value in list(table.items()):
                 table.update(dict.fromkeys(host.aliases(path, mounts), value))
-    layout = Layout(mounts, site.hidden, masked)
+    layout = Layout(mounts, site.hidden, masked, package_settings.stand_ins(site))
     layout.show(Grant("/", "/", "the host"))
     scratch = dict.fromkeys(map(host.real_path, host.TEMPORARY_DIRECTORIES), ("temporary files", 0o1777))
     scratch.setdefault(site.home, ("HOME", 0o700))
     by_place = {grant.at: grant for grant in grants}
+    scratch |= dict.fromkeys(tools.missing_caches(site, {*scratch, *by_place}), ("a tool's cache", 0o700))
     for at in sorted({*scratch, *by_place}):
         if at in by_place:
             layout.show(by_place[at])
