@@ -19,7 +19,9 @@ from tests.company import write
 SECRET = "canary"
 URL, WITH_PASSWORD = "https://mirror.test/x", f"https://me:{SECRET}@mirror.test/x"
 
-NPMRC = f"registry={WITH_PASSWORD}\n@company:registry={URL};{SECRET}\n//mirror.test/:_authToken={SECRET}\notp={SECRET}\n"
+NPMRC = (
+    f"registry={WITH_PASSWORD}\n@company:registry={URL};{SECRET}\n//mirror.test/:_authToken={SECRET}\notp={SECRET}\n"
+)
 PIP_CONF = f"[global]\nindex-url = {WITH_PASSWORD}\nclient-cert = {SECRET}\n# {SECRET}\n"
 SETTINGS = {
     ".npmrc": NPMRC,
