@@ -3,10 +3,12 @@
 import json
 import socket
 from collections.abc import Iterator
+from functools import partial
 
 from bench import peers
 from bench.figures import Row, in_turns, milliseconds
-from bench.setting import Setting
+from bench.setting import SERVICES, Setting
+from lab.places import SANDBOXD
 from sandboxd.api import frames
 
 
@@ -45,4 +47,30 @@ def measure(setting: Setting) -> Iterator[Row]:
     yield Row("the same through the API", "ms", ms["api"], "bubblewrap", ms["bubblewrap"], at_most=5)
     ours, theirs = (in_turns({name: timed[name]}, rounds=200, rest=0)[name] for name in ("api", "bubblewrap"))
     yield Row("the same through the API, back to back", "ms", ours, "bubblewrap", theirs)
-    yield Row("the same with no daemon", "ms", ms["private"], "docker run", ms["docker run"], at_most=3)
+    yield from _with_policies(setting)
+    yield Row("`sandboxd run -- true` with no daemon", "ms", ms["private"], "docker run", ms["docker run"], at_most=3)
+
+
+def _with_policies(setting: Setting) -> Iterator[Row]:
+    rules = [f"host{number}.team{number % 97}.example.test" for number in range(10_000)]
+    for name, some in (("one", rules[:1]), ("many", rules)):
+        listed = "".join(f"    - {rule}\n" for rule in some)
+        (setting.directory / f"{name}.yaml").write_text(f"network:\n  allowed:\n{listed}")
+    flags = {
+        "plain": [],
+        "flags": [f"--allow-domains={','.join(rules[at : at + 1000])}" for at in range(0, len(rules), 1000)],
+        "one": [f"--policy={setting.directory}/one.yaml"],
+        "many": [f"--policy={setting.directory}/many.yaml"],
+        "ecosystems": ["--allow-domains=python,node,github"],
+        "inspection": ["--allow-urls=inspected.test/*"],
+    }
+    command = (SANDBOXD, "run", *SERVICES)
+    ms = in_turns(
+        {name: milliseconds(partial(setting.call, *command, *more, "true")) for name, more in flags.items()}, 20
+    )
+    yield Row(
+        "`sandboxd run -- true` with 10,000 rules in flags", "ms", ms["flags"], "one rule", ms["plain"], at_most=1.1
+    )
+    yield Row("the same with 10,000 rules in a policy file", "ms", ms["many"], "one rule", ms["one"], at_most=1.1)
+    yield Row("the same with three ecosystems", "ms", ms["ecosystems"], "one rule", ms["plain"])
+    yield Row("the same with a URL rule", "ms", ms["inspection"], "one rule", ms["plain"])

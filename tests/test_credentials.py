@@ -117,8 +117,8 @@ def test_git_fetches_a_private_repository_and_cannot_push(anyone, internet, tmp_
     site = internet.site("github.com", private(git_server(tmp_path), basic("x-access-token", TOKEN)))
     anyone.make_repository()
     anyone.on_host(f"git push -q https://x-access-token:{TOKEN}@github.com/org/app.git main")
-    anyone.on_host("git remote add origin https://github.com/org/app.git")
-    script = "git fetch -q && git show origin/main:tracked; git push -q origin main:other"
+    anyone.on_host("rm -rf .git; git init -qb main; git remote add origin https://github.com/org/app.git")
+    script = "git fetch -q && git show origin/main:tracked; git push -q origin origin/main:refs/heads/other"
     assert anyone.run(script, "--allow-domains=github").stdout == ""
     site.requests.clear()
     done = anyone.run(script, "--credential=GH_TOKEN@github.com", env={"GH_TOKEN": TOKEN})

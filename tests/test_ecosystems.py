@@ -141,6 +141,23 @@ def test_a_company_mirror_works_unasked_and_is_asked_once(anyone, internet, mirr
     assert kept.stat().st_uid == anyone.uid and "p%40ss" not in kept.read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "path", "text"),
+    [
+        ("rust", ".cargo/config.toml", '[registries.corp]\nindex = "sparse+https://mirror.test/"'),
+        ("java", ".m2/settings.xml", "<!-- <url>https://old.test</url> --><url>\r\n https://mirror.test/m2</url>"),
+        ("node", ".yarnrc.yml", "# npmRegistryServer: https://old.test\nnpmRegistryServer: 'https://mirror.test'"),
+        pytest.param("go", ".config/go/env", "GOPROXY=https://mirror.test|direct\n", marks=pytest.mark.heavy),
+    ],
+    ids=["cargo", "maven", "yarn", "go"],
+)
+def test_other_tools_mirrors_are_learnt_too(root, mirror, name, path, text):
+    (root.home / path).parent.mkdir(parents=True, exist_ok=True)
+    (root.home / path).write_text(text)
+    root.output("curl -sf https://mirror.test", f"--allow-domains={name}")
+    assert "old.test" not in root.sandboxd("ecosystems", name).stdout
+
+
 def test_a_mirror_cannot_send_downloads_inside_the_network_or_have_its_password_sent_on(root, internet, mirror):
     inside = internet.site("storage.test", private=True)
     root.environment["PIP_INDEX_URL"] = "https://me:hunter2@mirror.test/simple"

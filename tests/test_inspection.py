@@ -112,7 +112,7 @@ for place in ({}, {"capath": "/etc/ssl/certs"}):
 def test_a_bundle_of_the_callers_comes_without_the_key_beside_it(root, internet):
     bundle = internet.authority.file.with_name(internet.site("a.test").name + ".pem")
     seen = root.output("cat $PIP_CERT", "--allow-urls=a.test/*", f"--env=PIP_CERT={bundle}")
-    assert (seen.count("BEGIN CERTIFICATE"), seen.count("BEGIN")) == (2, 2)
+    assert bundle.read_text().partition("-----BEGIN PRIVATE")[0] in seen and "PRIVATE" not in seen
 
 
 @pytest.mark.parametrize("fault", ["another name", "another authority"])

@@ -14,7 +14,7 @@ MAX_GRAPHQL_TOKENS = 20_000
 _GRAPHQL_PATH = re.compile(r"(?i)(/\.?api)?(/v[0-9]{1,2})?/graphql/?")
 _GRAPHQL_KEYS = {"query", "variables", "operationName"}
 _LFS_KEYS = {"operation", "objects", "ref", "transfers", "hash_algo"}
-_GIT_FETCH = re.compile(rb"0000\Z|[0-9a-f]{4}(want |command=(ls-refs|fetch|object-info|bundle-uri)\b)")
+_GIT_FETCH = re.compile(rb"0000\Z|[0-9a-f]{4}(want |command=(ls-refs|fetch|object-info|bundle-uri))")
 _GIT_PATH = re.compile(r"/(info/refs|git-upload-pack|git-receive-pack)\Z|/info/lfs/")
 
 

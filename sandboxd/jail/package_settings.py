@@ -21,8 +21,9 @@ _TOOLS: list[tuple[formats.Format, list[str], list[str]]] = [
     (formats.conda, [".condarc", ".conda/.condarc", ".config/conda/.condarc", ".mambarc"], ["CONDARC"]),
     (formats.go, [".config/go/env"], ["GOENV"]),
 ]
-_TRUST_SETTING = re.compile(r"""(?im)^\W*(?:cafile|cert|ssl_verify|\w*CaFilePath)[\s"':=]+([~/][^"'\n]*)""")
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
+_TRUST_SETTING = re.compile(r"""(?im)^\W*(?:cafile|cert|\w*cainfo|ssl_verify|\w*CaFilePath)[\s"':=]+([~/][^"'\n]*)""")
+_OTHER_SETTINGS = "/etc/pip.conf /etc/xdg/pip/pip.conf /etc/npmrc /etc/gitconfig ~/.cargo/config.toml".split()
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\sA-Za-z0-9+/=]+-----END \1-----")
 
 
 def for_home(site: Site) -> dict[str, str]:
@@ -77,5 +78,15 @@ def _certificates(site: Site, settings: str) -> Iterator[tuple[str, str]]:
     """A mirror's CA often lies in the home too, at times in one file with a client's key."""
     for named in _TRUST_SETTING.findall(settings):
         path = site.place(site.absolute(named))
-        if is_below(path, site.home) and (found := _CERTIFICATE.findall(_read(site, path))):
-            yield relative(path, site.home), b"\n".join(found).decode() + "\n"
+        if is_below(path, site.home) and (found := certificates_in(site, path)):
+            yield relative(path, site.home), "".join(found)
+
+
+def certificates_in(site: Site, path: str) -> list[str]:
+    return [found[0].decode() + "\n" for found in _CERTIFICATE.finditer(_read(site, path))]
+
+
+def named_bundles(site: Site, home_files: dict[str, str]) -> list[str]:
+    """The files of certificates that these settings, and the machine's, tell a tool to trust."""
+    texts = [*home_files.values(), *(os.fsdecode(_read(site, site.absolute(path))) for path in _OTHER_SETTINGS)]
+    return [site.absolute(named) for text in texts for named in _TRUST_SETTING.findall(text)]

@@ -43,19 +43,20 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
     site.hide(package_settings.named_with_passwords(site), "credentials")
 
+    settings = package_settings.for_home(site)
     rewritten, variables = repositories.survey.masked, {}
     system_files = identity.system_files(site.user_name, site.home, run_uid)
     if site.wishes.authority:
         from sandboxd.jail.trust import Trust  # slow to import, so the errand has done it only if it must
 
-        trust = Trust(site, site.wishes.authority)
+        trust = Trust(site, site.wishes.authority, settings)
         rewritten, system_files, variables = trust.rewritten | rewritten, trust.added | system_files, trust.variables
     layout = _lay_out(site, grants, rewritten)
     for path, text in system_files.items():
         if layout.step_for(path).why in ("the host", "runtime state"):
             layout.write(path, text)
     git_settings = identity.git_settings(site.user_name, repositories.callers_settings)
-    for name, text in {".gitconfig": git_settings, **package_settings.for_home(site), **site.wishes.home_files}.items():
+    for name, text in {".gitconfig": git_settings, **settings, **site.wishes.home_files}.items():
         if isinstance(layout.step_for(f"{site.home}/{name}"), Scratch):
             layout.write(f"{site.home}/{name}", text)
     if (link := site.place_by_links(site.spelled_home)) != site.home:

@@ -1,11 +1,10 @@
 """Makes the jail's tools trust the run's authority, beside whatever they trust on the host."""
 
+import base64
 import glob
 import hashlib
 import json
 import os
-import re
-import ssl
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +12,7 @@ from contextlib import suppress
 from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
 
 from sandboxd.jail import host
+from sandboxd.jail.package_settings import certificates_in, named_bundles
 from sandboxd.jail.paths import is_within
 from sandboxd.jail.site import Site
 from sandboxd.policy.environment import TRUST_VARIABLES
@@ -32,45 +32,37 @@ _BROWSERS = (
     "/etc/opt/chrome_for_testing",
     "/etc/opt/edge",
 )
-_CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\w\s+/=]*-----END \1-----", re.ASCII)
 _JKS_MAGIC, _JKS_VERSION, _JKS_TRUSTED = 0xFEEDFEED, 2, 2
 _JAVA_PASSWORD = "changeit"
 _JKS_SALT = _JAVA_PASSWORD.encode("utf-16-be") + b"Mighty Aphrodite"
 
 
 class Trust:
-    def __init__(self, site: Site, authority: str) -> None:
-        self.rewritten: dict[str, str] = {}  # the host's files, wherever they show
+    def __init__(self, site: Site, authority: str, home_files: dict[str, str]) -> None:
         self.added = {f"{DIRECTORY}/authority.pem": authority}
-        self.variables: dict[str, str] = {}
-        der = ssl.PEM_cert_to_DER_cert(authority)
+        self.added |= {f"{directory}/{SUBJECT_HASH}.0": authority for directory in host.existing(["/etc/ssl/certs"])}
+        system = {path: certificates_in(site, path) for path in set(host.existing(_BUNDLES))}
+        # The host's files, wherever they show.
+        self.rewritten = {path: "".join([*roots, authority]) for path, roots in system.items()}
 
-        bundles = {path: _certificates_in(path) + authority for path in host.existing(_BUNDLES)}
-        self.rewritten |= bundles
-        for directory in host.existing(["/etc/ssl/certs"]):
-            self.added[f"{directory}/{SUBJECT_HASH}.0"] = authority
-        self._set_variables(site, authority, next(iter(bundles), f"{DIRECTORY}/authority.pem"))
+        # A variable overrides a tool's own settings, so its bundle holds every root that the caller's tools trust.
+        named = [site.absolute(value) for name in TRUST_VARIABLES if (value := site.environment.get(name))]
+        others = set(host.existing([*named, *named_bundles(site, home_files)])) - system.keys()
+        if others or not system:
+            every = [*system.values(), *(certificates_in(site, path) for path in sorted(others)), [authority]]
+            bundle = f"{DIRECTORY}/bundle.pem"
+            self.added[bundle] = "".join(dict.fromkeys(root for roots in every for root in roots))
+        else:
+            bundle = min(system)
+        self.variables = dict.fromkeys(TRUST_VARIABLES, bundle)
 
+        encoded = "".join(authority.splitlines()[1:-1])
+        der = base64.b64decode(encoded)
         stores = {path: read_small_file(path) or b"" for path in _java_stores(site)}
         extended = {content: _java_store_with(content, der) for content in set(stores.values())}
         self.rewritten |= {path: os.fsdecode(new) for path, content in stores.items() if (new := extended[content])}
-        policy = json.dumps({"CACertificates": ["".join(authority.splitlines()[1:-1])]})
+        policy = json.dumps({"CACertificates": [encoded]})
         self.added |= {f"{host.real_path(top)}/policies/managed/sandboxd.json": policy for top in _BROWSERS}
-
-    def _set_variables(self, site: Site, authority: str, system: str) -> None:
-        copies = dict.fromkeys(self.rewritten)
-        for name in TRUST_VARIABLES:
-            self.variables[name] = system
-            own = site.environment.get(name) and site.resolve(site.environment[name])
-            if own and own not in self.rewritten and (certificates := _certificates_in(own)):
-                self.variables[name] = copy = copies.setdefault(own, f"{DIRECTORY}/{name}.pem") or system
-                self.added[copy] = certificates + authority
-
-
-def _certificates_in(path: str) -> str:
-    """And not the key that may lie beside them."""
-    text = (read_small_file(path) or b"").decode("latin-1")
-    return "".join(f"{found[0]}\n" for found in _CERTIFICATE.finditer(text))
 
 
 def _java_stores(site: Site) -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from firewall.rules import RuleSet, parse_rule, unusual_rules
 from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, HOSTS, SHARED_HOSTING
 from sandboxd.policy.model import Invalid, Location, Network, Registry
-from sandboxd.policy.registries import FAMILIES
+from sandboxd.policy.registries import FAMILIES, UNLISTED
 
 NAME = re.compile(r"[a-z][a-z0-9_-]{0,62}")
 _ALSO_CALLED = {
@@ -48,7 +48,7 @@ class Domains:
         self.notes = [*_too_wide([entry for entry in network.allowed if "." in entry] if self.names else self.allowed)]
         self.notes += (
             f"`{family}` opens no registry, since none of its package managers was found"
-            for family in sorted(families)
+            for family in sorted(families.intersection(UNLISTED))
             if family not in operators and not (family in learnt and learnt[family].hosts)
         )
 

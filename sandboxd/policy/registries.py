@@ -7,22 +7,36 @@ import os
 import sys
 
 # The ecosystems that hold a registry, and whose.
-FAMILIES = {"python": "python", "python-native": "python", "node": "node", "linux-distros": "linux-distros"}
+FAMILIES = {name: name for name in ("python", "node", "linux-distros", "go", "rust", "java")}
+FAMILIES["python-native"] = "python"
+UNLISTED = ("python", "node", "linux-distros")  # whose default registries are known only by asking
 
 _PROGRAMS = {
     "python": ("pip", "pip3", "python3", "conda", "mamba", "micromamba"),
     "node": ("npm",),
     "linux-distros": ("apt-get",),
+    "go": ("go",),
 }
 _SETTINGS = {
     "python": """
         /etc/pip.conf /etc/xdg/pip/pip.conf ~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf $PIP_CONFIG_FILE
         /etc/uv/uv.toml $XDG_CONFIG_HOME/uv/uv.toml $UV_CONFIG_FILE /etc/conda/.condarc ~/.condarc ~/.mambarc $CONDARC
     """,
-    "node": "/etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc ~/.npmrc $NPM_CONFIG_USERCONFIG $NPM_CONFIG_GLOBALCONFIG",
+    "node": """
+        /etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc ~/.npmrc $NPM_CONFIG_USERCONFIG $NPM_CONFIG_GLOBALCONFIG
+        ~/.yarnrc ~/.yarnrc.yml
+    """,
+    "go": "$XDG_CONFIG_HOME/go/env $GOENV",
+    "rust": "$CARGO_HOME/config.toml",
+    "java": "/etc/maven/settings.xml ~/.m2/settings.xml",
     "linux-distros": "/etc/apt/sources.list /etc/apt/sources.list.d",
 }
-_PREFIXES = {"python": ("PIP_", "UV_", "CONDA", "MAMBA"), "node": ("NPM_CONFIG_",), "linux-distros": ()}
+_PREFIXES = {
+    "python": ("PIP_", "UV_", "CONDA", "MAMBA"),
+    "node": ("NPM_CONFIG_", "YARN_REGISTRY", "YARN_NPM_REGISTRY_SERVER"),
+    "go": ("GOPROXY", "GOSUMDB", "GOENV", "GOROOT"),
+    "rust": ("CARGO_HOME", "CARGO_REGISTRIES_", "RUSTUP_DIST_SERVER"),
+}
 _GENERAL = """
     HOME XDG_CONFIG_HOME XDG_CONFIG_DIRS PYENV_ROOT PYENV_VERSION VOLTA_HOME ASDF_DATA_DIR LD_LIBRARY_PATH
     SSL_CERT_FILE SSL_CERT_DIR HTTP_PROXY HTTPS_PROXY NO_PROXY
@@ -40,12 +54,12 @@ class Runner:
         self.environment = {
             name: value
             for name, value in environment.items()
-            if (name.upper() in _GENERAL or name.upper().startswith(_PREFIXES[family]))
+            if (name.upper() in _GENERAL or name.upper().startswith(_PREFIXES.get(family, ())))
             and all(self._trusts(part) for part in value.split(":") if part.startswith("/") and part[:2] != "//")
         }
         self.environment.setdefault("HOME", "/nonexistent")
         self.programs: dict[str, str] = {}
-        for name in _PROGRAMS[family]:
+        for name in _PROGRAMS.get(family, ()):
             found = (path for directory in directories if os.access(path := f"{directory}/{name}", os.X_OK))
             if path := next(filter(self._trusts, found), ""):
                 self.programs[name] = path
@@ -58,7 +72,7 @@ class Runner:
     def settings(self) -> list[str]:
         """The files that exist, of those that say where to fetch from."""
         home = self.environment["HOME"]
-        places = {"~": home, "$XDG_CONFIG_HOME": f"{home}/.config"}
+        places = {"~": home, "$XDG_CONFIG_HOME": f"{home}/.config", "$CARGO_HOME": f"{home}/.cargo"}
         places |= {f"${name.upper()}": value for name, value in self.environment.items()}
         paths = (
             places.get(top, top) + slash + rest for top, slash, rest in map(_split, _SETTINGS[self.family].split())
@@ -68,7 +82,7 @@ class Runner:
     def state(self) -> str:
         """While this stays the same, so does what its package managers would say."""
         files = [(path, os.stat(path).st_mtime_ns) for path in (*self.settings(), *self.programs.values())]
-        own = [item for item in sorted(self.environment.items()) if item[0].upper().startswith(_PREFIXES[self.family])]
+        own = sorted(item for item in self.environment.items() if item[0].upper() not in _GENERAL)
         return repr((files, own, sys.executable))
 
 

@@ -63,7 +63,7 @@ def _destinations(urls: Iterable[str]) -> set[Destination]:
         with suppress(ValueError):
             parts = urlsplit(url)
             host = parse_host(parts.hostname or "")
-            if host not in ("localhost", "::1") and not host.startswith("127."):  # those are the jail's own
+            if host not in ("localhost", "::1", "0.0.0.0") and not host.startswith("127."):  # those are the jail's own
                 found.add(Destination(host, parts.port or (80 if parts.scheme == "http" else 443)))
     return found
 
@@ -95,6 +95,16 @@ class _Asking:
             return ""
         return bytes(done.stdout).decode(errors="replace")
 
+    def texts(self, *endings: str) -> Iterator[str]:
+        for path in self.runner.settings():
+            with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                yield file.read(MAX_PAGE_BYTES) if path.endswith(endings) else ""
+
+    def tables(self) -> Iterator[dict[str, object]]:
+        for text in self.texts(".toml"):
+            with suppress(ValueError):
+                yield tomllib.loads(text)
+
     def trail(self, index: _Index) -> list[str] | None:
         """The URLs on the way to one download. None if the mirror did not answer."""
         trail: list[str] = []
@@ -103,6 +113,7 @@ class _Asking:
                 page, text = _fetch(f"{index.url.rstrip('/')}/{index.page}", index.url, trail, MAX_PAGE_BYTES)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 return trail if getattr(error, "code", 500) < 500 else None
+            trail += re.findall(r'"dl": ?"(https?://[^"]*)', text)  # Cargo's
             for link in re.findall(r"""(?:href=|"tarball": ?)["']([^"']+\.(?:whl|t?gz)\b[^"']*)""", text)[-1:]:
                 with suppress(OSError, ValueError, http.client.HTTPException):
                     _fetch(urljoin(page, html.unescape(link)), index.url, trail, 0)
@@ -129,6 +140,10 @@ def _fetch(url: str, index: str, trail: list[str], limit: int) -> tuple[str, str
         return reply.url, reply.read(limit).decode(errors="replace")
 
 
+def _at(table: object, key: str) -> object:
+    return table.get(key) if isinstance(table, dict) else None
+
+
 def _pips_default(asking: _Asking) -> Iterator[_Index]:
     said = asking.output(sys.executable, "-Ic", _PIPS_DEFAULT) or asking.output("python3", "-Ic", _PIPS_DEFAULT)
     return (_Index(url, is_default=True) for url in _URL.findall(said))
@@ -143,11 +158,9 @@ def _pip(asking: _Asking) -> Iterator[_Index]:
 
 def _uv(asking: _Asking) -> Iterator[_Index]:
     values: list[object] = [asking.runner.environment.get(name) for name in _UV_VARIABLES]
-    for path in asking.runner.settings():
-        with suppress(OSError, ValueError, TypeError), open(path, encoding="utf-8-sig") as file:
-            settings = tomllib.loads(file.read(MAX_PAGE_BYTES)) if path.endswith(".toml") else {}
-            for table in (settings, dict(settings.get("pip", {}))):
-                values += (table.get(key) for key in ("index", "index-url", "extra-index-url"))
+    for settings in asking.tables():
+        for table in (settings, settings.get("pip")):
+            values += (_at(table, key) for key in ("index", "index-url", "extra-index-url"))
     return (_Index(url, page="pip/") for url in _URL.findall(repr(values)))
 
 
@@ -185,8 +198,41 @@ def _apt(asking: _Asking) -> Iterator[_Index]:
     return map(_Index, _URL.findall(said))
 
 
+def _yarn(asking: _Asking) -> Iterator[_Index]:
+    settings = "\n".join(asking.texts(".yarnrc", ".yarnrc.yml"))
+    values = re.findall(r'(?im)^\s*"?(?:@[^:]*:)?(?:npm)?registry(?:server)?\b(.*)', settings)
+    values += (value for name, value in asking.runner.environment.items() if name.upper().startswith("YARN_"))
+    return (_Index(url, page="ms/latest") for url in _URL.findall(" ".join(values)))
+
+
+def _go(asking: _Asking) -> Iterator[_Index]:
+    said = asking.output(
+        "go", "env", "GOPROXY", "GOSUMDB", environment=asking.runner.environment | {"GOTOOLCHAIN": "local"}
+    )
+    return map(_Index, _URL.findall(said.replace("|", ",")))
+
+
+def _cargo(asking: _Asking) -> Iterator[_Index]:
+    values: list[object] = [
+        value for name, value in asking.runner.environment.items() if name.endswith(("_INDEX", "_SERVER"))
+    ]
+    for settings in asking.tables():
+        for section, key in (("registries", "index"), ("source", "registry")):
+            entries = settings.get(section)
+            values += (_at(entry, key) for entry in (entries.values() if isinstance(entries, dict) else ()))
+    return (_Index(url, page="config.json") for url in _URL.findall(repr(values)))
+
+
+def _maven(asking: _Asking) -> Iterator[_Index]:
+    settings = re.sub("(?s)<!--.*?-->", "", "".join(asking.texts(".xml")))
+    return (_Index(html.unescape(url)) for url in re.findall(r"<url>\s*(https?://[^<\s]+)", settings))
+
+
 _QUESTIONS: dict[str, list[Callable[[_Asking], Iterator[_Index]]]] = {
     "python": [_pips_default, _pip, _uv, _conda],
-    "node": [_npms_default, _npm],
+    "node": [_npms_default, _npm, _yarn],
+    "go": [_go],
+    "rust": [_cargo],
+    "java": [_maven],
     "linux-distros": [_apt],
 }
