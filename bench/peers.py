@@ -6,16 +6,18 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import tarfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 
 from bench.setting import Setting
 from lab.places import CHECKOUT
 
 BUBBLEWRAP = "bwrap --ro-bind / / --dev /dev --proc /proc --unshare-all --die-with-parent".split()
-SQUID_PORT, NGINX_PORT = 3128, 8080
+SQUID_PORT, NGINX_PORT, MITMDUMP_PORT = 3128, 8080, 8090
 
 
 def srt(setting: Setting) -> list[str]:
@@ -68,29 +70,44 @@ def squid(setting: Setting) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def nginx(setting: Setting, origin: str) -> Iterator[None]:
+def nginx(setting: Setting, origin: str) -> AbstractContextManager[None]:
     """Streaming, with kept-alive upstream connections. On the next port, a large request is also kept off the disk."""
-    (directory := setting.directory / "nginx").mkdir()
+    forward = "location / { proxy_pass http://provider; }"
+    servers = f"""
+        upstream provider {{ server {origin}; keepalive 32; keepalive_requests 1000000; }}
+        proxy_http_version 1.1; proxy_set_header Connection ""; proxy_set_header x-api-key made-up;
+        proxy_buffering off; proxy_buffer_size 128k; proxy_buffers 4 128k;
+        server {{ listen 127.0.0.1:{NGINX_PORT}; {forward} }}
+        server {{ listen 127.0.0.1:{NGINX_PORT + 1}; {forward} client_body_buffer_size 256k; }}
+    """
+    return nginx_serving(setting, servers, "127.0.0.1", NGINX_PORT)
+
+
+@contextmanager
+def nginx_serving(setting: Setting, servers: str, address: str, port: int) -> Iterator[None]:
+    (directory := setting.directory / f"nginx-{port}").mkdir()
     temporary = " ".join(
         f"{kind}_temp_path {directory}/{kind};" for kind in "client_body proxy fastcgi uwsgi scgi".split()
     )
-    forward = "location / { proxy_pass http://provider; }"
     (directory / "nginx.conf").write_text(f"""
         daemon off; pid {directory}/pid; events {{}}
-        http {{
-            access_log {directory}/access.log; {temporary}
-            keepalive_requests 1000000;
-            upstream provider {{ server {origin}; keepalive 32; keepalive_requests 1000000; }}
-            proxy_http_version 1.1; proxy_set_header Connection ""; proxy_set_header x-api-key made-up;
-            proxy_buffering off; proxy_buffer_size 128k; proxy_buffers 4 128k;
-            server {{ listen 127.0.0.1:{NGINX_PORT}; {forward} }}
-            server {{ listen 127.0.0.1:{NGINX_PORT + 1}; {forward} client_body_buffer_size 256k; }}
-        }}
+        http {{ access_log {directory}/access.log; {temporary} keepalive_requests 1000000; {servers} }}
     """)
     with setting.serving("nginx", "-e", directory / "error.log", "-c", directory / "nginx.conf"):
-        wait_for_port("127.0.0.1", NGINX_PORT)
+        wait_for_port(address, port)
         yield
+
+
+@contextmanager
+def mitmdump(setting: Setting) -> Iterator[list[str]]:
+    """Streaming, and adding a header. Yields what makes curl use it."""
+    directory = setting.directory / "mitmproxy"
+    settings = [f"confdir={directory}", f"ssl_verify_upstream_trusted_ca={setting.internet.authority.file}"]
+    settings += ["stream_large_bodies=1m", "modify_headers=/~q/Authorization/Bearer made-up"]
+    command = [Path(sys.executable).with_name("mitmdump"), "-q", "--listen-host=127.0.0.1", f"-p{MITMDUMP_PORT}"]
+    with setting.serving(*command, *(f"--set={each}" for each in settings)):
+        wait_for_port("127.0.0.1", MITMDUMP_PORT)
+        yield ["--proxy", f"127.0.0.1:{MITMDUMP_PORT}", "--cacert", f"{directory}/mitmproxy-ca-cert.pem"]
 
 
 def wait_for_port(address: str, port: int) -> None:

@@ -1,9 +1,11 @@
 """Flags and files make one policy, and mistakes in either are named."""
 
+import json
 import subprocess
 import sys
 
 import pytest
+from ruamel.yaml import YAML
 
 from sandboxd.errors import Refusal
 from sandboxd.policy.file import read_policy
@@ -47,7 +49,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("Memory: 1G", ":1: Memory: unknown key; the nearest is memory"),
         (
             "network:\n  allow-urls:\n    - a.test/\n    - FETCH b.test/",
-            ":4: network.allow-urls: FETCH is not a method",
+            ":4: network.allow-urls: 'FETCH' is not a method",
         ),
         ("network:\n  allowed:\n    - *.a.test", "quote a rule that starts with *"),
         ("\npids: many", ":2: pids: expected a whole number"),
@@ -107,3 +109,38 @@ def test_units():
 def test_a_plain_run_imports_nothing_slow():
     code = "import sys, sandboxd.cli.run; print({'click', 'msgspec', 'typing', 'asyncio', 'http'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+HOSTS = [f"h{number}.test" for number in range(120)]
+BLOCK = "".join(f"    - {host}\n" for host in HOSTS)
+FLOW = ", ".join(HOSTS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"network:\n  allowed:\n    - go\n{BLOCK}    # more\n    - '*.a.test'\n{BLOCK}    - =b.test:22\n  blocked:\n{BLOCK}",
+        f"\ufeffnetwork:\n  allowed:\n{BLOCK}".replace("\n", "\r\n"),
+        f"network:\n  allowed: [{FLOW}, go, {FLOW}]",
+        f"network:\n  allowed: [{FLOW} x]",
+        f"network:\n  allowed:\n{BLOCK}      continued",
+        json.dumps({"network": {"allowed": [*HOSTS, "*.a.test"]}}, indent=2),
+        f"network:\n  allowed: []  # [{FLOW}]",
+        f"network:\n  allowed: ['[{FLOW}]']",
+        f"env:\n  A: |\n{BLOCK}",
+        f"network:\n  no-proxy:\n{BLOCK}",
+        f"network:\n  allowed: &hosts\n{BLOCK}  blocked: *hosts",
+        f"network:\n  allowed: &hosts\n{BLOCK}  no-proxy: *hosts",
+    ],
+    ids=range(12),
+)
+def test_a_long_list_reads_as_the_parser_alone_would_read_it(tmp_path, text):
+    (tmp_path / "p.yaml").write_bytes(text.encode())
+    policy, parsed = read_policy(str(tmp_path / "p.yaml")), YAML().load(text)
+    assert policy == ({"env": [f"A={parsed['env']['A']}"]} if "env" in parsed else parsed)
+
+
+def test_a_mistake_after_a_long_list_is_located(tmp_path):
+    (tmp_path / "p.yaml").write_text(f"network:\n  allowed:\n{BLOCK}pids: many")
+    with pytest.raises(Refusal, match=r"p\.yaml:123: pids"):
+        read_policy(str(tmp_path / "p.yaml"))

@@ -77,7 +77,7 @@ def parse_url_rule(text: str) -> UrlRule:
         )
     methods = frozenset((parts[1] or "").upper().replace("|", " ").split())
     if unknown := methods.difference(_METHODS):
-        raise ValueError(f"{min(unknown)[:30]} is not a method; choose from {', '.join(_METHODS)}")
+        raise ValueError(f"{min(unknown)[:30]!r} is not a method; choose from {', '.join(_METHODS)}")
     scheme: Scheme = "http" if (parts[2] or "").lower() == "http" else "https"
     host, port = parse_authority(parts[4])
     if parts[3] and is_address(host):

@@ -2,14 +2,17 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from firewall.rules import RuleSet, parse_rule, unusual_rules
+from firewall.rules import parse_rule, unusual_rules
 from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, HOSTS, SHARED_HOSTING
 from sandboxd.policy.model import Invalid, Location, Network, Registry
 from sandboxd.policy.registries import FAMILIES, UNLISTED
 
 NAME = re.compile(r"[a-z][a-z0-9_-]{0,62}")
+_TOO_WIDE = {
+    mark + top.split(".", labels)[-1] for top in SHARED_HOSTING for labels in range(4) for mark in ("", "*.")
+} - {top.rpartition(".")[2] for top in SHARED_HOSTING}
 _ALSO_CALLED = {
     name: ecosystem
     for ecosystem, names in {
@@ -45,7 +48,10 @@ class Domains:
         self.blocked += (host for host in excepted if {host, f"={host}"}.isdisjoint(network.allowed))
         families = {FAMILIES[name] for name in self.names if name in FAMILIES}
         self.mirrors = [str(host) for family in families if family in learnt for host in learnt[family].mirrors]
-        self.notes = [*_too_wide([entry for entry in network.allowed if "." in entry] if self.names else self.allowed)]
+        self.notes = [
+            f"{text} covers names that anyone can have, and so send your data to; name the exact host if you can"
+            for text in sorted(_TOO_WIDE.intersection(network.allowed))
+        ]
         self.notes += (
             f"`{family}` opens no registry, since none of its package managers was found"
             for family in sorted(families.intersection(UNLISTED))
@@ -81,10 +87,3 @@ def _unknown(name: str, lists: Mapping[str, object]) -> str:
         f"{name!r} is not a domain or an ecosystem; the nearest is {_ALSO_CALLED.get(nearest, nearest)}, and "
         f"`sandboxd ecosystems` lists them all. For a host of that very name, write '={name}'"
     )
-
-
-def _too_wide(entries: list[str]) -> Iterator[str]:
-    rules = RuleSet(entries)
-    wide = {rule.text for top in SHARED_HOSTING for rule in rules.covering(f"anyone.{top}") if rule.covers != "itself"}
-    for text in sorted(wide):
-        yield f"{text} covers names that anyone can have, and so send your data to; name the exact host if you can"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
@@ -9,6 +10,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from sandboxd.errors import Refusal, explain
+from sandboxd.policy.long_lists import LongLists
 from sandboxd.policy.model import Invalid, Location, Policy, convert
 
 T = TypeVar("T")
@@ -23,22 +25,31 @@ _MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 
 def read_policy(path: str) -> dict[str, Any]:
     """The keys that the file sets, checked, as plain data for flags to add to."""
-    return _read(path, _respell, lambda settings: convert(settings, Policy))[0]
+    content = _content(path)
+    if (lists := LongLists(content)).runs:
+        with suppress(Refusal):  # a mistake is located in the text as it was written
+            settings = _respell(_parse(path, lists.text))
+            convert(settings, Policy)
+            for key in {"allowed", "blocked"}.intersection(network := settings.get("network", {})):
+                network[key] = lists.put_back(network[key])
+            if not lists.runs:
+                return settings
+    return _read(path, content, _respell, lambda settings: convert(settings, Policy))[0]
 
 
 def line_in(path: str, location: Location) -> int:
-    return _line_of(_load(path), location)
+    return _line_of(_parse(path, _content(path)), location)
 
 
 def read_settings(path: str, build: Callable[[dict[str, Any]], T]) -> T:
     """If `build` raises Invalid, the refusal gives the line."""
-    return _read(path, lambda document: _plain(document, (), _MAX_DEPTH + 1), build)[1]
+    return _read(path, _content(path), lambda document: _plain(document, (), _MAX_DEPTH + 1), build)[1]
 
 
 def _read(
-    path: str, respell: Callable[[CommentedMap], dict[str, Any]], build: Callable[[dict[str, Any]], T]
+    path: str, content: bytes, respell: Callable[[CommentedMap], dict[str, Any]], build: Callable[[dict[str, Any]], T]
 ) -> tuple[dict[str, Any], T]:
-    document = _load(path)
+    document = _parse(path, content)
     try:
         settings = respell(document)
         return settings, build(settings)
@@ -46,15 +57,20 @@ def _read(
         raise Refusal(f"{path}:{_line_of(document, error.location)}: {error}") from None
 
 
-def _load(path: str) -> CommentedMap:
+def _content(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise Refusal(f"{path}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
-        document = YAML().load(content)
     except OSError as error:
         raise Refusal(f"cannot read {explain(error)}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise Refusal(f"{path}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
+    return content
+
+
+def _parse(path: str, content: bytes) -> CommentedMap:
+    try:
+        document = YAML().load(content)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = '; quote a rule that starts with *, as in "*.example.com"' if "alias" in str(error) else ""
