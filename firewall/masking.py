@@ -27,7 +27,9 @@ def _spellings(value: str) -> set[bytes]:
 
 
 class Secrets:
-    def __init__(self, values: Iterable[str], keeps_length: bool = False) -> None:
+    def __init__(self, values: Iterable[str], keeps_length: bool = False, verbatim: Iterable[bytes] = ()) -> None:
+        """`verbatim` are further spellings, of which no others are sought."""
+        self._verbatim = set(verbatim)
         self._cover: Callable[[bytes], bytes] = (lambda text: b"*" * len(text)) if keeps_length else lambda _: MASK
         self._fixed, self._renewed = list(values), list[str]()
         self._spell()
@@ -39,11 +41,14 @@ class Secrets:
     def _spell(self) -> None:
         values = self._fixed + self._renewed
         self._values = [value.encode() for value in values]
-        self._forms = sorted({form for value in values for form in _spellings(value)}, key=len, reverse=True)
+        forms = self._verbatim.union(*map(_spellings, values))
+        self._forms = sorted(forms, key=len, reverse=True)
+        self._shortest = [form for form in forms if not any(other in form for other in forms - {form})]
 
     def mask(self, data: bytes) -> bytes:
-        for form in self._forms:
-            data = data.replace(form, self._cover(form))
+        if any(map(data.__contains__, self._shortest)):
+            for form in self._forms:
+                data = data.replace(form, self._cover(form))
         return data
 
     def mask_with_excerpts(self, data: bytes) -> bytes:

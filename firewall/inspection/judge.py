@@ -10,6 +10,7 @@ from firewall.inspection.reads import is_for_git, is_read
 from firewall.inspection.shapes import find_credential
 from firewall.inspection.urls import READ, WEBSOCKET, Path, Scheme, option_for, read_path
 from firewall.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, RECORDED_PATH_LENGTH
+from firewall.masking import Secrets
 from firewall.names import Destination, parse_authority
 from firewall.policy import Credential
 from firewall.rules import Rules, Verdict, decide_claim
@@ -125,12 +126,16 @@ def _check_undisguised(to: Destination, fields: dict[bytes, bytes], query: str, 
 def _spell(credential: Credential, path: Path) -> str:
     is_plain = credential.header.lower() == "authorization" and not credential.scheme and " " not in credential.secret
     if user := credential.user or (is_plain and is_for_git(path) and _GIT_USER):
-        return "Basic " + base64.b64encode(f"{user}:{credential.secret}".encode()).decode()
+        return f"Basic {_basic(user, credential.secret)}"
     scheme = "Bearer" if is_plain else credential.scheme
     return f"{scheme} {credential.secret}" if scheme else credential.secret
 
 
-def spellings(credential: Credential) -> list[str]:
+def secrets_of(credentials: list[Credential]) -> Secrets:
     """What a reply must not repeat."""
-    basic = base64.b64encode(f"{credential.user or _GIT_USER}:{credential.secret}".encode()).decode()
-    return [credential.secret.rpartition(" ")[2], basic.rstrip("=")]
+    basic = (_basic(each.user or _GIT_USER, each.secret).rstrip("=").encode() for each in credentials)
+    return Secrets([each.secret.rpartition(" ")[2] for each in credentials], keeps_length=True, verbatim=basic)
+
+
+def _basic(user: str, password: str) -> str:
+    return base64.b64encode(f"{user}:{password}".encode()).decode()

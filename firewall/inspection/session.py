@@ -15,7 +15,7 @@ from firewall.events import Via
 from firewall.gate import Gate, Route, Unreachable, Upstream
 from firewall.http import refusal_text
 from firewall.inspection.driver import Driver
-from firewall.inspection.judge import Request, judge, spellings
+from firewall.inspection.judge import Request, judge, secrets_of
 from firewall.inspection.shapes import find_credential
 from firewall.inspection.tls import HTTP1, HTTP2, Authority, Roots
 from firewall.limits import IDLE_SECONDS
@@ -34,7 +34,7 @@ for _name, _value in {
 }.items():
     _OPTIONS.add_option(_name, type(_value), _value, "")
 
-_DROPPED = ("transfer-encoding", "trailer", "proxy-authorization", "proxy-connection", "http2-settings")
+_DROPPED = frozenset(b"transfer-encoding trailer proxy-authorization proxy-connection http2-settings".split())
 
 
 class Inspector:
@@ -63,8 +63,8 @@ class _Http(layers.HttpLayer):
 class _Session(Driver):
     def __init__(self, inspector: Inspector, via: Via, client: Stream, route: Route) -> None:
         self._inspector, self._via, self._to = inspector, via, route.to
-        held = [each for credential in inspector.gate.rules.credentials_for(route.to) for each in spellings(credential)]
-        self._secrets = Secrets(held, keeps_length=True) if held else None
+        credentials = inspector.gate.rules.credentials_for(route.to)
+        self._secrets = secrets_of(credentials) if credentials else None
         self._unjudged: set[str] = set()
         self._unanswered: set[str] = set()
 
@@ -77,7 +77,7 @@ class _Session(Driver):
         layers.modes.TransparentProxy(context)  # never run, but ClientTLSLayer looks at the layer before it
         outermost = layers.ClientTLSLayer(context)
         outermost.child_layer = inner = _Http(context, HTTPMode.transparent)
-        inner.has_secrets = bool(held)
+        inner.has_secrets = bool(credentials)
         super().__init__(inspector.gate, client, outermost)
 
     async def dial(self) -> Upstream:
@@ -135,13 +135,12 @@ class _Session(Driver):
             return
         self._unanswered.add(flow.id)
         self._watch_idleness()
-        _frame_anew(request, body)
-        for name, value in added:
-            request.headers[name] = value
+        changes: dict[bytes, bytes | None] = dict(added)
         if self._secrets:
             is_wanted = "gzip" in request.headers.get("accept-encoding", "")
-            request.headers["accept-encoding"] = "gzip" if is_wanted else "identity"
-            request.headers.pop("range", None)  # or a secret could come back a slice at a time
+            changes[b"Accept-Encoding"] = b"gzip" if is_wanted else b"identity"
+            changes[b"Range"] = None  # or a secret could come back a slice at a time
+        _rewrite(request, body, changes)
 
     def _on_responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response
@@ -177,18 +176,21 @@ class _Session(Driver):
             self.gate.holding.release(self)
 
 
-def _frame_anew(request: http.Request, body: bytes) -> None:
-    """So that the server finds the body that was judged, and nothing after it."""
-    headers, request.trailers = request.headers, None
-    if body or "content-length" in headers or "transfer-encoding" in headers:
-        headers["content-length"] = str(len(body))
-    for name in _DROPPED:
-        headers.pop(name, None)
-    if headers.get("upgrade", "websocket").lower() != "websocket":
-        del headers["upgrade"]
+def _rewrite(request: http.Request, body: bytes, changes: dict[bytes, bytes | None]) -> None:
+    """It is framed anew, so that the server finds the body that was judged and nothing after it."""
+    fields = {name.lower(): value for name, value in request.headers.fields}
+    dropped = _DROPPED if fields.get(b"upgrade", b"").lower() == b"websocket" else _DROPPED | {b"upgrade"}
+    if body or b"content-length" in fields or b"transfer-encoding" in fields:
+        changes[b"Content-Length"] = b"%d" % len(body)
+    dropped |= {name.lower() for name in changes}
+    kept = [field for field in request.headers.fields if field[0].lower() not in dropped]
+    request.headers.fields = (*kept, *((name, value) for name, value in changes.items() if value is not None))
+    request.trailers = None
 
 
 def _masked(headers: http.Headers, secrets: Secrets) -> http.Headers:
+    if secrets.mask_with_excerpts(whole := b"\n".join(map(b": ".join, headers.fields))) == whole:
+        return headers
     return http.Headers((secrets.mask(name), secrets.mask_with_excerpts(value)) for name, value in headers.fields)
 
 
