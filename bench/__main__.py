@@ -4,11 +4,12 @@ import os
 import platform
 import sys
 
-from bench import memory, model_calls, startup, tunnels
+from bench import builds, memory, model_calls, startup, tunnels
 from bench.setting import Setting
 
 GROUPS = {
     "startup": startup.measure,
+    "builds": builds.measure,
     "tunnels": tunnels.measure,
     "models": model_calls.measure,
     "memory": memory.measure,

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,11 @@ class Setting(ExitStack):
         self.environment = os.environ | {"ANTHROPIC_API_KEY": KEY, "SANDBOXD_SOCKET": str(self.daemon.socket)}
         self.workspace = self.checkout("work", directories=10)
 
-    def checkout(self, name: str, directories: int) -> Path:
-        """With a hundred files in each directory."""
-        top = self.directory / name
+    def checkout(self, name: str, directories: int, files_each: int = 100) -> Path:
+        (top := self.directory / name).mkdir()
         for number in range(directories):
             (directory := top / f"package{number // 25}" / f"module{number}").mkdir(parents=True)
-            for file in range(100):
+            for file in range(files_each):
                 (directory / f"{file}.txt").write_text(f"{number} {file}\n")
         self.call("git", "init", "-q", cwd=top)
         self.call("git", "config", "http.https://github.com/.extraheader", "AUTHORIZATION: basic made-up", cwd=top)
@@ -43,8 +42,8 @@ class Setting(ExitStack):
             raise SystemExit(f"{command[0]} failed with status {done.returncode}: {done.stdout}{done.stderr}")
         return done.stdout
 
-    def in_jail(self, *command: str | Path, **options: Any) -> str:
-        return self.call(SANDBOXD, "run", *SERVICES, "--", *command, **options)
+    def in_jail(self, *command: str | Path, flags: Iterable[str] = (), **options: Any) -> str:
+        return self.call(SANDBOXD, "run", *SERVICES, *flags, "--", *command, **options)
 
     @contextmanager
     def serving(self, *command: str | Path, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
