@@ -1,6 +1,7 @@
 """System calls that the standard library lacks. Each raises an OSError that says what was tried."""
 
 import ctypes
+import fcntl
 import os
 import signal
 import struct
@@ -34,6 +35,8 @@ _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = range(428, 433)
 _OPENAT2, _MOUNT_SETATTR = 437, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _RESOLVE_NO_SYMLINKS, _RESOLVE_BENEATH = 0x4, 0x8
+_FS_IOC_GETFLAGS = 0x80086601
+_LAYOUT_FLAGS = 0x1000 | 0x80000 | 0x10000000  # indexed, in extents, inline
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _long = ctypes.c_long
@@ -70,6 +73,12 @@ def open_without_links(path: str, flags: int = os.O_PATH, beneath: int | None = 
     how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve)
     start = _AT_FDCWD if beneath is None else beneath
     return _syscall(f"open {path}", _OPENAT2, start, os.fsencode(path or "."), how, len(how))
+
+
+def chosen_inode_flags(fd: int) -> int:
+    """Those of chattr, less the ones that only say how the filesystem stores it."""
+    flags: int = struct.unpack("I4x", fcntl.ioctl(fd, _FS_IOC_GETFLAGS, bytes(8)))[0]
+    return flags & ~_LAYOUT_FLAGS
 
 
 def unshare(namespaces: int) -> None:

@@ -62,6 +62,51 @@ def test_setuid_bits_and_special_files_are_not_carried(anyone):
     assert "withheld pipe: a special file" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("script", "check"),
+    [
+        ("chmod 2755 .", "find . -perm /6000"),
+        ("chmod 2644 file", "find . -perm /6000"),
+        ("mkfifo pipe", "find . -type p"),
+        ("echo 'gitdir: /elsewhere' > .git", "find . -name .git"),
+        ("git init -q", "find . -name config -o -name '*.sample'"),
+        ("ln file .git", "find . -type f -links +1"),
+        ("chattr +d .", "lsattr -d new/package/lib | cut -d' ' -f1 | tr -cd d"),
+    ],
+)
+def test_a_new_directory_brings_nothing_that_a_single_file_could_not(anyone, script, check):
+    anyone.run(f"mkdir -p new/package/lib; cd new/package/lib; touch file; {script} && touch done", "--stage")
+    assert anyone.sandboxd("apply", anyone.last_run()["id"]).returncode == 0
+    assert anyone.on_host(f"ls new/package/lib; {check}") == "done\nfile\n"
+
+
+def test_no_extended_attribute_arrives_not_even_overlays_own(anyone):
+    anyone.on_host("mkdir old; echo old > old/edited; echo old > renamed")
+    mark = 'python3 -c \'import os, sys; [os.setxattr(path, "user.mark", b"") for path in sys.argv[1:]]\''
+    script = (
+        "mkdir -p new/a new/b new/c new/d; touch new/a/file; echo new >> old/edited; mv renamed new/c; mv old new/d"
+    )
+    anyone.output(f"{script}; {mark} new/a/file new/b")
+    assert [path for path in anyone.workspace.rglob("*") if os.listxattr(path)] == []
+    assert anyone.on_host("cat new/c/renamed new/d/old/edited") == "old\nold\nnew\n"
+
+
+def test_a_moved_git_directory_takes_nothing_that_the_jail_put_in_place_of_its_hooks(root):
+    root.on_host("git init -q lib; rm lib/.git/hooks/*")
+    root.output("mv lib moved; rmdir moved/.git/hooks; ln -s ../planted moved/.git/hooks")
+    assert root.on_host("stat -c %F moved/.git/hooks") == "directory\n"
+
+
+def test_a_job_finds_a_far_submodule_that_has_no_subdirectory(root):
+    root.make_repository()
+    root.on_host(
+        "git clone -q . ../lib; seq 600 | xargs mkdir; git -c protocol.file.allow=always submodule -q add ../lib a/lib;"
+        "git -C a/lib config core.hooksPath hooks"
+    )
+    done = root.run("mkdir a/lib/hooks; touch a/lib/hooks/pre-commit", env={"GITHUB_ACTIONS": "true"})
+    assert "withheld a/lib/hooks" in done.stderr
+
+
 def test_hidden_files_survive_whatever_the_jail_does(anyone):
     anyone.on_host("mkdir conf; echo secret > conf/key; echo open > conf/open; echo secret > .env")
     done = anyone.run(

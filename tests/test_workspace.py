@@ -2,7 +2,9 @@
 
 import os
 import signal
+import struct
 import subprocess
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -48,6 +50,107 @@ def test_whatever_a_command_does_the_host_holds_what_the_jail_saw(new_caller, sc
     seen = caller.output("{ " + "; ".join(script) + "; } >/dev/null 2>&1\n" + SNAPSHOT)
     assert caller.on_host("set +e" + SNAPSHOT + "git fsck --no-dangling --no-progress >&2") == seen
     assert caller.on_host(f"find . ! -uid {uid}") == ""
+
+
+@contextmanager
+def mounted_tmpfs(caller, size):
+    """As the workspace, so that it is on another filesystem than the state directory."""
+    options = f"size={size},mode=755,uid={caller.uid},gid={caller.uid}"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "other", caller.workspace], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", caller.workspace], check=True)
+
+
+@contextmanager
+def flagged(path, flag):
+    subprocess.run(["chattr", f"+{flag}", path], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["chattr", f"-{flag}", path], check=True)
+
+
+def acl(entries):
+    """Each is a kind, permissions and an id."""
+    return struct.pack("I", 2) + b"".join(struct.pack("HHi", *entry) for entry in entries)
+
+
+def waiting_layer(daemon, caller):
+    [upper] = daemon.state.glob(f"runs/{caller.uid}/{caller.last_run()['id']}/staged/*/upper")
+    return upper
+
+
+def test_new_files_and_whole_directories_arrive_with_no_copy(anyone, daemon):
+    anyone.on_host("mkdir -p deps/again; echo old > deps/again/file")
+    script = "rm -r deps/again; mkdir -p deps/again deps/new/package/lib; ln -s lib deps/new/package/link;"
+    anyone.run(script + "touch file deps/again/file deps/new/package/lib/file", "--stage")
+    names = ("file", "deps/again/file", "deps/new/package", "deps/new/package/lib/file", "deps/new/package/link")
+    upper = waiting_layer(daemon, anyone)
+    inodes = [(upper / name).lstat().st_ino for name in names]
+    assert "4 files written" in anyone.sandboxd("apply", anyone.last_run()["id"]).stderr
+    assert [(anyone.workspace / name).lstat().st_ino for name in names] == inodes
+
+
+def test_a_workspace_on_another_filesystem_gets_copies_or_if_full_nothing(anyone):
+    with mounted_tmpfs(anyone, "1M"):
+        anyone.output("mkdir -p new/inner; echo one > new/inner/file; head -c 600K /dev/zero > ballast")
+        done = anyone.run("echo two > new/inner/file; head -c 600K /dev/zero > new/large")
+        assert (done.returncode, "No space left" in done.stderr) == (125, True)
+        assert anyone.on_host("cat new/inner/file; rm ballast; ls -A . new") == "one\n.:\nnew\n\nnew:\ninner\n"
+        assert anyone.sandboxd("apply", anyone.last_run()["id"]).returncode == 0
+        assert anyone.on_host("cat new/inner/file; ls new") == "two\ninner\nlarge\n"
+
+
+def test_new_files_take_their_directorys_group_and_default_acl(alice):
+    alice.groups = [team := 42000]
+    alice.on_host("mkdir grouped listed")
+    alice.run("for top in grouped listed; do mkdir -p $top/a/b; touch $top/a/b/file; done", "--stage")
+    # Only now, so that the jail's files have neither.
+    alice.on_host(f"chgrp {team} grouped; chmod g+s grouped")
+    entries = [(0x01, 7, -1), (0x04, 5, -1), (0x08, 7, team), (0x10, 7, -1), (0x20, 5, -1)]
+    os.setxattr(alice.workspace / "listed", "system.posix_acl_default", acl(entries))
+    assert alice.sandboxd("apply", alice.last_run()["id"]).returncode == 0
+    assert alice.on_host("stat -c %g grouped/a/b grouped/a/b/file").split() == [str(team)] * 2
+    assert os.listxattr(alice.workspace / "listed/a/b/file") == ["system.posix_acl_access"]
+
+
+def test_a_file_that_is_replaced_keeps_its_group_and_attributes(alice):
+    alice.groups = [team := 42000]
+    alice.on_host(f"echo old > file; chgrp {team} file")
+    os.setxattr(file := alice.workspace / "file", "user.note", b"kept")
+    alice.output("echo new > next; mv next file")
+    assert (file.read_text(), file.stat().st_gid, os.getxattr(file, "user.note")) == ("new\n", team, b"kept")
+
+
+def test_new_files_in_a_directory_that_only_an_acl_opens(alice, root):
+    root.on_host(f"mkdir {alice.workspace}/roots")
+    entries = [(0x01, 7, -1), (0x02, 7, ALICE), (0x04, 5, -1), (0x10, 7, -1), (0x20, 5, -1)]
+    os.setxattr(alice.workspace / "roots", "system.posix_acl_access", acl(entries))
+    alice.output("touch roots/file")
+    assert alice.on_host("ls roots") == "file\n"
+
+
+def test_a_failed_apply_resumes_into_a_directory_that_the_host_has_made_since(root):
+    root.on_host("touch old")
+    root.run("rm old; mkdir -p out/new; touch added out/new/jails", "--stage")
+    run = root.last_run()["id"]
+    with flagged(root.workspace / "old", "i"):
+        assert "cannot delete old" in root.sandboxd("apply", "--force", run).stderr
+    assert "partly applied" in root.sandboxd("discard", run).stderr
+    root.on_host("mkdir -p out/new; touch out/new/hosts")
+    assert root.sandboxd("apply", run).returncode == 0
+    assert root.on_host("find . -type f | sort").split() == ["./added", "./out/new/hosts", "./out/new/jails"]
+
+
+def test_an_apply_that_failed_after_emptying_the_layer_is_finished(root, daemon):
+    root.run("touch file", "--stage")
+    run, upper = root.last_run()["id"], waiting_layer(daemon, root)
+    with flagged(root.workspace, "a"):  # the holding directory cannot be removed
+        assert root.sandboxd("apply", run).returncode == 125
+    assert os.listdir(upper) == []
+    assert (root.sandboxd("apply", run).returncode, root.on_host("ls -A")) == (0, "file\n")
 
 
 def test_odd_names_modes_and_sparse_files(anyone):
@@ -161,6 +264,15 @@ def test_a_directory_that_both_sides_made_keeps_what_each_put_there(root):
         root.on_host("sleep 0.02; mkdir out; touch out/hosts")
         client.communicate("\n")
     assert (client.returncode, root.on_host("ls out")) == (0, "hosts\njails\n")
+
+
+def test_two_runs_that_made_the_same_deep_file_conflict(root):
+    root.run("mkdir -p out/a/b; echo first > out/a/b/file", "--stage")
+    root.sandboxd("diff", first := root.last_run()["id"])
+    with root.running("sleep 0.02; mkdir -p out/a/b; echo second > out/a/b/file; echo ready; read x") as client:
+        assert root.sandboxd("apply", first).returncode == 0
+        assert "the host changed out/a/b/file meanwhile" in client.communicate("\n")[1]
+    assert root.on_host("cat out/a/b/file") == "first\n"
 
 
 @pytest.mark.parametrize("meanwhile", ["mv ../results out", "chmod 700 old"])

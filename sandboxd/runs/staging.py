@@ -49,7 +49,7 @@ def changed_trees(claim: Claim, directory: str) -> list[StagedTree]:
     changed = []
     for tree in claim.trees:
         with suppress(FileNotFoundError), os.scandir(upper := f"{directory}/{tree.layer}/upper") as entries:
-            if any(entries) or os.stat(upper).st_mode != tree.mode:
+            if any(entries) or os.stat(upper).st_mode != tree.mode or is_partly_applied(directory, tree):
                 changed.append(tree)
     return changed
 
@@ -98,6 +98,6 @@ def _keep(claim: Claim, trees: list[StagedTree], scratch: str, directory: str) -
 
 
 def is_partly_applied(directory: str, tree: StagedTree) -> bool:
-    """Then some of the host's own files may be in the holding directory, on their way to a new name."""
+    """Then files may have left the upper layer, and the host's own may be in the holding directory."""
     journal = f"{directory}/{tree.layer}/journal"
     return os.path.exists(journal) and os.path.getsize(journal) > 0

@@ -30,7 +30,7 @@ class Applied(Message, frozen=True):
 def apply(job: Apply, diff: int | None = None) -> TreeReport:
     tree, layer = job.tree, f"{job.scratch}/{job.tree.layer}"
     upper = Tree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
-    marks = seal(upper, job.run_uid, tree.owner)
+    sealed = seal(upper, job.run_uid, tree.owner)
     with acting_as(job.caller):
         host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
     if diff is None and not job.force and os.fstat(host.fd).st_ino != tree.inode:
@@ -39,7 +39,7 @@ def apply(job: Apply, diff: int | None = None) -> TreeReport:
         become_master_of_own_files(tree.owner)
         application = Application(tree, host, upper, job.run_id, job.since_ns)
         if diff is None:
-            return application.run(marks, journal, job.force)
+            return application.run(sealed, journal, job.force)
     with open(diff, "wb") as output:
-        output.writelines(application.preview(marks))
+        output.writelines(application.preview(sealed.marks))
     return TreeReport()

@@ -2,6 +2,7 @@
 
 First every new file is made in a holding directory inside the tree, and nothing else is touched.
 Then the list of changes goes to a journal, and is carried out by steps that are safe to repeat.
+What needs no copy skips the first phase, and stays in the upper layer until its step renames it.
 """
 
 import errno
@@ -10,6 +11,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -21,8 +23,9 @@ from sandboxd.workspace.changes import Comparison
 from sandboxd.workspace.conflicts import find_conflicts, settle_indexes
 from sandboxd.workspace.diff import render
 from sandboxd.workspace.git_layout import is_dot_git
-from sandboxd.workspace.seal import Marks
-from sandboxd.workspace.tree import Tree, is_directory
+from sandboxd.workspace.seal import Marks, Sealed
+from sandboxd.workspace.taking import taking_what_is_plain
+from sandboxd.workspace.tree import Tree, is_directory, join, split
 from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
 
 _MAKES_A_FILE = ("write", "move", "copy", "text")
@@ -42,16 +45,17 @@ class Application:
         self._bequeathers: dict[str, str | None] = {}
         self._first_names: dict[tuple[int, int], str] = {}
 
-    def run(self, marks: Marks, journal_file: BinaryIO, force: bool) -> TreeReport:
+    def run(self, sealed: Sealed, journal_file: BinaryIO, force: bool) -> TreeReport:
         if (recorded := journal_file.read()).endswith(b"\n"):
             journal: _Journal = decode(recorded, _Journal)
         else:
             self.clear_holding()
-            journal = self._decide(marks, force)
+            comparison = self._compare(sealed.marks)
+            journal = self._decide(comparison, force)
             if journal.report.conflicts or not journal.changes:
                 return journal.report
             try:
-                self._prepare(journal.changes)
+                journal.changes = self._prepare(journal.changes, comparison, sealed)
                 journal_file.seek(0)
                 journal_file.truncate()
                 journal_file.write(encode(journal) + b"\n")
@@ -63,7 +67,7 @@ class Application:
         return journal.report
 
     def preview(self, marks: Marks) -> Iterator[bytes]:
-        comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
+        comparison = self._compare(marks)
         # Not every directory that the jail made look like one, or it could hide edits there.
         named = (path for path in comparison.git_dirs if is_dot_git(path.rpartition("/")[2]))
         if "" not in (git_dirs := [*self._tree.git_dirs, *named]):  # or it is a worktree's repository, all history
@@ -73,8 +77,10 @@ class Application:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._holding, dir_fd=self._host.fd)
 
-    def _decide(self, marks: Marks, force: bool) -> _Journal:
-        comparison = Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
+    def _compare(self, marks: Marks) -> Comparison:
+        return Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
+
+    def _decide(self, comparison: Comparison, force: bool) -> _Journal:
         changes, conflicts = _copying_what_stays(comparison.changes), list[str]()
         if not force:
             conflicts = find_conflicts(changes, comparison.replaced, self._host, self._upper, self._since_ns)
@@ -88,19 +94,45 @@ class Application:
         )
         return _Journal(changes, report)
 
-    def _prepare(self, changes: list[Change]) -> None:
+    def _prepare(self, changes: list[Change], comparison: Comparison, sealed: Sealed) -> list[Change]:
+        """Returns the changes that are left to commit."""
         new = {change.path for change in changes if change.action == "mkdir"}
-        for directory in {_split(change.path)[0] for change in changes if change.action != "chmod"} - new:
-            if not os.access(directory or ".", os.W_OK | os.X_OK, dir_fd=self._host.fd, effective_ids=True):
+        for directory in {split(change.path)[0] for change in changes if change.action != "chmod"} - new:
+            if not self._host.is_writable(directory):
                 raise Refusal(f"{os.path.join(self._tree.path, directory)} is not writable")
         os.mkdir(self._holding, 0o700, dir_fd=self._host.fd)
         with linux.closing(self._host.open(self._holding)) as holding:
+            if self._shares_a_mount(holding):
+                changes = self._taking(changes, comparison, sealed)
             for number, change in enumerate(changes):
                 if change.action in _MAKES_A_FILE:
                     try:
                         self._make(change, str(number), holding)
                     except OSError as error:
                         raise _failure(change, error) from None
+        return changes
+
+    def _shares_a_mount(self, holding: int) -> bool:
+        """A link fails wherever a rename would: across mounts, subvolumes and project quotas."""
+        try:
+            with linux.closing(_nameless_file(self._upper.fd)) as probe:
+                _give_name(probe, "probe", holding)
+        except OSError:
+            return False
+        os.unlink("probe", dir_fd=holding)
+        return True
+
+    def _taking(self, changes: list[Change], comparison: Comparison, sealed: Sealed) -> list[Change]:
+        @cache
+        def is_open(directory: str) -> bool:
+            return self._upper.is_writable(directory) and self._bequeather(directory) is None
+
+        def may_take(change: Change) -> bool:
+            """Not if it has anything to inherit, from its directory or from the file that it is an edit of."""
+            directory = split(change.path)[0]
+            return is_open(directory) and (directory in comparison.replaced or not self._host.status(change.path))
+
+        return taking_what_is_plain(changes, comparison.carried, sealed.is_plain, may_take)
 
     def _make(self, change: Change, name: str, holding: int) -> None:
         if change.action == "text":
@@ -109,7 +141,7 @@ class Application:
                 return os.fchmod(file.fileno(), change.mode)
         source, path = (self._upper, change.path) if change.action == "write" else (self._host, change.source)
         if change.action == "move":
-            directory, old_name = _split(path)
+            directory, old_name = split(path)
             with suppress(PermissionError), linux.closing(source.open(directory)) as parent:
                 return os.link(old_name, name, src_dir_fd=parent, dst_dir_fd=holding, follow_symlinks=False)
         try:
@@ -131,11 +163,11 @@ class Application:
                 return os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def _create(self, path: str, name: str, holding: int) -> int:
-        if (heir_of := self._bequeather(_split(path)[0])) is None:
+        if (heir_of := self._bequeather(split(path)[0])) is None:
             return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=holding)
         with linux.closing(self._host.open(heir_of)) as directory:
-            fd = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=directory)
-        os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=holding, follow_symlinks=True)
+            fd = _nameless_file(directory)
+        _give_name(fd, name, holding)
         return fd
 
     def _bequeather(self, directory: str) -> str | None:
@@ -143,7 +175,7 @@ class Application:
         if directory not in self._bequeathers:
             found: str | None = None
             if not (status := self._host.status(directory)) or not is_directory(status):
-                found = self._bequeather(_split(directory)[0])
+                found = self._bequeather(split(directory)[0])
             else:
                 with linux.closing(self._host.open(directory, os.O_RDONLY)) as fd:
                     if status.st_mode & stat.S_ISGID or "system.posix_acl_default" in os.listxattr(fd):
@@ -176,13 +208,15 @@ class Application:
             with linux.closing(self._host.open(change.path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
                 # On a directory, setgid only picks the group of new files, and this one is the host's.
                 return os.fchmod(fd, change.mode | os.fstat(fd).st_mode & stat.S_ISGID)
-        directory, name = _split(change.path)
+        directory, name = split(change.path)
         with linux.closing(self._host.open(directory)) as parent:
             match change.action:
                 case "delete":
                     os.unlink(name, dir_fd=parent)
                 case "rmdir":
                     os.rmdir(name, dir_fd=parent)
+                case "take":
+                    self._take(change.path, parent)
                 case "mkdir":
                     with suppress(FileExistsError):
                         os.mkdir(name, 0o700, dir_fd=parent)
@@ -192,6 +226,27 @@ class Application:
                         if change.action == "move":  # renaming a file onto a link to itself does nothing
                             os.unlink(held, dir_fd=holding)
         return None
+
+    def _take(self, path: str, parent: int) -> None:
+        directory, name = split(path)
+        try:
+            with suppress(FileNotFoundError), linux.closing(self._upper.open(directory)) as source:
+                os.rename(name, name, src_dir_fd=source, dst_dir_fd=parent)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            # The host made it too, while applying was interrupted.
+            with linux.closing(self._host.open(path)) as made:
+                for child in self._upper.entries(path):
+                    self._take(join(path, child), made)
+
+
+def _nameless_file(directory: int) -> int:
+    return os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=directory)
+
+
+def _give_name(fd: int, name: str, directory: int) -> None:
+    os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=directory, follow_symlinks=True)
 
 
 def _copying_what_stays(changes: list[Change]) -> list[Change]:
@@ -226,11 +281,6 @@ def _copy_data(original: int, copy: int, status: os.stat_result) -> None:
             at += sent
     if is_sparse:
         os.ftruncate(copy, size)
-
-
-def _split(path: str) -> tuple[str, str]:
-    directory, _, name = path.rpartition("/")
-    return directory, name
 
 
 def _failure(change: Change, error: OSError) -> Refusal:

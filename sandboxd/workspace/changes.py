@@ -6,12 +6,11 @@ meets the same rules, whether the jail wrote it there or renamed an ancestor.
 
 import os
 import stat
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from sandboxd.workspace import git_layout
 from sandboxd.workspace.seal import Marks
-from sandboxd.workspace.tree import Tree, is_directory, join
+from sandboxd.workspace.tree import Tree, ancestors, is_directory, join
 from sandboxd.workspace.types import MAX_DEPTH, MAX_PATH_BYTES, Change, StagedTree, Withheld, is_too_deep
 
 _FILE_MODE = 0o1777  # no setuid or setgid
@@ -46,13 +45,14 @@ class Comparison:
         self.changes: list[Change] = []  # in the order to make them
         self.withheld: list[Withheld] = []
         self.git_dirs: list[str] = []
+        self.carried: set[str] = set()  # what the changes make just as it is in the upper layer
         self.replaced: set[str] = set()  # directories of the host whose content the jail did not build on
         self._uprooted: set[str] = set()  # git directories that moved
         self._since_ns = since_ns
         self._host, self._upper, self._marks = host, upper, marks
         self._hidden = set(tree.hidden)
         self._protected = {*tree.hidden, *tree.protected, reserved}
-        self._above_protected = {parent for path in self._protected for parent in _ancestors(path)}
+        self._above_protected = {parent for path in self._protected for parent in ancestors(path)}
         self._known_git_dirs = set(tree.git_dirs)
         self._portable = tree.portable
         self._directory("", _Node(os.fstat(upper.fd), True, ""), os.fstat(host.fd), None)
@@ -87,6 +87,7 @@ class Comparison:
         if present and is_directory(present) and not self._remove(path, present):
             return self._withhold(path, TOO_DEEP)
         if node.origin is None:
+            self.carried.add(path)
             return self.changes.append(Change("write", path, mode & _FILE_MODE))
         if node.origin in self._portable:
             self._withhold(path, UPROOTED)
@@ -96,7 +97,7 @@ class Comparison:
     def _would_point_elsewhere(self, path: str, node: _Node) -> bool:
         """A relative path in a git directory that has moved could now lead to what the jail wrote."""
         if stat.S_ISLNK(node.status.st_mode):
-            return not self._uprooted.isdisjoint(("", *_ancestors(path)))
+            return not self._uprooted.isdisjoint(("", *ancestors(path)))
         return _name(path) == "commondir" and path.rpartition("/")[0] in self._uprooted
 
     def _remove(self, path: str, present: os.stat_result) -> bool:
@@ -126,6 +127,8 @@ class Comparison:
             if present:
                 self._remove(path, present)
             self.changes.append(Change("mkdir", path))
+            if node.in_upper:
+                self.carried.add(path)
 
         if exists and node.origin == path and (git is None or git.base == path):
             # All that is not in the upper layer is in place already, however much that is.
@@ -229,8 +232,3 @@ class Comparison:
 
 def _name(path: str) -> str:
     return path.rpartition("/")[2]
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from sandboxd.workspace.tree import Tree, is_directory, join
+from sandboxd.workspace.tree import Tree, ancestors, is_directory, join
 from sandboxd.workspace.types import Change
 
 _BLOCK = 1 << 20
@@ -15,8 +15,9 @@ def find_conflicts(changes: list[Change], replaced: set[str], host: Tree, upper:
 
     moved = {change.source for change in changes if change.action == "move"}  # nothing of these is lost
     new_directories = {change.path for change in changes if change.action == "mkdir"}
-    # Files keep their times when the host moves their directory into place.
+    # All that is below a directory keeps its times when the host, or another run, moves it into place.
     unseen = {path for path in replaced - new_directories if is_newer(host.status(path))}
+    unseen |= {path for path in replaced if not unseen.isdisjoint(ancestors(path))}
     conflicts = []
     for change in changes:
         parent = change.path.rpartition("/")[0]

@@ -5,7 +5,9 @@ No file is opened. The jail is dead, and nobody else can reach the layer, so it 
 
 import os
 import stat
+from typing import NamedTuple
 
+from sandboxd import linux
 from sandboxd.processes.privileges import User
 from sandboxd.workspace.tree import Tree, join
 from sandboxd.workspace.types import is_too_deep
@@ -14,29 +16,55 @@ from sandboxd.workspace.types import is_too_deep
 Marks = dict[str, str | None]
 
 
-def seal(upper: Tree, run_uid: int, owner: User) -> Marks:
-    marks: Marks = {}
-    pending = [("", os.fstat(upper.fd))]
-    while pending:
-        path, status = pending.pop()
+class Sealed(NamedTuple):
+    marks: Marks
+    # For every path, whether it has nothing that a copy would drop. Only root sees overlayfs's attributes.
+    is_plain: dict[str, bool]
+
+
+def seal(upper: Tree, run_uid: int, owner: User) -> Sealed:
+    def hand_over(path: str, status: os.stat_result) -> bool:
         # Only the run's own ids: a file that the kernel copied up for another user may be unreadable to ours.
+        uid = owner.uid if status.st_uid == run_uid else status.st_uid
+        gid = owner.gid if status.st_gid == run_uid else status.st_gid
         if run_uid in (status.st_uid, status.st_gid):
-            uid, gid = (owner.uid if status.st_uid == run_uid else -1), (owner.gid if status.st_gid == run_uid else -1)
-            os.chown(path or ".", uid, gid, dir_fd=upper.fd, follow_symlinks=False)
-        if stat.S_ISDIR(status.st_mode) and not is_too_deep(path):
-            _read_marks(upper, path, marks)
-            children = ((join(path, name), child) for name, child in upper.entries(path).items())
-            pending += (child for child in children if not is_too_deep(child[0]))
-    return marks
+            os.chown(path, uid, gid, follow_symlinks=False)
+        is_only_name = status.st_nlink == 1 or stat.S_ISDIR(status.st_mode)
+        has_set_id = status.st_mode & (stat.S_ISUID | stat.S_ISGID)
+        is_owners = uid == owner.uid and gid == owner.gid
+        return is_owners and is_only_name and not has_set_id and not os.listxattr(path, follow_symlinks=False)
+
+    sealed, pending = Sealed({}, {}), [""]
+    os.fchdir(upper.fd)
+    hand_over(".", os.stat("."))
+    while pending:
+        with linux.closing(upper.open(directory := pending.pop(), os.O_RDONLY | os.O_DIRECTORY)) as fd:
+            _read_marks(fd, directory, sealed.marks)
+            if _has_flags(fd):
+                sealed.is_plain[directory] = False
+            os.fchdir(fd)  # listxattr takes no directory, and a bare name is the quickest to look up
+        for name in os.listdir():
+            if is_too_deep(path := join(directory, name)):
+                sealed.is_plain[path] = False
+                continue
+            sealed.is_plain[path] = hand_over(name, status := os.lstat(name))
+            if stat.S_ISDIR(status.st_mode):
+                pending.append(path)
+    os.chdir("/")
+    return sealed
 
 
-def _read_marks(upper: Tree, path: str, marks: Marks) -> None:
-    fd = upper.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def _read_marks(fd: int, path: str, marks: Marks) -> None:
+    names = os.listxattr(fd)
+    if "trusted.overlay.opaque" in names:
+        marks[path] = None
+    elif "trusted.overlay.redirect" in names:
+        marks[path] = os.fsdecode(os.getxattr(fd, "trusted.overlay.redirect"))
+
+
+def _has_flags(directory: int) -> bool:
+    """One of them makes names match in any case, which would get `head` past the rules for `HEAD`."""
     try:
-        names = os.listxattr(fd)
-        if "trusted.overlay.opaque" in names:
-            marks[path] = None
-        elif "trusted.overlay.redirect" in names:
-            marks[path] = os.fsdecode(os.getxattr(fd, "trusted.overlay.redirect"))
-    finally:
-        os.close(fd)
+        return bool(linux.chosen_inode_flags(directory))
+    except OSError:
+        return False  # the filesystem keeps none

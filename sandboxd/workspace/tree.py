@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Iterator
 
 from sandboxd import linux
 
@@ -11,6 +12,17 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 def join(directory: str, name: str) -> str:
     return f"{directory}/{name}" if directory else name
+
+
+def split(path: str) -> tuple[str, str]:
+    directory, _, name = path.rpartition("/")
+    return directory, name
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Nearest first, without the top."""
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def is_directory(status: os.stat_result | None) -> bool:
@@ -40,6 +52,9 @@ class Tree:
     def entries(self, path: str) -> dict[str, os.stat_result]:
         with linux.closing(self.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd, os.scandir(fd) as found:
             return {entry.name: entry.stat(follow_symlinks=False) for entry in found}
+
+    def is_writable(self, directory: str) -> bool:
+        return os.access(directory or ".", os.W_OK | os.X_OK, dir_fd=self.fd, effective_ids=True)
 
     def read_link(self, path: str) -> str:
         with linux.closing(self.open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:

@@ -10,7 +10,7 @@ MAX_DEPTH = 200
 MAX_PATH_BYTES = 4000
 MAX_LISTED = 1000  # of the withheld and conflicting paths in a report
 
-Action = Literal["delete", "rmdir", "mkdir", "chmod", "write", "move", "copy", "text"]
+Action = Literal["delete", "rmdir", "mkdir", "chmod", "write", "take", "move", "copy", "text"]
 
 
 class StagedTree(Struct, frozen=True):
@@ -27,7 +27,7 @@ class StagedTree(Struct, frozen=True):
 
 
 class Change(Struct, frozen=True, array_like=True):
-    """`write` takes the jail's file. `move` and `copy` take the host's from `source`."""
+    """`write` copies the jail's file, and `take` renames it or a directory. `move` and `copy` use the host's."""
 
     action: Action
     path: str
