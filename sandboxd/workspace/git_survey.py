@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from sandboxd import linux
 from sandboxd.errors import Refusal
 from sandboxd.workspace import git_config, git_layout
 
@@ -28,9 +29,10 @@ class GitSurvey:
     masked: dict[str, str] = field(default_factory=dict)  # configuration less its credentials
     portable: dict[str, str] = field(default_factory=dict)
     other_worktrees: set[str] = field(default_factory=set)  # their git directories
+    _expects_pointers: bool = False  # a repository has submodules or worktrees
 
     def search(self, top: str, is_exhaustive: bool) -> None:
-        for directory in _checkouts(top, is_exhaustive):
+        for directory in self._checkouts(top, is_exhaustive):
             self.add_checkout(directory)
         if _is_git_dir(top):
             self._add_git_dir(top, None)
@@ -65,6 +67,17 @@ class GitSurvey:
         paths = [os.path.realpath(os.path.join(git_dir, "objects", line)) for line in lines if "\0" not in line]
         return [path for path in paths if path.endswith("/objects") and _is_git_dir(os.path.dirname(path))]
 
+    def _checkouts(self, top: str, is_exhaustive: bool) -> Iterator[str]:
+        if os.path.lexists(f"{top}/.git"):
+            yield top
+        for searched, (parent, fd, name, is_leaf) in enumerate(_directories_below(top), 1):
+            is_far = searched > MAX_SEARCHED
+            if is_far and not is_exhaustive:
+                return
+            # Most directories are leaves, where a `.git` could only point to a git directory elsewhere.
+            if (not (is_far and is_leaf) or self._expects_pointers) and os.access(f"{name}/.git", os.F_OK, dir_fd=fd):
+                yield f"{parent}/{name}"
+
     def _mask_reflogs(self, git_dir: str) -> None:
         """`git pull URL` writes its URL there, token and all."""
         if not self._mask_reflog(f"{git_dir}/logs/HEAD"):
@@ -90,6 +103,7 @@ class GitSurvey:
         self._add_hooks(f"{git_dir}/hooks")
         self._mask_reflogs(git_dir)
         for nested in (*_git_dirs_below(f"{git_dir}/modules"), *_git_dirs_below(f"{git_dir}/worktrees")):
+            self._expects_pointers = True
             self._add_git_dir(nested, _work_tree_of(nested))
 
     def add_config(self, path: str, work_tree: str, depth: int = 0) -> list[git_config.Entry]:
@@ -139,27 +153,21 @@ def _entries(directory: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _checkouts(top: str, is_exhaustive: bool) -> Iterator[str]:
-    if os.path.lexists(f"{top}/.git"):
-        yield top
-    pending, searched = deque([top]), 0
+def _directories_below(top: str) -> Iterator[tuple[str, int, str, bool]]:
+    """Nearest first: its parent's path and descriptor, its name, and whether it surely has no subdirectory."""
+    pending = deque([top])
     while pending:
-        with suppress(OSError), os.scandir(pending.popleft()) as entries:
+        parent = pending.popleft()
+        with suppress(OSError), linux.closing(os.open(parent, os.O_DIRECTORY)) as fd, os.scandir(fd) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False) and entry.name not in _NOT_SEARCHED:
-                    if (searched := searched + 1) > MAX_SEARCHED and not is_exhaustive:
-                        return
-                    if os.access(f"{entry.path}/.git", os.F_OK):
-                        yield entry.path
-                    if _may_have_subdirectories(entry):
-                        pending.append(entry.path)
-
-
-def _may_have_subdirectories(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.stat(follow_symlinks=False).st_nlink != 2
-    except OSError:
-        return False
+                    try:
+                        is_leaf = entry.stat(follow_symlinks=False).st_nlink == 2
+                    except OSError:
+                        continue
+                    yield parent, fd, entry.name, is_leaf
+                    if not is_leaf:
+                        pending.append(f"{parent}/{entry.name}")
 
 
 def _is_git_dir(path: str) -> bool:
