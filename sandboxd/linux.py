@@ -81,6 +81,14 @@ def chosen_inode_flags(fd: int) -> int:
     return flags & ~_LAYOUT_FLAGS
 
 
+def file_handle(fd: int) -> bytes:
+    """What names a file for as long as it exists, whatever its path."""
+    most = 128
+    handle = ctypes.create_string_buffer(struct.pack("Ii", most, 0), 8 + most)
+    _checked(_libc.name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH), "name a file")
+    return handle.raw[8 : 8 + struct.unpack_from("I", handle)[0]]
+
+
 def unshare(namespaces: int) -> None:
     _checked(_libc.unshare(namespaces), "make namespaces")
 

@@ -47,6 +47,12 @@ def test_renaming_anothers_private_file_does_not_hand_it_over(alice, root):
     assert [(path.name, path.stat().st_uid) for path in alice.workspace.iterdir()] == [("roots", 0)]
 
 
+def test_nor_one_that_has_two_names_and_so_no_mark_of_its_origin(alice, root):
+    root.on_host(f"echo secret > roots; chmod 600 roots; ln roots {alice.workspace}/roots")
+    assert "were not all applied" in alice.run("mv roots mine").stderr
+    assert (alice.workspace / "roots").samefile(root.workspace / "roots")
+
+
 def test_applying_follows_no_link(anyone):
     anyone.on_host("mkdir ../outside; echo old > ../outside/file; ln -s ../outside dir; ln -s ../outside/file link")
     anyone.output("rm dir link; mkdir dir; echo new > dir/file; echo new > link; ln -s ../outside made")
@@ -95,6 +101,12 @@ def test_a_moved_git_directory_takes_nothing_that_the_jail_put_in_place_of_its_h
     root.on_host("git init -q lib; rm lib/.git/hooks/*")
     root.output("mv lib moved; rmdir moved/.git/hooks; ln -s ../planted moved/.git/hooks")
     assert root.on_host("stat -c %F moved/.git/hooks") == "directory\n"
+
+
+def test_nor_does_it_lose_what_the_jail_may_not_delete(root):
+    root.on_host("git init -q lib; mkdir -p lib/.git/modules/group; echo kept > lib/.git/modules/group/note")
+    root.output("mv lib moved; rm -r moved/.git/modules; mkdir -p moved/.git/modules/group")
+    assert root.on_host("cat moved/.git/modules/group/note") == "kept\n"
 
 
 def test_a_job_finds_a_far_submodule_that_has_no_subdirectory(root):

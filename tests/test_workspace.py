@@ -116,6 +116,12 @@ def test_new_files_take_their_directorys_group_and_default_acl(alice):
     assert os.listxattr(alice.workspace / "listed/a/b/file") == ["system.posix_acl_access"]
 
 
+def test_a_new_file_and_one_that_it_replaces_stay_linked(root):
+    root.on_host("touch old")
+    root.output("touch new; ln -f new old")
+    assert (root.workspace / "new").samefile(root.workspace / "old")
+
+
 def test_a_file_that_is_replaced_keeps_its_group_and_attributes(alice):
     alice.groups = [team := 42000]
     alice.on_host(f"echo old > file; chgrp {team} file")
@@ -170,6 +176,7 @@ line'; printf x > ./-rf; mkdir -p shut/in; echo x > shut/in/file; chmod 0 shut/i
 def test_a_tree_too_deep_is_withheld_and_the_rest_applied(root):
     done = root.run('echo x > file; python3 -c \'import os\nfor _ in range(3000): os.mkdir("d"); os.chdir("d")\'')
     assert (done.returncode, "over 200 levels" in done.stderr, (root.workspace / "file").exists()) == (0, True, True)
+    assert root.on_host("find d | wc -l") == "200\n"
 
 
 def test_the_host_sees_changes_only_at_the_end_unless_live(anyone):
@@ -234,6 +241,35 @@ def test_what_the_host_wrote_meanwhile_is_not_lost(anyone):
     assert anyone.sandboxd("apply", anyone.last_run()["id"]).returncode == 125
     assert anyone.sandboxd("apply", "--force", anyone.last_run()["id"]).returncode == 0
     assert anyone.on_host("cat shared; ls") == "jail\nother\nshared\ntwin\n"
+
+
+@pytest.mark.parametrize("meanwhile", ["rm src/file", "mv src/file src/renamed", "rm -r src"])
+def test_an_edit_of_a_file_that_the_host_has_removed_is_a_conflict(anyone, meanwhile):
+    anyone.on_host("mkdir src; echo old > src/file")
+    anyone.run("echo more >> src/file", "--stage")
+    anyone.on_host(f"sleep 0.02; {meanwhile}")
+    assert "the host changed src/file meanwhile" in anyone.sandboxd("apply", run := anyone.last_run()["id"]).stderr
+    assert anyone.sandboxd("apply", "--force", run).returncode == 0
+    assert anyone.on_host("cat src/file") == "old\nmore\n"
+
+
+def test_a_rename_in_the_jail_and_a_git_gc_on_the_host_are_no_conflict(anyone):
+    anyone.make_repository()
+    anyone.run("mv tracked renamed; ln renamed linked; touch .git/objects/??/*", "--stage")
+    anyone.on_host("sleep 0.02; touch unrelated; git repack -adq")
+    assert anyone.sandboxd("apply", anyone.last_run()["id"]).returncode == 0
+
+
+def test_the_diff_warns_of_conflicts_and_of_modes_that_git_does_not_keep(root):
+    root.on_host("mkdir dir; echo old > shared; touch private; chmod 600 private")
+    root.run("echo jail > shared; chmod 666 private; chmod 777 dir", "--stage")
+    root.on_host("sleep 0.02; echo host > shared")
+    lines = root.sandboxd("diff", root.last_run()["id"]).stdout.splitlines()
+    assert [line for line in lines if line.startswith("#")] == [
+        "# conflict: the host changed shared meanwhile",
+        "# the mode of dir changes from 755 to 777",
+        "# the mode of private changes from 600 to 666",
+    ]
 
 
 def test_a_git_status_on_the_host_is_no_conflict(root):

@@ -41,5 +41,5 @@ def apply(job: Apply, diff: int | None = None) -> TreeReport:
         if diff is None:
             return application.run(sealed, journal, job.force)
     with open(diff, "wb") as output:
-        output.writelines(application.preview(sealed.marks))
+        output.writelines(application.preview(sealed))
     return TreeReport()

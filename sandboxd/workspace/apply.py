@@ -20,10 +20,10 @@ from sandboxd import linux
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import decode, encode
 from sandboxd.workspace.changes import Comparison
-from sandboxd.workspace.conflicts import find_conflicts, settle_indexes
-from sandboxd.workspace.diff import render
+from sandboxd.workspace.conflicts import find_conflicts, find_edits_of_what_is_gone, settle_indexes
+from sandboxd.workspace.diff import render, warn_of
 from sandboxd.workspace.git_layout import is_dot_git
-from sandboxd.workspace.seal import Marks, Sealed
+from sandboxd.workspace.seal import Sealed
 from sandboxd.workspace.taking import taking_what_is_plain
 from sandboxd.workspace.tree import Tree, is_directory, join, split
 from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
@@ -50,8 +50,8 @@ class Application:
             journal: _Journal = decode(recorded, _Journal)
         else:
             self.clear_holding()
-            comparison = self._compare(sealed.marks)
-            journal = self._decide(comparison, force)
+            comparison = self._compare(sealed)
+            journal = self._decide(comparison, sealed, force)
             if journal.report.conflicts or not journal.changes:
                 return journal.report
             try:
@@ -66,8 +66,9 @@ class Application:
         self._commit(journal.changes)
         return journal.report
 
-    def preview(self, marks: Marks) -> Iterator[bytes]:
-        comparison = self._compare(marks)
+    def preview(self, sealed: Sealed) -> Iterator[bytes]:
+        comparison = self._compare(sealed)
+        yield from warn_of(self._decide(comparison, sealed, force=False).report.conflicts)
         # Not every directory that the jail made look like one, or it could hide edits there.
         named = (path for path in comparison.git_dirs if is_dot_git(path.rpartition("/")[2]))
         if "" not in (git_dirs := [*self._tree.git_dirs, *named]):  # or it is a worktree's repository, all history
@@ -77,13 +78,16 @@ class Application:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._holding, dir_fd=self._host.fd)
 
-    def _compare(self, marks: Marks) -> Comparison:
-        return Comparison(self._tree, self._host, self._upper, marks, self._holding, self._since_ns)
+    def _compare(self, sealed: Sealed) -> Comparison:
+        return Comparison(self._tree, self._host, self._upper, sealed.marks, self._holding, self._since_ns)
 
-    def _decide(self, comparison: Comparison, force: bool) -> _Journal:
+    def _decide(self, comparison: Comparison, sealed: Sealed, force: bool) -> _Journal:
         changes, conflicts = _copying_what_stays(comparison.changes), list[str]()
         if not force:
             conflicts = find_conflicts(changes, comparison.replaced, self._host, self._upper, self._since_ns)
+            conflicts += find_edits_of_what_is_gone(
+                changes, sealed.origins, comparison.git_dirs, self._host, self._since_ns
+            )
             changes, conflicts = settle_indexes(changes, conflicts, comparison.git_dirs)
         report = TreeReport(
             written=sum(change.action in _MAKES_A_FILE for change in changes),

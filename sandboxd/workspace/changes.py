@@ -11,9 +11,15 @@ from typing import NamedTuple
 from sandboxd.workspace import git_layout
 from sandboxd.workspace.seal import Marks
 from sandboxd.workspace.tree import Tree, ancestors, is_directory, join
-from sandboxd.workspace.types import MAX_DEPTH, MAX_PATH_BYTES, Change, StagedTree, Withheld, is_too_deep
-
-_FILE_MODE = 0o1777  # no setuid or setgid
+from sandboxd.workspace.types import (
+    KEPT_MODE_BITS,
+    MAX_DEPTH,
+    MAX_PATH_BYTES,
+    Change,
+    StagedTree,
+    Withheld,
+    is_too_deep,
+)
 
 NOT_HISTORY = "only history is carried from a git directory"
 GIT_POINTER = "a .git file or link made in the jail"
@@ -88,11 +94,11 @@ class Comparison:
             return self._withhold(path, TOO_DEEP)
         if node.origin is None:
             self.carried.add(path)
-            return self.changes.append(Change("write", path, mode & _FILE_MODE))
+            return self.changes.append(Change("write", path, mode & KEPT_MODE_BITS))
         if node.origin in self._portable:
             self._withhold(path, UPROOTED)
-            return self.changes.append(Change("text", path, mode & _FILE_MODE, node.origin))
-        return self.changes.append(Change("move", path, mode & _FILE_MODE, node.origin))
+            return self.changes.append(Change("text", path, mode & KEPT_MODE_BITS, node.origin))
+        return self.changes.append(Change("move", path, mode & KEPT_MODE_BITS, node.origin))
 
     def _would_point_elsewhere(self, path: str, node: _Node) -> bool:
         """A relative path in a git directory that has moved could now lead to what the jail wrote."""
@@ -114,7 +120,7 @@ class Comparison:
         return all(removed)
 
     def _directory(self, path: str, node: _Node, present: os.stat_result | None, git: _InGit | None) -> None:
-        mode, exists = node.status.st_mode & _FILE_MODE, is_directory(present)
+        mode, exists = node.status.st_mode & KEPT_MODE_BITS, is_directory(present)
         written = self._upper.entries(path) if node.in_upper else {}
         disarmed: tuple[str, ...] = ()
         if self._will_be_git_dir(path, node, written):
@@ -151,7 +157,7 @@ class Comparison:
                 self._place_in_git(child_path, child, held.get(name), git, name in disarmed)
 
         is_ours = present and present.st_uid == os.geteuid() and git is None
-        if not present or not exists or (is_ours and mode != present.st_mode & _FILE_MODE):
+        if not present or not exists or (is_ours and mode != present.st_mode & KEPT_MODE_BITS):
             self.changes.append(Change("chmod", path, mode))
         return None
 

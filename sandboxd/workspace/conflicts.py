@@ -3,7 +3,7 @@
 import os
 import stat
 
-from sandboxd.workspace.tree import Tree, ancestors, is_directory, join
+from sandboxd.workspace.tree import Tree, ancestors, is_directory, join, split
 from sandboxd.workspace.types import Change
 
 _BLOCK = 1 << 20
@@ -35,6 +35,24 @@ def find_conflicts(changes: list[Change], replaced: set[str], host: Tree, upper:
         if not (change.action == "write" and _same_content(host, upper, change.path, present)):
             conflicts.append(change.path or ".")
     return conflicts
+
+
+def find_edits_of_what_is_gone(
+    changes: list[Change], origins: dict[str, bytes], git_dirs: list[str], host: Tree, since_ns: int
+) -> list[str]:
+    """Not in git directories, where git touches objects that it may later pack."""
+
+    def may_be_gone(path: str) -> bool:
+        if host.status(path) or any(path.startswith(join(top, "")) for top in git_dirs):
+            return False
+        return not (parent := host.status(split(path)[0])) or parent.st_ctime_ns > since_ns
+
+    edited = (change.path for change in changes if change.action == "write" and origins.get(change.path))
+    if not (missing := [*filter(may_be_gone, edited)]):
+        return []
+    # If the jail gave it a new name, the host's file is still there to be deleted or replaced.
+    displaced = {host.handle(change.path) for change in changes}
+    return [path for path in missing if origins[path] not in displaced]
 
 
 def settle_indexes(changes: list[Change], conflicts: list[str], git_dirs: list[str]) -> tuple[list[Change], list[str]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sandboxd.workspace.tree import Tree, is_directory
-from sandboxd.workspace.types import Change
+from sandboxd.workspace.types import KEPT_MODE_BITS, Change
 
 # Comparing takes time by the square of the lines, in the worst case.
 MAX_SHOWN_BYTES = 1 << 20
@@ -22,6 +22,10 @@ class _Version(NamedTuple):
     content: bytes | None  # None if it is not fit to show
 
 
+def warn_of(conflicts: list[str]) -> Iterator[bytes]:
+    return (b"# conflict: the host changed %b meanwhile\n" % _quoted(path) for path in conflicts)
+
+
 def render(changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) -> Iterator[bytes]:
     moved = {change.source for change in changes if change.action == "move"}
     history = dict.fromkeys(sorted(git_dirs), 0)
@@ -29,7 +33,10 @@ def render(changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) 
         path = change.path
         if git_dir := next((top for top in history if f"{path}/".startswith(f"{top}/")), None):
             history[git_dir] += change.action not in ("mkdir", "chmod", "rmdir")
+        elif change.action == "chmod":
+            yield from _change_of_access(path, host, upper)
         elif change.action == "write":
+            yield from _change_of_access(path, host, upper)
             yield from _file(path, None if path in moved else _read(host, path), _read(upper, path))
         elif change.action == "delete" and path not in moved:
             yield from _file(path, _read(host, path), None)
@@ -42,7 +49,17 @@ def render(changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) 
             yield b"similarity index 100%%\n%b from %b\n%b to %b\n" % (verb, old, verb, new)
     for git_dir, count in history.items():
         if count:
-            yield b"# %d files of git's history change in %b\n" % (count, _quoted(git_dir))
+            words = b"file of git's history changes" if count == 1 else b"files of git's history change"
+            yield b"# %d %b in %b\n" % (count, words, _quoted(git_dir))
+
+
+def _change_of_access(path: str, host: Tree, upper: Tree) -> Iterator[bytes]:
+    """git's form says only whether a file can be run, not who may read or write it."""
+    old, new = host.status(path), upper.status(path)
+    if old and new and stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode):
+        before, after = old.st_mode & KEPT_MODE_BITS, new.st_mode & KEPT_MODE_BITS
+        if (before ^ after) & ~(0 if is_directory(old) else 0o111):
+            yield b"# the mode of %b changes from %o to %o\n" % (_quoted(path or "."), before, after)
 
 
 def _read(tree: Tree, path: str) -> _Version | None:

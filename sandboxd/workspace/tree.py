@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 
 from sandboxd import linux
 
@@ -52,6 +53,11 @@ class Tree:
     def entries(self, path: str) -> dict[str, os.stat_result]:
         with linux.closing(self.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd, os.scandir(fd) as found:
             return {entry.name: entry.stat(follow_symlinks=False) for entry in found}
+
+    def handle(self, path: str) -> bytes | None:
+        with suppress(OSError), linux.closing(self.open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:
+            return linux.file_handle(fd)
+        return None
 
     def is_writable(self, directory: str) -> bool:
         return os.access(directory or ".", os.W_OK | os.X_OK, dir_fd=self.fd, effective_ids=True)

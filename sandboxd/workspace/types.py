@@ -9,6 +9,7 @@ from sandboxd.processes.privileges import User
 MAX_DEPTH = 200
 MAX_PATH_BYTES = 4000
 MAX_LISTED = 1000  # of the withheld and conflicting paths in a report
+KEPT_MODE_BITS = 0o1777  # no setuid or setgid
 
 Action = Literal["delete", "rmdir", "mkdir", "chmod", "write", "take", "move", "copy", "text"]
 
