@@ -71,7 +71,7 @@ def describe_changes(run: dict[str, Any], only_if_notable: bool = False) -> list
         path, report = tree["path"], tree["report"]
         choices = f"`sandboxd apply {run['id']}` or `sandboxd discard {run['id']}`"
         if tree["state"] == "staged":
-            lines.append(f"the changes to {path} are waiting for {choices}; `sandboxd diff` shows them")
+            lines.append(f"the changes to {path} are waiting for {choices}; `sandboxd diff {run['id']}` shows them")
         elif tree["state"] == "failed":
             lines.append(f"the changes to {path} were not all applied: {tree['error']}; they are kept for {choices}")
         elif tree["state"] == "conflict":

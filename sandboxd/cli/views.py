@@ -103,6 +103,8 @@ def _details(event: dict[str, Any]) -> str:
             )
         case "workspace.settled":
             report = event["report"] or {}
+            if conflicts := report.get("conflicts"):
+                return f"conflict {event['path']}  the host changed {', '.join(conflicts)}"
             counts = [f"{report[name]:,} {name}" for name in ("written", "deleted") if report]
             withheld = [f"withheld {item['path']}" for item in report.get("withheld", ())]
             return f"{event['state']} {event['path']}  " + (event["error"] or ", ".join([*counts, *withheld]))
