@@ -4,13 +4,14 @@ import os
 import platform
 import sys
 
-from bench import builds, memory, model_calls, startup, tunnels
+from bench import builds, inspection, memory, model_calls, startup, tunnels
 from bench.setting import Setting
 
 GROUPS = {
     "startup": startup.measure,
     "builds": builds.measure,
     "tunnels": tunnels.measure,
+    "inspection": inspection.measure,
     "models": model_calls.measure,
     "memory": memory.measure,
 }
