@@ -11,6 +11,7 @@ all: .venv/base.done
 
 include vm.mk
 include toolchains.mk
+include monitoring.mk
 
 .venv/pyvenv.cfg:
 	@[ -n "$(PYTHON)$$(scripts/newest-python)" ] || scripts/need python3 python3-venv
@@ -57,7 +58,7 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 # What `make test` leaves out.
-test-all: lint toolchains .tools/agents/done .tools/wheels/done .tools/vm/done
+test-all: lint toolchains monitoring .tools/agents/done .tools/wheels/done .tools/vm/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid
 	@$(LAB) -m pytest -m heavy $(ARGS)
 

@@ -12,10 +12,16 @@ from lab.places import SANDBOXD
 
 
 class Daemon:
-    def __init__(self, directory: Path, environment: dict[str, str] | None = None, wrapper: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        environment: dict[str, str] | None = None,
+        wrapper: Sequence[str] = (),
+        flags: Sequence[str] = (),
+    ) -> None:
         directory.mkdir(exist_ok=True)
         self.socket, self.state = directory / "api.sock", directory / "state"
-        command = [*wrapper, SANDBOXD, "serve", "--socket", self.socket, "--state-dir", self.state]
+        command = [*wrapper, SANDBOXD, "serve", "--socket", self.socket, "--state-dir", self.state, *flags]
         self.process = subprocess.Popen(
             command, env=os.environ | (environment or {}), stderr=subprocess.PIPE, text=True
         )

@@ -17,16 +17,27 @@ from sandboxd.runs.parents import Parents
 from sandboxd.runs.state import open_state, remove_tree
 
 
-def serve_publicly(path: str, state_dir: str, config: str) -> None:
+def serve_publicly(path: str, state_dir: str, config: str, metrics: str) -> None:
     if os.geteuid() != 0:
         raise Refusal(f"the daemon builds jails, which needs root: run `sudo {own_path()} serve`")
     path = os.path.abspath(path)
+    watched = _listen_for_scrapes(metrics) if metrics else None
     listener = _listen(path)
     try:
-        _run(listener, state_dir, config, ("jail", "llm"), None)
+        _run(listener, state_dir, config, ("jail", "llm"), None, watched)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(path)
+
+
+def _listen_for_scrapes(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    try:
+        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        return socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
+    except (OSError, ValueError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or "expected HOST:PORT"
+        raise Refusal(f"cannot serve --metrics on {address}: {cause}") from None
 
 
 def _listen(path: str) -> socket.socket:
@@ -50,7 +61,14 @@ def _listen(path: str) -> socket.socket:
     return listener
 
 
-def _run(listener: socket.socket, state_dir: str, config: str, needs: Iterable[str], lifeline: int | None) -> None:
+def _run(
+    listener: socket.socket,
+    state_dir: str,
+    config: str,
+    needs: Iterable[str],
+    lifeline: int | None,
+    metrics: socket.socket | None = None,
+) -> None:
     os.umask(0o022)
     linux.prctl(linux.PR_SET_NAME, b"sandboxd")
     linux.prctl(linux.PR_SET_DUMPABLE, 0)  # keys pass through on their way to a proxy
@@ -72,7 +90,7 @@ def _run(listener: socket.socket, state_dir: str, config: str, needs: Iterable[s
         parents.stop()
         remove_tree(parents.directory)
         raise
-    uvloop.run(serve(listener, parents, cgroup_parents, operator, lifeline))
+    uvloop.run(serve(listener, parents, cgroup_parents, operator, lifeline, metrics))
     remove_tree(parents.directory)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from msgspec import Meta
 
-from sandboxd.api import frames
+from sandboxd.api import forensics, frames
 from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
@@ -50,14 +50,18 @@ class Applying(Strict, frozen=True):
 async def create_run(call: Call) -> Result | web.StreamResponse:
     """Start a run. With `Accept: application/vnd.sandboxd.stream`, also attach to it from its first byte."""
     is_attached = frames.MEDIA_TYPE in call.request.headers.get("Accept", "")
-    run = call.runs.start(call.caller, await call.runs.with_registries(call.body), is_attached)
     try:
-        await run.launched.wait()
-    except asyncio.CancelledError:
-        run.end("client-gone", "the client went away")
+        run = call.runs.start(call.caller, await call.runs.with_registries(call.body), is_attached)
+        try:
+            await run.launched.wait()
+        except asyncio.CancelledError:
+            run.end("client-gone", "the client went away")
+            raise
+        if run.refusal:
+            raise Refusal(run.refusal)
+    except Refusal:
+        call.runs.count_refusal()
         raise
-    if run.refusal:
-        raise Refusal(run.refusal)
     return await _relay(call, run, 201) if is_attached else run.result
 
 
@@ -212,6 +216,7 @@ OPERATIONS = [
     Operation("POST", f"{_RUN}/apply", apply_changes, body=Applying, reply=Result),
     Operation("POST", f"{_RUN}/discard", discard_changes, reply=Result),
     Operation("POST", "/v1/plans", plan_run, body=RunRequest, reply=DryRun),
+    *forensics.OPERATIONS,
     Operation("GET", "/v1/ecosystems", list_ecosystems, reply=dict[str, list[str]]),
     Operation("GET", "/v1/openapi.json", read_description, reply=dict[str, Any]),
 ]

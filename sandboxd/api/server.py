@@ -22,12 +22,18 @@ from sandboxd.runs.parents import Parents
 from sandboxd.runs.recovery import reclaim_abandoned
 from sandboxd.runs.run import Shared
 from sandboxd.runs.workshop import Workshop
+from sandboxd.telemetry.service import Telemetry
 
 SPARES = 2
 
 
 async def serve(
-    listener: socket.socket, parents: Parents, cgroup_parents: cgroups.Parents, operator: Operator, lifeline: int | None
+    listener: socket.socket,
+    parents: Parents,
+    cgroup_parents: cgroups.Parents,
+    operator: Operator,
+    lifeline: int | None,
+    metrics: socket.socket | None,
 ) -> None:
     """A daemon with a `lifeline` is one command's own: it keeps no spares, and stops when that pipe closes."""
     loop, stopping, is_private = asyncio.get_running_loop(), asyncio.Event(), lifeline is not None
@@ -35,12 +41,14 @@ async def serve(
         loop.add_signal_handler(number, stopping.set)
     name = listener.getsockname()
     address = "@" + name[1:].decode() if is_private else name
-    own_paths = [parents.state, RUNTIME_DIR, *operator.files, *([] if is_private else [os.path.realpath(address)])]
+    own_paths = [parents.state, RUNTIME_DIR, *([] if is_private else [os.path.realpath(address)])]
     workshop = Workshop(parents, cgroup_parents, 0 if is_private else SPARES)
     state = parents.state
-    runs = Runs(
-        Shared(workshop, Store(state), DiskWatch(state), DailyBudgets(state), operator, address, own_paths), state
+    telemetry = Telemetry(state, lambda: runs.not_ready())
+    shared = Shared(
+        workshop, Store(state), DiskWatch(state), DailyBudgets(state), operator, address, telemetry, own_paths
     )
+    runs: Runs = Runs(shared, state)
     for parent in parents.all:
         parent.on_death = runs.end_all
     await reclaim_abandoned(parents.state)
@@ -51,6 +59,7 @@ async def serve(
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, lingering_time=1, shutdown_timeout=1)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=1024).start()
+    await telemetry.start(metrics)
     if lifeline is None:
         users = (
             f"root and the group {GROUP}" if os.stat(address).st_gid else f"root alone, as there is no group {GROUP}"
@@ -66,5 +75,5 @@ async def serve(
         loop.add_reader(lifeline, client_left)
     await stopping.wait()
     await runs.close()
-    await asyncio.gather(workshop.close(), runner.cleanup())
+    await asyncio.gather(workshop.close(), runner.cleanup(), telemetry.close())
     parents.stop()

@@ -118,6 +118,7 @@ class Daemon:
         config = os.environ.get("SANDBOXD_CONFIG", "")
         command = [sys.executable, "-I", "-X", "utf8", "-m", "sandboxd.api.daemon", state, config, *needs]
         environment = {name: os.environ[name] for name in _DAEMON_VARIABLES if name in os.environ}
+        environment |= {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
         ours, theirs = socket.socketpair()
         with theirs, socket.socket(socket.AF_UNIX) as listener:
             listener.bind("\0" + self._address[1:])

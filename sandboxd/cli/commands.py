@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -11,8 +10,9 @@ from typing import Any
 import click
 
 from sandboxd import __version__
-from sandboxd.cli import views
-from sandboxd.cli.client import DEFAULT_SOCKET, DEFAULT_STATE_DIR, Daemon
+from sandboxd.cli import forensics, operating, views
+from sandboxd.cli.arguments import run_argument
+from sandboxd.cli.client import Daemon
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
 from sandboxd.cli.registries import registries
@@ -31,7 +31,10 @@ def dispatch() -> None:
         raise KeyboardInterrupt from None
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    commands=[*operating.COMMANDS, *forensics.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__)
 def sandboxd() -> None:
     """Run AI coding agents with all of this machine's tools and none of its secrets."""
@@ -44,15 +47,6 @@ def _run_options(command: Callable[..., Any]) -> Callable[..., Any]:
         )
         command = click.option(f"--{option.name}", help=option.help, **shape)(command)
     return command
-
-
-def _run_argument(command: Callable[..., Any]) -> Callable[..., Any]:
-    def as_path(context: click.Context, parameter: click.Parameter, value: str) -> str:
-        if not re.fullmatch(r"[\w-]{1,64}", value, re.ASCII):
-            raise click.BadParameter("this is not a run's id; `sandboxd ps --all` lists them")
-        return f"/v1/runs/{value}"
-
-    return click.argument("path", metavar="RUN", callback=as_path)(command)
 
 
 @sandboxd.command(context_settings={"allow_interspersed_args": False})
@@ -74,23 +68,6 @@ def run(command: tuple[str, ...], **values: Any) -> None:
 
 
 @sandboxd.command()
-@click.option("--socket", envvar="SANDBOXD_SOCKET", default=DEFAULT_SOCKET, show_default=True, metavar="PATH")
-@click.option("--state-dir", envvar="SANDBOXD_STATE_DIR", default=DEFAULT_STATE_DIR, show_default=True, metavar="DIR")
-@click.option(
-    "--config",
-    envvar="SANDBOXD_CONFIG",
-    default="",
-    metavar="FILE",
-    help="Default: /etc/sandboxd/config.yaml, if it exists.",
-)
-def serve(socket: str, state_dir: str, config: str) -> None:
-    """Run the daemon, for root and for the group `sandboxd`."""
-    from sandboxd.api.daemon import serve_publicly
-
-    serve_publicly(socket, state_dir, config)
-
-
-@sandboxd.command()
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Include runs that have ended.")
 @click.option("-n", "--limit", type=click.IntRange(1, 1000), default=100, show_default=True, help="List this many.")
 @click.option("--json", "as_json", is_flag=True, help="Print each run's result.json, in one array.")
@@ -102,7 +79,7 @@ def ps(ended_too: bool, limit: int, as_json: bool) -> None:
 
 
 @sandboxd.command()
-@_run_argument
+@run_argument
 @click.option("--grace", type=click.FloatRange(0, 3600), help="Seconds from SIGTERM to SIGKILL. Default: 2.")
 def stop(path: str, grace: float | None) -> None:
     """End a run. Its changes are applied, as at any other end."""
@@ -112,25 +89,7 @@ def stop(path: str, grace: float | None) -> None:
 
 
 @sandboxd.command()
-@_run_argument
-@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
-@click.option("--json", "as_json", is_flag=True, help="Print events.jsonl itself.")
-@click.option("--transcripts", is_flag=True, help="Print transcripts.jsonl instead.")
-def logs(path: str, follow: bool, as_json: bool, transcripts: bool) -> None:
-    """Print a run's record."""
-    path += f"/{'transcripts' if transcripts else 'events'}?follow={int(follow)}"
-    with closing(Daemon()) as daemon, daemon.open("GET", path) as events:
-        partial = b""
-        while data := events.read1(1 << 20):
-            whole, newline, partial = (partial + data).rpartition(b"\n")
-            if as_json or transcripts:
-                write_all(1, (whole + newline).replace(b"##[", rb"#\u0023["))  # the same JSON, and no workflow command
-            else:
-                write_lines(1, [views.event_line(json.loads(line)) for line in whole.splitlines()])
-
-
-@sandboxd.command()
-@_run_argument
+@run_argument
 def suggest(path: str) -> None:
     """Print the smallest policy that covers what a run tried to reach."""
     from sandboxd.cli.suggest import Attempts, policy_lines
@@ -168,7 +127,7 @@ def _ecosystems(daemon: Daemon, untrusted: list[str], refresh: bool = False) -> 
 
 
 @sandboxd.command()
-@_run_argument
+@run_argument
 def diff(path: str) -> None:
     """Show the changes that a run left waiting."""
     # On a screen, what the agent wrote must not be able to hide other lines.
@@ -182,7 +141,7 @@ def diff(path: str) -> None:
 
 
 @sandboxd.command()
-@_run_argument
+@run_argument
 @click.option("--force", is_flag=True, help="Overwrite what the host has changed since the run began.")
 def apply(path: str, force: bool) -> int:
     """Apply the changes that a run left waiting."""
@@ -193,7 +152,7 @@ def apply(path: str, force: bool) -> int:
 
 
 @sandboxd.command()
-@_run_argument
+@run_argument
 def discard(path: str) -> None:
     """Drop the changes that a run left waiting."""
     with closing(Daemon()) as daemon:

@@ -125,6 +125,9 @@ class Cgroup:
                 hit.append(controller)
         return hit
 
+    def peak_memory(self) -> int:
+        return int(_words(f"{self._of['memory']}/memory.{'peak' if self._is_v2 else 'max_usage_in_bytes'}")[0])
+
     def processes(self) -> list[int]:
         return [*map(int, _words(f"{self._of['pids']}/cgroup.procs"))]
 

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import resource
 import select
 import signal
 import socket
@@ -59,7 +60,7 @@ def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitte
     with suppress(ChildProcessError):
         while True:
             os.waitpid(-1, _ALL_CHILDREN)
-    return channel.send(Exited(status))
+    return channel.send(Exited(status, cpu_seconds=round(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), 3)))
 
 
 def _reap(command: int) -> int | None:

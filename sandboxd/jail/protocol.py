@@ -75,3 +75,4 @@ class Exited(Message, frozen=True):
 
     status: int
     problem: str | None = None  # why the command could not be started
+    cpu_seconds: float = 0

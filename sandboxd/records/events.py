@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from firewall.alerts import Alert
 from firewall.events import FirewallEvent
 from proxy.llm.events import BudgetName, ProxyEvent
+from sandboxd.audit.events import AuditEvent
 from sandboxd.workspace.types import TreeReport
 
 Reason = Literal[
@@ -51,6 +53,20 @@ class WorkspaceSettled(Struct, tag="workspace.settled", frozen=True):
     error: str | None = None
 
 
+class FilesChanged(Struct, tag="files.changed", frozen=True, omit_defaults=True):
+    """What the jail did to a staged tree, whatever then becomes of it. A long list takes several events."""
+
+    tree: str
+    written: list[str] = []
+    deleted: list[str] = []
+
+
+class Consumption(Struct, frozen=True):
+    startup_seconds: float  # from the request to the command's start
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+
+
 class DailySpend(Struct, tag="budget.daily", frozen=True):
     """Under the run's budget key, in the 24 hours up to its end."""
 
@@ -65,6 +81,8 @@ class RunEnded(Struct, tag="run.ended", frozen=True):
     exit_status: int
     message: str | None = None
     limits_hit: list[str] = []
+    used: Consumption | None = None
 
 
-Event = RunStarted | MountOmitted | Signalled | WorkspaceSettled | DailySpend | RunEnded | FirewallEvent | ProxyEvent
+_DaemonEvent = RunStarted | MountOmitted | Signalled | FilesChanged | WorkspaceSettled | DailySpend | RunEnded
+Event = _DaemonEvent | FirewallEvent | ProxyEvent | AuditEvent | Alert

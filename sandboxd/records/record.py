@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -14,6 +14,8 @@ from sandboxd.records.events import Event
 from sandboxd.records.result import FORMAT_VERSION, Result
 
 _FIRST_HASH = "0" * 64
+
+Listener = Callable[[list[tuple[datetime, Event]]], None]
 
 
 class _Envelope(msgspec.Struct):
@@ -57,6 +59,7 @@ class Record:
         self.directory = directory
         self.result = Result(last_hash=_FIRST_HASH)
         self.size = 0
+        self.listeners: list[Listener] = []  # told of events once they are written
         self._open_calls: dict[int, ModelCallStarted] = {}
         self._fd = os.open(f"{directory}/events.jsonl", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
 
@@ -75,7 +78,7 @@ class Record:
     def add(self, event: Event) -> None:
         self.extend([(datetime.now(UTC), event)])
 
-    def extend(self, events: Iterable[tuple[datetime, Event]]) -> None:
+    def extend(self, events: list[tuple[datetime, Event]]) -> None:
         """If the disk is full, it raises OSError and leaves the chain whole."""
         result, lines = self.result, []
         before = self.size, result.events, result.last_hash
@@ -91,6 +94,8 @@ class Record:
             self.size, result.events, result.last_hash = before
             os.ftruncate(self._fd, self.size)
             raise
+        for listener in self.listeners:
+            listener(events)
 
     def _count(self, time: datetime, event: Event, line: bytes) -> None:
         self.result.count(time, event)

@@ -5,9 +5,20 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from firewall.alerts import Alert
 from firewall.events import RESET, ConnectionClosed, NetworkVerdict
 from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused, ModelCallStarted, Usage
-from sandboxd.records.events import DailySpend, Event, MountOmitted, Reason, RunEnded, RunStarted, WorkspaceSettled
+from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
+from sandboxd.records.events import (
+    Consumption,
+    DailySpend,
+    Event,
+    MountOmitted,
+    Reason,
+    RunEnded,
+    RunStarted,
+    WorkspaceSettled,
+)
 
 FORMAT_VERSION = 1
 MAX_LISTED = 200  # distinct refusals or failures of one kind; events.jsonl has them all
@@ -43,6 +54,13 @@ class ModelTotals(Struct):
     failures: list[Trouble] = []
 
 
+class AuditTotals(Struct):
+    programs: int = 0
+    refused_calls: int = 0
+    environ_reads: int = 0
+    decoy_reads: int = 0
+
+
 class Result(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     id: str = ""
@@ -56,6 +74,9 @@ class Result(Struct, kw_only=True):
     exit_status: int | None = None
     message: str | None = None
     limits_hit: list[str] = []
+    used: Consumption | None = None
+    alerts: list[Alert] = []
+    audit: AuditTotals = field(default_factory=AuditTotals)
     withheld_variables: list[str] = []
     notes: list[str] = []
     omitted_mounts: list[str] = []
@@ -75,6 +96,15 @@ class Result(Struct, kw_only=True):
                 network.received += event.received
                 if event.error and event.error != RESET:
                     _note(network.failures, f"{event.host}:{event.port}", event.error)
+            case ProgramStarted():
+                self.audit.programs += 1
+            case CallRefused():
+                self.audit.refused_calls += 1
+            case FileTouched():
+                self.audit.environ_reads += event.kind == "environ"
+                self.audit.decoy_reads += event.kind == "decoy"
+            case Alert():
+                self.alerts += [event] * (len(self.alerts) < MAX_LISTED)
             case NetworkVerdict():
                 network.refused += 1
                 what = f"{event.host}:{event.port}" if event.port else event.host or "a connection"
@@ -111,7 +141,7 @@ class Result(Struct, kw_only=True):
                 self.changes = [*(tree for tree in self.changes if tree.path != event.path), event]
             case RunEnded():
                 self.state, self.ended, self.reason, self.exit_status = ("ended", time, event.reason, event.exit_status)
-                self.message, self.limits_hit = event.message, event.limits_hit
+                self.message, self.limits_hit, self.used = event.message, event.limits_hit, event.used
 
 
 def _note(troubles: list[Trouble], what: str, reason: str, fix: str | None = None) -> None:

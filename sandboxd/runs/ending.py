@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sandboxd.errors import EXIT_FAILED
 from sandboxd.jail.protocol import Exited
-from sandboxd.records.events import Reason, RunEnded
+from sandboxd.records.events import Consumption, Reason, RunEnded
 from sandboxd.records.result import Result
 from sandboxd.runs.order import Order
 
@@ -21,7 +21,7 @@ class Cause(NamedTuple):
 
 
 def conclude(
-    order: Order, cause: Cause | None, exited: Exited | None, limits_hit: list[str], result: Result
+    order: Order, cause: Cause | None, exited: Exited | None, limits_hit: list[str], result: Result, used: Consumption
 ) -> RunEnded:
     status = exited.status if exited else _KILLED
     # The kernel enforces these two, on some process. They ended the run if the command then failed.
@@ -43,4 +43,4 @@ def conclude(
         status = EXIT_FAILED
     if any(tree.state in ("conflict", "failed") for tree in result.changes):
         status = status or EXIT_FAILED
-    return RunEnded(reason, status, message, limits_hit)
+    return RunEnded(reason, status, message, limits_hit, used)

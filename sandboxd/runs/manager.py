@@ -1,6 +1,7 @@
 """A daemon's runs. Every method takes the caller, and knows of no run that is not theirs."""
 
 import asyncio
+import dataclasses
 import glob
 import os
 import tempfile
@@ -12,11 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxd import linux
-from sandboxd.errors import Refusal
+from sandboxd.errors import Refusal, explain
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
 from sandboxd.policy.domains import ecosystems
 from sandboxd.policy.model import Registry, RunRequest, convert, plain
+from sandboxd.policy.operator import Operator
 from sandboxd.policy.registries import FAMILIES
 from sandboxd.processes.uids import RESERVED
 from sandboxd.records.events import Reason, WorkspaceSettled
@@ -63,7 +65,7 @@ class DryRun(Struct):
 
 class Runs:
     def __init__(self, shared: Shared, state: str) -> None:
-        self._shared, self._state = shared, state
+        self._shared, self._state, self.store = shared, state, shared.store
         self._live: dict[asyncio.Task[None], Run] = {}
         self._known: dict[str, Run] = {}
         self._is_closing = False
@@ -97,6 +99,9 @@ class Runs:
         run = self._live.pop(task)
         wait = 0 if run.streams.is_attached or run.refusal else UNREAD_OUTPUT_SECONDS
         asyncio.get_running_loop().call_later(wait, self._known.pop, run.id)
+
+    def count_refusal(self) -> None:
+        self._shared.telemetry.count_refusal()
 
     async def dry_run(self, caller: Caller, request: RunRequest) -> DryRun:
         order = Order(caller, request, self._shared.operator)
@@ -194,11 +199,27 @@ class Runs:
         for run in self._live.values():
             run.end(reason, message)
 
-    async def close(self) -> None:
+    def not_ready(self) -> str | None:
+        """Why no run would be taken now."""
+        try:
+            self._shared.disk.check_room()
+        except (Refusal, OSError) as error:
+            return explain(error)
+        return "the daemon is stopping" if self._is_closing else None
+
+    def obey(self, operator: Operator) -> None:
+        """From the next run on."""
+        self._shared = dataclasses.replace(self._shared, operator=operator)
+
+    async def close(self, patience: float = 0) -> None:
+        """Takes no more runs, and ends those that outlast this many seconds. A second call can cut the wait short."""
         self._is_closing = True
+        if self._live and patience:
+            await asyncio.wait(self._live, timeout=patience)
         for run in self._live.values():
             run.end("interrupted", "the daemon was stopped", GRACE_SECONDS)
-        await asyncio.gather(*self._live)
+        if self._live:
+            await asyncio.wait(self._live)
 
     def _claims(self, caller: Caller) -> Iterator[staging.Claim]:
         """Of the caller's runs under any daemon that shares this state directory."""

@@ -20,7 +20,7 @@ from sandboxd.jail.protocol import Exited, Launch, Signal, Started
 from sandboxd.policy.operator import Operator
 from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Died
-from sandboxd.records.events import Event, MountOmitted, Reason, RunEnded, Signalled
+from sandboxd.records.events import Consumption, Event, MountOmitted, Reason, RunEnded, Signalled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result
 from sandboxd.records.store import Store, new_run_id
@@ -33,6 +33,7 @@ from sandboxd.runs.parts import Jail, Part
 from sandboxd.runs.service import FIREWALL_EVENTS, PROXY_EVENTS, Service
 from sandboxd.runs.streams import Streams
 from sandboxd.runs.workshop import Workshop
+from sandboxd.telemetry.service import Telemetry
 from sandboxd.workers.errands import Export
 from sandboxd.workers.service import ServeFirewall, ServeModels
 
@@ -52,7 +53,12 @@ class Shared:
     budgets: DailyBudgets
     operator: Operator
     socket: str
-    own_paths: list[str]
+    telemetry: Telemetry
+    paths: list[str]  # the daemon's state and sockets
+
+    @property
+    def own_paths(self) -> list[str]:
+        return [*self.paths, *self.operator.files]
 
 
 class Run:
@@ -71,6 +77,7 @@ class Run:
         self._account: DailyAccount | None = None
         self._cause: Cause | None = None
         self._is_running = self._has_exited = False
+        self._asked = self._began = time.monotonic()
         self._timers: list[asyncio.TimerHandle] = []
 
     async def live(self) -> None:
@@ -121,6 +128,7 @@ class Run:
         claim.write(jail.scratch)
         self._record = record = shared.store.create(self.owner, self.id)
         undo.callback(record.close)
+        record.listeners.append(shared.telemetry.watch(self.id, order.request.environment))
         record.add(order.first_event(self.id, jail.uid, launch, plan))
         self.result = record.result
         if order.policy.transcripts and order.policy.llm:
@@ -135,7 +143,10 @@ class Run:
         record.charge_open_calls()
         if self._account:
             record.add(await self._account.close())
-        record.add(conclude(order, self._cause, exited, jail.cgroup.limits_hit(), record.result))
+        used = Consumption(
+            round(self._began - self._asked, 6), exited.cpu_seconds if exited else None, jail.cgroup.peak_memory()
+        )
+        record.add(conclude(order, self._cause, exited, jail.cgroup.limits_hit(), record.result, used))
         record.write_result()
         if audit:
             await self._export(audit[0])
@@ -202,6 +213,7 @@ class Run:
             self.streams.connect(dict(zip(started.streams, fds, strict=True)), 0 in launch.stdio.terminal)
             for path, reason in started.omitted.items():
                 self._note(MountOmitted(path, reason))
+            self._began = time.monotonic()
             self.launched.set()
             exited: Exited = (await init.receive(Exited))[0]
             return exited

@@ -1,0 +1,1 @@
+"""What goes on inside a jail, observed from outside it."""

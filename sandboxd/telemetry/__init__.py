@@ -1,0 +1,1 @@
+"""Metrics, health and traces: all folds over runs' events."""
