@@ -155,11 +155,15 @@ class Rules:
             if rule.port in (None, port):
                 return Verdict(False, f"blocked by {rule.text}", rule.text)
         for pattern, provider in self._proxy_only.items():
-            start, star, end = pattern.partition("*")
-            if (host.startswith(start) and host.endswith(end)) if star else pattern in (host, f"{host}:{port}"):
+            if is_proxy_only(pattern, host, port):
                 reason = "a model provider is reachable only through the LLM proxy"
                 return Verdict(False, reason, pattern, f"--llm {provider}, and the base URL that it sets")
         return None
+
+
+def is_proxy_only(pattern: str, host: str, port: int | None) -> bool:
+    start, star, end = pattern.partition("*")
+    return (host.startswith(start) and host.endswith(end)) if star else pattern in (host, f"{host}:{port}")
 
 
 def _no_rule(host: str, port: int | None) -> Verdict:

@@ -21,14 +21,17 @@ READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 0x1, 0x2, 0x4, 0x8
 _IDMAP = 0x100000
 _PRIVATE = 0x40000
 
-CAP_DAC_OVERRIDE = 1
+CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_SETGID, CAP_SETUID = 1, 2, 6, 7
+CAP_SYS_CHROOT, CAP_SYS_PTRACE = 18, 19
 
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
+PR_SET_KEEPCAPS = 8
 PR_SET_NAME = 15
-PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
+
+SECCOMP_NEW_LISTENER, _SECCOMP_WAIT_KILLABLE = 0x8, 0x20
 
 # Calls added since Linux 5.0 have the same number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = range(428, 433)
@@ -38,11 +41,11 @@ _RESOLVE_NO_SYMLINKS, _RESOLVE_BENEATH = 0x4, 0x8
 _FS_IOC_GETFLAGS = 0x80086601
 _LAYOUT_FLAGS = 0x1000 | 0x80000 | 0x10000000  # indexed, in extents, inline
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 _long = ctypes.c_long
 
 
-def _checked(result: int, attempt: str) -> int:
+def checked(result: int, attempt: str) -> int:
     if result == -1:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot {attempt}: {os.strerror(code)}")
@@ -50,7 +53,7 @@ def _checked(result: int, attempt: str) -> int:
 
 
 def _syscall(attempt: str, *arguments: int | bytes | None) -> int:
-    return _checked(_libc.syscall(*(_long(a) if isinstance(a, int) else a for a in arguments)), attempt)
+    return checked(libc.syscall(*(_long(a) if isinstance(a, int) else a for a in arguments)), attempt)
 
 
 @contextmanager
@@ -85,16 +88,16 @@ def file_handle(fd: int) -> bytes:
     """What names a file for as long as it exists, whatever its path."""
     most = 128
     handle = ctypes.create_string_buffer(struct.pack("Ii", most, 0), 8 + most)
-    _checked(_libc.name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH), "name a file")
+    checked(libc.name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH), "name a file")
     return handle.raw[8 : 8 + struct.unpack_from("I", handle)[0]]
 
 
 def unshare(namespaces: int) -> None:
-    _checked(_libc.unshare(namespaces), "make namespaces")
+    checked(libc.unshare(namespaces), "make namespaces")
 
 
 def enter_namespace(fd: int) -> None:
-    _checked(_libc.setns(fd, 0), "enter a namespace")
+    checked(libc.setns(fd, 0), "enter a namespace")
 
 
 def user_namespace(uids: Iterable[tuple[int, int, int]], gids: Iterable[tuple[int, int, int]]) -> int:
@@ -103,7 +106,7 @@ def user_namespace(uids: Iterable[tuple[int, int, int]], gids: Iterable[tuple[in
     stack = ctypes.create_string_buffer(1 << 16)
     top = ctypes.c_void_p((ctypes.addressof(stack) + len(stack)) & ~15)
     flags = CLONE_VM | CLONE_NEWUSER | signal.SIGCHLD
-    pid = _checked(_libc.clone(_libc.pause, top, flags, None), "make a user namespace")
+    pid = checked(libc.clone(libc.pause, top, flags, None), "make a user namespace")
     try:
         # /proc may number processes for another PID namespace than ours.
         with closing(os.pidfd_open(pid)) as pidfd, open(f"/proc/self/fdinfo/{pidfd}", "rb") as info:
@@ -162,39 +165,54 @@ def pivot_root(new_root: int) -> None:
     os.fchdir(new_root)
     number = {"x86_64": 155, "aarch64": 41}[os.uname().machine]
     _syscall("pivot the root", number, b".", b".")
-    _checked(_libc.umount2(b".", 2), "detach the old root")
+    checked(libc.umount2(b".", 2), "detach the old root")
     os.chdir("/")
 
 
 def sync_filesystem(fd: int) -> None:
-    _checked(_libc.syncfs(fd), "write to disk")
+    checked(libc.syncfs(fd), "write to disk")
 
 
 def set_filesystem_ids(uid: int, gid: int) -> None:
-    _libc.setfsgid(gid)
-    _libc.setfsuid(uid)
+    libc.setfsgid(gid)
+    libc.setfsuid(uid)
     # These calls report no errors, only the previous id.
-    if (_libc.setfsuid(-1) & 0xFFFFFFFF, _libc.setfsgid(-1) & 0xFFFFFFFF) != (uid, gid):
+    if (libc.setfsuid(-1) & 0xFFFFFFFF, libc.setfsgid(-1) & 0xFFFFFFFF) != (uid, gid):
         raise PermissionError(f"cannot act as uid {uid}")
 
 
 def prctl(option: int, *arguments: int | bytes) -> None:
     padded = [_long(a) if isinstance(a, int) else a for a in (*arguments, 0, 0, 0, 0)][:4]
-    _checked(_libc.prctl(option, *padded), f"set process option {option}")
+    checked(libc.prctl(option, *padded), f"set process option {option}")
 
 
 def empty_bounding_set() -> None:
     capability = 0
-    while _libc.prctl(PR_CAPBSET_DROP, _long(capability), _long(0), _long(0), _long(0)) == 0:
+    while libc.prctl(PR_CAPBSET_DROP, _long(capability), _long(0), _long(0), _long(0)) == 0:
         capability += 1
 
 
 def keep_capabilities(*capabilities: int) -> None:
     mask = sum(1 << capability for capability in capabilities)
-    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
-    _checked(_libc.capset(header, struct.pack("6I", mask, mask, 0, 0, 0, 0)), "drop capabilities")
+    checked(libc.capset(_capabilities_header(), struct.pack("6I", mask, mask, 0, 0, 0, 0)), "drop capabilities")
 
 
-def load_seccomp(program: bytes) -> None:
+def raise_capabilities() -> None:
+    """Makes every permitted one effective again."""
+    sets = (ctypes.c_uint32 * 6)()
+    checked(libc.capget(_capabilities_header(), sets), "read capabilities")
+    sets[0], sets[3] = sets[1], sets[4]
+    checked(libc.capset(_capabilities_header(), sets), "raise capabilities")
+
+
+def _capabilities_header() -> object:
+    return ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+
+
+def load_seccomp(program: bytes, notifies: bool = False) -> int:
+    """If it notifies, returns the descriptor that is told."""
     instructions = ctypes.create_string_buffer(program, len(program))
-    prctl(PR_SET_SECCOMP, 2, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)))
+    described = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    number = {"x86_64": 317, "aarch64": 277}[os.uname().machine]
+    flags = SECCOMP_NEW_LISTENER | _SECCOMP_WAIT_KILLABLE if notifies else 0
+    return _syscall("load a system call filter", number, 1, flags, described)

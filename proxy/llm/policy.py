@@ -10,6 +10,8 @@ from firewall.upstream_proxy import UpstreamProxy
 ProviderTool = Literal["web-search", "web-fetch", "mcp", "code", "urls", "other"]
 _Dollars = Annotated[float, Meta(ge=0, le=1_000_000)]
 
+MODEL_PLACEHOLDER = "the placeholder for model keys"
+
 
 class Upstream(Struct, frozen=True, forbid_unknown_fields=True):
     name: str  # as the policy and the jail know it

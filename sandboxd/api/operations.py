@@ -51,7 +51,7 @@ async def create_run(call: Call) -> Result | web.StreamResponse:
     """Start a run. With `Accept: application/vnd.sandboxd.stream`, also attach to it from its first byte."""
     is_attached = frames.MEDIA_TYPE in call.request.headers.get("Accept", "")
     try:
-        run = call.runs.start(call.caller, await call.runs.with_registries(call.body), is_attached)
+        run = call.runs.start(await call.runs.order(call.caller, call.body), is_attached)
         try:
             await run.launched.wait()
         except asyncio.CancelledError:
@@ -180,7 +180,7 @@ async def discard_changes(call: Call) -> Result:
 
 async def plan_run(call: Call) -> DryRun:
     """What a run would be given. Nothing is started."""
-    return await call.runs.dry_run(call.caller, await call.runs.with_registries(call.body))
+    return await call.runs.dry_run(call.caller, call.body)
 
 
 async def list_ecosystems(call: Call) -> dict[str, list[str]]:

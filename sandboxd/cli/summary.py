@@ -19,6 +19,7 @@ def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
         for limit in run["limits_hit"]
         if limit != run["reason"]
     ]
+    lines += [f"ALERT: {alert['message']}" for alert in run["alerts"][:MAX_PATHS]]
     lines += run["notes"]
     network = run["network"]
     lines += _troubles("refused", network["refusals"])

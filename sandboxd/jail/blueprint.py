@@ -30,10 +30,11 @@ _NEVER = """
     userfaultfd syslog setns mount umount2 pivot_root open_by_handle_at
 """.split()
 _NEVER_IN_SERVICES = """
-    execve execveat fork vfork ptrace process_vm_readv process_vm_writev creat link linkat mkdir mkdirat
+    execve execveat fork vfork ptrace process_vm_writev pidfd_getfd creat link linkat mkdir mkdirat
     mknod mknodat rename renameat renameat2 rmdir symlink symlinkat truncate unlink unlinkat memfd_create
     shmget shmat msgget msgsnd msgrcv semget mq_open
 """.split()
+_NEVER_IN_AUDITORS = "connect kill tkill chmod fchmod fchmodat fchmodat2 setxattr lsetxattr fsetxattr".split()
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 _CLONE_THREAD = 0x10000
 _FCHMODAT2 = 452  # newer than many a libseccomp
@@ -96,17 +97,34 @@ def _encode(message: Any, number: int, flags: int) -> bytes:
 
 
 class _Filter:
-    """Allows what it does not refuse. Calls of another architecture, which its rules would miss, all fail."""
+    """Allows what it does not refuse. Calls of another architecture, which its rules would miss, all fail.
 
-    def __init__(self) -> None:
+    In an audited filter the auditor gives the refusal. With no auditor, the kernel answers ENOSYS.
+    """
+
+    def __init__(self, is_audited: bool = False) -> None:
         import pyseccomp  # fails if libseccomp is missing, which main() reports
 
-        self._library = pyseccomp
+        self.audited: dict[int, str] = {}
+        self._library, self._is_audited = pyseccomp, is_audited
         self._filter = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-        self._filter.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ERRNO(errno.ENOSYS))
+        self._filter.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.NOTIFY if is_audited else pyseccomp.ERRNO(errno.ENOSYS))
 
-    def refuse(self, call: str | int, *conditions: Any, code: int = errno.EPERM) -> None:
-        self._filter.add_rule(self._library.ERRNO(code), call, *conditions)
+    def refuse(self, call: str, *conditions: Any, code: int = errno.EPERM) -> None:
+        if self._is_audited:
+            self.audit(call, *conditions)
+        else:
+            self.refuse_quietly(call, *conditions, code=code)
+
+    def refuse_quietly(self, call: str, *conditions: Any, code: int) -> None:
+        self._filter.add_rule(self._library.ERRNO(code), self._number(call), *conditions)
+
+    def audit(self, call: str, *conditions: Any) -> None:
+        self._filter.add_rule(self._library.NOTIFY, number := self._number(call), *conditions)
+        self.audited[number] = call
+
+    def _number(self, call: str) -> int:
+        return _FCHMODAT2 if call == "fchmodat2" else self._library.resolve_syscall(self._library.Arch.NATIVE, call)
 
     def bits(self, argument: int, mask: int, value: int | None = None) -> Any:
         return self._library.Arg(argument, self._library.MASKED_EQ, mask, mask if value is None else value)
@@ -117,10 +135,10 @@ class _Filter:
         for call in ("clone", "unshare"):
             self.refuse(call, self.bits(0, linux.CLONE_NEWUSER))
         # A filter cannot read its flags. On ENOSYS, libc falls back to clone.
-        self.refuse("clone3", code=errno.ENOSYS)
+        self.refuse_quietly("clone3", code=errno.ENOSYS)
         for request in (termios.TIOCSTI, termios.TIOCLINUX):
             self.refuse("ioctl", self.bits(1, 0xFFFFFFFF, request))  # the kernel ignores the upper half
-        others = [self._library.Arg(0, self._library.EQ, n) for n in range(socket.AF_NETLINK) if n not in families]
+        others = [self._library.Arg(0, self._library.EQ, n) for n in range(socket.AF_NETLINK + 1) if n not in families]
         for condition in (*others, self._library.Arg(0, self._library.GT, socket.AF_NETLINK)):
             self.refuse("socket", condition, code=errno.EAFNOSUPPORT)
         self.refuse("socketpair", self._library.Arg(0, self._library.NE, socket.AF_UNIX), code=errno.EAFNOSUPPORT)
@@ -132,32 +150,35 @@ class _Filter:
             return file.read()
 
 
-def jail_filter() -> bytes:
-    rules = _Filter()
+def jail_filter(writes_directly: bool) -> _Filter:
+    rules = _Filter(is_audited=True)
     rules.refuse_escapes(_FAMILIES)
-    return rules.program()
+    for call in ("execve", "execveat"):
+        rules.audit(call)
+    # Were the auditor to die, a listener of the jail's own could answer in its place.
+    rules.refuse_quietly("seccomp", rules.bits(1, linux.SECCOMP_NEW_LISTENER), code=errno.EBUSY)
+    if writes_directly:
+        _refuse_setuid_files(rules)
+    return rules
 
 
-def no_setuid_filter() -> bytes:
-    """For a jail that writes to the host directly, where such a file would be the caller's."""
-    rules = _Filter()
-    modes: dict[str | int, int] = {"chmod": 1, "fchmod": 1, "creat": 1, "mknod": 1}
-    modes |= {"fchmodat": 2, _FCHMODAT2: 2, "mknodat": 2}
+def _refuse_setuid_files(rules: _Filter) -> None:
+    """Written straight to the host, such a file would be the caller's."""
+    modes = {"chmod": 1, "fchmod": 1, "creat": 1, "mknod": 1, "fchmodat": 2, "fchmodat2": 2, "mknodat": 2}
     for bit in (stat.S_ISUID, stat.S_ISGID):
         for call, mode in modes.items():
             rules.refuse(call, rules.bits(mode, bit))
         for call, flags in (("open", 1), ("openat", 2)):
             for creates in (os.O_CREAT, os.O_TMPFILE & ~os.O_DIRECTORY):
                 rules.refuse(call, rules.bits(flags, creates), rules.bits(flags + 1, bit))
-    rules.refuse("openat2", code=errno.ENOSYS)  # its mode is out of a filter's sight
-    return rules.program()
+    rules.refuse_quietly("openat2", code=errno.ENOSYS)  # its mode is out of a filter's sight
 
 
-def service_filter() -> bytes:
+def service_filter(is_auditor: bool = False) -> bytes:
     """A service starts no process, changes no file and connects to no Unix socket."""
     rules = _Filter()
-    rules.refuse_escapes(_FAMILIES[1:])
-    for call in _NEVER_IN_SERVICES:
+    rules.refuse_escapes(() if is_auditor else _FAMILIES[1:])
+    for call in (*_NEVER_IN_SERVICES, *(_NEVER_IN_AUDITORS if is_auditor else ["process_vm_readv"])):
         rules.refuse(call)
     rules.refuse("clone", rules.bits(0, _CLONE_THREAD, 0))
     rules.refuse("socketpair", rules.bits(1, 0xF, socket.SOCK_DGRAM))  # which could then send to any path
@@ -171,11 +192,12 @@ def service_filter() -> bytes:
 def main() -> None:
     channel = Channel(socket.socket(fileno=0))
     try:
-        filters = jail_filter(), no_setuid_filter(), service_filter()
+        staged, direct = jail_filter(writes_directly=False), jail_filter(writes_directly=True)
+        filters = staged.program(), direct.program(), service_filter(), service_filter(is_auditor=True)
     except (RuntimeError, OSError) as error:
         channel.send(Failed(f"cannot build the system call filter ({error}); install libseccomp2"))
     else:
-        channel.send(Blueprint(route_messages(), nftables_messages(), *filters))
+        channel.send(Blueprint(route_messages(), nftables_messages(), *filters, direct.audited))
 
 
 if __name__ == "__main__":

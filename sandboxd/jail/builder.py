@@ -15,6 +15,7 @@ from sandboxd.jail import mounts, network
 from sandboxd.jail.init import supervise
 from sandboxd.jail.protocol import HOSTNAME, Launch, Listen, Prepare
 from sandboxd.jail.steps import Bind
+from sandboxd.jail.watched import Watches
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.privileges import User, become
 from sandboxd.processes.warm import serve_forks
@@ -25,13 +26,14 @@ MAX_OPEN_FILES = 65536
 def build(channel: Channel) -> None:
     os.setsid()
     os.umask(0)
-    prepare: Prepare = channel.receive(Prepare)[0]
+    prepare, (auditor,) = channel.receive(Prepare)
     # Joining a cgroup waits for the kernel's other CPUs, which is the best reason to keep spares.
     for directory in prepare.cgroups:
         linux.write_setting(f"{directory}/cgroup.procs", 0)
     linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP)
     socket.sethostname(HOSTNAME)
     kernel_filesystems = mounts.kernel_filesystems(prepare.cgroups)
+    watches = Watches(auditor, prepare.uid)
     questions, asking = socket.socketpair(type=socket.SOCK_SEQPACKET)
     _hand_over(channel, [*network.set_up(prepare.blueprint), asking])
 
@@ -41,7 +43,8 @@ def build(channel: Channel) -> None:
         launch = channel.receive(Launch)[0]
     assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller)
     assembly.enter(launch.steps, kernel_filesystems)
-    _confine(prepare, launch, kept=sorted([channel.fileno(), questions.fileno()]))
+    watches.set(launch)
+    _confine(prepare, launch, watches, kept=sorted([channel.fileno(), questions.fileno()]))
     supervise(channel, questions, launch, assembly.omitted)
 
 
@@ -51,7 +54,7 @@ def _hand_over(channel: Channel, listeners: list[socket.socket]) -> None:
         listener.close()
 
 
-def _confine(prepare: Prepare, launch: Launch, kept: list[int]) -> None:
+def _confine(prepare: Prepare, launch: Launch, watches: Watches, kept: list[int]) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, MAX_OPEN_FILES), most_files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the host's core handler would run as root
@@ -60,9 +63,9 @@ def _confine(prepare: Prepare, launch: Launch, kept: list[int]) -> None:
     linux.empty_bounding_set()
     become(User(prepare.uid, prepare.uid))
     linux.keep_capabilities()
-    linux.load_seccomp(prepare.blueprint.jail_filter)
-    if any(isinstance(step, Bind) and step.writable for step in launch.steps):
-        linux.load_seccomp(prepare.blueprint.no_setuid_filter)
+    is_direct = any(isinstance(step, Bind) and step.writable for step in launch.steps)
+    program = prepare.blueprint.direct_filter if is_direct else prepare.blueprint.jail_filter
+    watches.hand_over(linux.load_seccomp(program, notifies=True))
     for below, above in zip([2, *kept], [*kept, most_files], strict=True):
         os.closerange(below + 1, above)
 

@@ -33,6 +33,7 @@ class Plan(Message, frozen=True):
     sources: list[str]  # the paths that the caller named
     notes: list[str]
     variables: dict[str, str]
+    decoys: list[str]
 
 
 def make_plan(site: Site, run_uid: int) -> Plan:
@@ -59,6 +60,13 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     for name, text in {".gitconfig": git_settings, **settings, **site.wishes.home_files}.items():
         if isinstance(layout.step_for(f"{site.home}/{name}"), Scratch):
             layout.write(f"{site.home}/{name}", text)
+    decoys = {f"{site.home}/{name}": text for name, text in site.wishes.decoys.items()}
+    shown = [grant.at for grant in grants if is_below(grant.at, site.home)]
+    for path in list(decoys):
+        if isinstance(layout.step_for(path), Scratch) and not any(is_within(at, path) for at in shown):
+            layout.write(path, decoys[path])
+        else:
+            del decoys[path]
     if (link := site.place_by_links(site.spelled_home)) != site.home:
         layout.link(link, site.home)
     repositories.pin(layout)
@@ -66,7 +74,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     cwd = host.real_path(site.wishes.cwd)
     is_cwd_shown = is_within(cwd, site.workspace) and not isinstance(layout.step_for(cwd), Cover)
     return Plan(
-        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.allowed_devices)],
+        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices"))],
         staged=[_staged(site, repositories.survey, overlay) for overlay in layout.staged.values()],
         workspace=site.workspace,
         cwd=cwd if is_cwd_shown else site.workspace,
@@ -75,6 +83,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         sources=[grant.source for grant in chosen],
         notes=[*notes_on(site, repositories.is_checkout)],
         variables=variables,
+        decoys=[*decoys],
     )
 
 
@@ -122,6 +131,11 @@ def _check_grant(site: Site, grant: Grant) -> None:
         holds_its_own_layer = grant.access == "staged" and is_below(own, grant.source) and os.path.isdir(own)
         if is_within(grant.source, own) or holds_its_own_layer:
             raise Refusal(f"{subject} overlaps sandboxd's own {own}; move one of them")
+    is_workspace = grant.why == "the workspace"
+    if allowed := site.wishes.ceiling.get("workspace" if is_workspace else "mount"):
+        tops = (each.source for each in map(Mount, allowed.entries) if is_workspace or each.writable or grant.access == "read")
+        if not any(is_within(grant.source, host.real_path(top)) for top in tops):
+            raise allowed.refusal(subject + ":rw" * (not is_workspace and grant.access != "read"))
     if grant.source in site.chosen_hidden:
         raise Refusal(f"{subject} is also named by --hide; drop one of them")
     if not os.access(grant.source, os.R_OK if grant.access == "read" else os.R_OK | os.W_OK):

@@ -20,12 +20,17 @@ class Blueprint(Message, frozen=True):
     route_messages: bytes
     nftables_messages: bytes
     jail_filter: bytes
-    no_setuid_filter: bytes
+    direct_filter: bytes  # in its place, for a jail that writes to the host
     service_filter: bytes
+    auditor_filter: bytes
+    audited_calls: dict[int, str]
 
 
 class Prepare(Message, frozen=True):
-    """Answered by Ready, with the LLM, transparent, proxy and DNS sockets, and one for asking who holds a port."""
+    """With a socket to the auditor.
+
+    Answered by Ready, with the LLM, transparent, proxy and DNS sockets, and one for asking who holds a port.
+    """
 
     blueprint: Blueprint
     uid: int
@@ -57,6 +62,7 @@ class Launch(Message, frozen=True):
     umask: int
     max_file_bytes: int
     stdio: Stdio
+    decoys: list[str]
 
 
 class Started(Message, frozen=True):

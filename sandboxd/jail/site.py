@@ -16,6 +16,14 @@ from sandboxd.jail.steps import Owner
 from sandboxd.processes.privileges import User
 
 
+class AllowedPaths(Struct, frozen=True):
+    entries: list[str]
+    line: str  # of the operator's file
+
+    def refusal(self, what: str) -> Refusal:
+        return Refusal(f"{what} is over the operator's ceiling, at {self.line}")
+
+
 class Wishes(Struct, frozen=True):
     """The part of a request that shapes the filesystem."""
 
@@ -28,7 +36,8 @@ class Wishes(Struct, frozen=True):
     environment: dict[str, str]  # the caller's
     home_files: dict[str, str]
     devices: list[str]
-    allowed_devices: list[str]  # the operator's patterns
+    decoys: dict[str, str]  # in the home too
+    ceiling: dict[str, AllowedPaths]  # by its key: workspace, mount or devices
     authority: str | None  # the certificate that the jail's tools must trust
 
 

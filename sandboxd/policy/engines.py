@@ -7,8 +7,9 @@ import json
 import secrets
 from collections.abc import Mapping
 
-from proxy.llm.policy import Upstream
+from proxy.llm.policy import MODEL_PLACEHOLDER, Upstream
 from proxy.llm.providers import aws_region
+from sandboxd.policy.canaries import Canaries
 
 # Clients check the shape of a key.
 _KEY_SHAPES = {
@@ -27,11 +28,11 @@ _COPILOT_MODELS = {
 
 
 class Engines:
-    def __init__(self, upstreams: list[Upstream], proxy_url: str, callers: Mapping[str, str]) -> None:
+    def __init__(self, upstreams: list[Upstream], proxy_url: str, callers: Mapping[str, str], canaries: Canaries) -> None:
         self.variables: dict[str, str] = {}
         self.files: dict[str, str] = {}  # in the home
         self._upstreams, self._proxy_url, self._callers = upstreams, proxy_url, callers
-        self._token = f"sandboxd-placeholder-{secrets.token_hex(24)}"
+        self._token = f"sandboxd-placeholder-{canaries.mint(MODEL_PLACEHOLDER)}{secrets.token_hex(16)}"
         for set_up in (self._sdks, self._claude, self._codex, self._copilot, self._gemini):
             set_up()
 

@@ -34,22 +34,38 @@ def read_policy(path: str) -> dict[str, Any]:
                 network[key] = lists.put_back(network[key])
             if not lists.runs:
                 return settings
-    return _read(path, content, _respell, lambda settings: convert(settings, Policy))[0]
+    return _read(path, _parse(path, content), _respell, lambda settings: convert(settings, Policy))[0]
 
 
 def line_in(path: str, location: Location) -> int:
     return _line_of(_parse(path, _content(path)), location)
 
 
-def read_settings(path: str, build: Callable[[dict[str, Any]], T]) -> T:
-    """If `build` raises Invalid, the refusal gives the line."""
-    return _read(path, _content(path), lambda document: _plain(document, (), _MAX_DEPTH + 1), build)[1]
+def read_settings(
+    path: str, build: Callable[[dict[str, Any]], T]
+) -> tuple[dict[str, Any], T, Callable[[Location], int]]:
+    """The operator's: as plain data, as built, and each key's line. If `build` raises Invalid, the refusal gives that."""
+
+    def respell(document: CommentedMap) -> dict[str, Any]:
+        settings = {key: value for key, value in document.items() if value is not None}
+        policies = {key: settings.pop(key) for key in ("defaults", "ceiling") if isinstance(settings.get(key), dict)}
+        settings = _plain(settings, (), _MAX_DEPTH + 1)
+        for key, policy in policies.items():
+            try:
+                settings[key] = _respell(policy, may_hold_a_password=True)
+            except Invalid as error:
+                raise Invalid((key, *error.location), error.problem) from None
+        if isinstance(workspace := policies.get("ceiling", {}).get("workspace"), str):
+            settings["ceiling"]["workspace"] = [str(workspace)]
+        return settings
+
+    document = _parse(path, _content(path))
+    return *_read(path, document, respell, build), lambda location: _line_of(document, location)
 
 
 def _read(
-    path: str, content: bytes, respell: Callable[[CommentedMap], dict[str, Any]], build: Callable[[dict[str, Any]], T]
+    path: str, document: CommentedMap, respell: Callable[[CommentedMap], dict[str, Any]], build: Callable[[dict[str, Any]], T]
 ) -> tuple[dict[str, Any], T]:
-    document = _parse(path, content)
     try:
         settings = respell(document)
         return settings, build(settings)
@@ -87,7 +103,7 @@ def _parse(path: str, content: bytes) -> CommentedMap:
     return document
 
 
-def _respell(document: CommentedMap) -> dict[str, Any]:
+def _respell(document: CommentedMap, may_hold_a_password: bool = False) -> dict[str, Any]:
     """Turn the workflow frontmatter's spellings into the model's."""
     models = document.get("models")
     if isinstance(models, dict) and isinstance(aliases := models.get("aliases"), dict):
@@ -95,7 +111,8 @@ def _respell(document: CommentedMap) -> dict[str, Any]:
     settings: dict[str, Any] = _plain(document, (), _MAX_DEPTH)
     if isinstance(variables := document.get("env"), dict):
         settings["env"] = [_variable(str(name), value) for name, value in variables.items()]
-    if isinstance(network := settings.get("network"), dict) and "@" in str(network.get("upstream-proxy")):
+    network = settings.get("network")
+    if isinstance(network, dict) and "@" in str(network.get("upstream-proxy")) and not may_hold_a_password:
         raise Invalid(("network", "upstream-proxy"), "an agent may read this file; put the password in HTTPS_PROXY")
     if isinstance(settings.get("credentials"), dict):
         settings["credentials"] = [settings["credentials"]]

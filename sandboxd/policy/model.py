@@ -1,6 +1,7 @@
 """The policy, and the request that carries it."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -82,19 +83,38 @@ class Models(Strict, frozen=True):
     aliases: Annotated[list[Alias], _FEW] = []
 
 
-class Policy(Strict, frozen=True):
+class Limits(Strict, frozen=True):
+    """One that is not given is the operator's default, or else that in DEFAULTS, or else no limit."""
+
+    max_ai_credits: _Credits | None = None
+    max_daily_ai_credits: _Credits | None = None
+    max_turns: Annotated[int, Meta(ge=0, le=1_000_000_000)] | None = None
+    rate_limit_rpm: _Count | None = None
+    rate_limit_rph: _Count | None = None
+    rate_limit_bytes_pm: ByteCount | None = None
+    timeout: Duration | None = None
+    memory: MemorySize | None = None
+    cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
+    pids: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    disk: Size | None = None
+
+
+_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+DEFAULTS: dict[str, Any] = {
+    "timeout": Duration("6h"),
+    "memory": MemorySize(f"{int(0.8 * _MACHINE_BYTES) >> 20}M"),
+    "pids": 8192,
+    "disk": Size("20G"),
+}
+
+
+class Policy(Limits, frozen=True):
     network: Network = field(default_factory=Network)
     credentials: Annotated[list[Credential], Meta(max_length=100)] = []
     llm: list[ModelProvider] = []
     models: Models = field(default_factory=Models)
     allow_provider_tools: list[ProviderTool] = []
-    max_ai_credits: _Credits | None = None
-    max_daily_ai_credits: _Credits | None = None
     budget_key: Label | None = None
-    max_turns: Annotated[int, Meta(ge=0, le=1_000_000_000)] | None = None
-    rate_limit_rpm: _Count | None = None
-    rate_limit_rph: _Count | None = None
-    rate_limit_bytes_pm: ByteCount | None = None
     transcripts: bool = False
     workspace: HostPath | None = None
     stage: bool = False
@@ -104,11 +124,6 @@ class Policy(Strict, frozen=True):
     devices: Annotated[list[DevicePattern], Meta(max_length=100)] = []
     env: Annotated[list[Variable], _FEW] = []
     env_all: bool = False
-    timeout: Duration = field(default_factory=lambda: Duration("6h"))
-    memory: MemorySize | None = None  # None is a share of the machine's
-    cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
-    pids: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
-    disk: Size = field(default_factory=lambda: Size("20G"))
     audit_dir: HostPath | None = None
 
     def __post_init__(self) -> None:

@@ -1,20 +1,25 @@
-"""The operator's file: keys that no workflow need hold, prices, the way out, lists of hosts, and devices."""
+"""The operator's file: keys that no workflow need hold, prices, and what callers get and may ask for."""
 
+import json
 import os
+import pwd
 import re
 import stat
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+from msgspec import Meta
 
-from proxy.llm.policy import Price
+from proxy.llm.policy import Price, ProviderTool
 from proxy.llm.providers import NO_KEY, PROVIDERS, secrets_in
 from sandboxd.errors import Refusal, explain
-from sandboxd.policy.domains import NAME
+from sandboxd.policy.domains import NAME, Domains
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.model import Invalid, Location, Strict, WayOut, convert
-from sandboxd.policy.values import BaseUrl, DevicePattern, DomainRule
+from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, Strict, convert, plain
+from sandboxd.policy.values import AddressRange, Age, BaseUrl, ByteCount, DevicePattern, DomainRule, HostPath, ModelProvider, Mount, Size
 
 T = TypeVar("T")
 
@@ -37,18 +42,47 @@ class ProviderEntry(Strict, frozen=True):
             raise ValueError("key-file must be an absolute path")
 
 
-class Defaults(Strict, frozen=True):
-    network: WayOut = msgspec.field(default_factory=WayOut)
+class NetworkCeiling(Strict, frozen=True):
+    allowed: list[str] | None = None
+    allow_addresses: list[AddressRange] | None = None
+    allow_host_ports: list[int] | None = None
 
 
-class Ceiling(Strict, frozen=True):
+class Ceiling(Limits, frozen=True):
+    """What is not given has no ceiling, but for devices."""
+
+    network: NetworkCeiling = msgspec.field(default_factory=NetworkCeiling)
+    llm: list[ModelProvider] | None = None
+    allow_provider_tools: list[ProviderTool] | None = None
+    workspace: list[HostPath] | None = None
+    mount: list[Mount] | None = None
     devices: list[DevicePattern] = []
+    live: bool = True
+    env_all: bool = True
+
+
+class Quota(Strict, frozen=True):
+    runs: Annotated[int, Meta(ge=0)] | None = None  # at once
+    max_daily_ai_credits: Annotated[float, Meta(ge=0, le=100_000_000)] | None = None
+
+
+class Retention(Strict, frozen=True):
+    age: Age | None = None
+    size: Size | None = None
+
+
+class Alerts(Strict, frozen=True):
+    refusals: Annotated[int, Meta(ge=1, le=1_000_000)] = 30
+    upload: ByteCount = msgspec.field(default_factory=lambda: ByteCount("10M"))
 
 
 class Settings(Strict, frozen=True):
     ceiling: Ceiling = msgspec.field(default_factory=Ceiling)
+    quotas: dict[str, Quota] = {}  # by a user's name or uid, or "default"
+    retention: Retention = msgspec.field(default_factory=Retention)
+    alerts: Alerts = msgspec.field(default_factory=Alerts)
     ecosystems: dict[str, list[DomainRule]] = {}
-    defaults: Defaults = msgspec.field(default_factory=Defaults)
+    defaults: Policy = msgspec.field(default_factory=Policy)
     providers: dict[str, ProviderEntry] = {}
     prices: dict[str, Price] = {}
 
@@ -57,6 +91,18 @@ class Settings(Strict, frozen=True):
 class Operator:
     settings: Settings = field(default_factory=Settings)
     files: list[str] = field(default_factory=list)  # which no jail may see
+    lines: dict[str, str] = field(default_factory=dict)  # for each key of the ceiling and the quotas: FILE:LINE: text
+    has_defaults: bool = False
+
+    def quota(self, uid: int, name: str) -> tuple[Any, str]:
+        """The caller's own, or else the default one, and its line. None if there is neither."""
+        owners = [str(uid), "default"]
+        with suppress(KeyError):
+            owners[1:1] = [pwd.getpwuid(uid).pw_name] if self.settings.quotas else []
+        for owner in owners:
+            if (value := getattr(self.settings.quotas.get(owner), name, None)) is not None:
+                return value, self.lines[f"quotas.{owner}.{name.replace('_', '-')}"]
+        return None, ""
 
     def variables_for(self, name: str) -> dict[str, str]:
         """A key file is read for each run, so that it can be replaced at any time."""
@@ -81,19 +127,34 @@ def read_operator(path: str) -> Operator:
         return Operator()
     from sandboxd.policy.file import read_settings  # YAML is slow to import
 
-    settings = read_settings(path := path or DEFAULT_PATH, _build)
+    data, settings, line_of = read_settings(path := path or DEFAULT_PATH, _build)
     entries = settings.providers.values()
     has_password = "@" in (settings.defaults.network.upstream_proxy or "")
     _check_private(path, has_secrets=has_password or any(entry.key or entry.variables for entry in entries))
-    return Operator(
-        settings, [os.path.realpath(file) for file in (path, *(entry.key_file for entry in entries)) if file]
-    )
+    files = [os.path.realpath(file) for file in (path, *(entry.key_file for entry in entries)) if file]
+    lines = {
+        ".".join(keys): f"{path}:{line_of(keys)}: {keys[-1]}: {_abridged(value)}"
+        for section in ("ceiling", "quotas")
+        for keys, value in _entries((section,), data.get(section, {}))
+    }
+    return Operator(settings, files, lines, "defaults" in data)
+
+
+def _entries(keys: tuple[str, ...], value: object) -> Iterator[tuple[tuple[str, ...], object]]:
+    yield keys, value
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield from _entries((*keys, key), inner)
+
+
+def _abridged(value: object) -> str:
+    text = json.dumps(value).replace('"', "")
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def _build(data: dict[str, Any]) -> Settings:
     """Each entry is first converted alone, since msgspec does not say which one of a mapping is wrong."""
-    providers, prices, ecosystems = (
-        each if isinstance(each := data.get(key), dict) else {} for key in ("providers", "prices", "ecosystems")
+    providers, prices, ecosystems, quotas = (
+        each if isinstance(each := data.get(key), dict) else {} for key in ("providers", "prices", "ecosystems", "quotas")
     )
     for name, rules in ecosystems.items():
         if not NAME.fullmatch(name):
@@ -103,7 +164,35 @@ def _build(data: dict[str, Any]) -> Settings:
         _check_provider(name, entry)
     for pattern, price in prices.items():
         _convert_at(("prices", pattern), price, Price)
-    return _convert_at((), data, Settings)
+    for owner, quota in quotas.items():
+        _convert_at(("quotas", owner), quota, Quota)
+        if owner != "default" and not owner.isdecimal() and not _is_user(owner):
+            raise _invalid(("quotas", owner), "no user has this name; give a name, a uid, or `default`")
+    settings = _convert_at((), data, Settings)
+    _check_policy_keys(settings, data.get("defaults", {}))
+    return settings
+
+
+def _is_user(name: str) -> bool:
+    with suppress(KeyError, ValueError):
+        return bool(pwd.getpwnam(name))
+    return False
+
+
+def _check_policy_keys(settings: Settings, defaults: dict[str, Any]) -> None:
+    for key in ("workspace", "audit-dir", "credentials", "budget-key", "stage", "live", "env-all"):
+        if key in defaults:
+            raise _invalid(("defaults", key), "this is for each request to choose, and can have no default")
+    ceiling, lists = settings.ceiling, plain(settings.ecosystems)
+    for section, network in ("defaults", settings.defaults.network), ("ceiling", Network(allowed=ceiling.network.allowed or [])):
+        try:
+            Domains(network, lists, {})
+        except Invalid as error:
+            raise _invalid((section, *error.location[1:]), error.problem) from None
+    for key, paths in ("workspace", ceiling.workspace), ("mount", ceiling.mount):
+        for number, path in enumerate(paths or ()):
+            if not re.fullmatch("/[^:]*(:r[ow])?" if key == "mount" else "/.*", path):
+                raise _invalid(("ceiling", key, number), "expected an absolute path" + ", with :rw if it may be written" * (key == "mount"))
 
 
 def _check_provider(name: str, data: object) -> None:

@@ -52,12 +52,13 @@ def firewall_policy(
     )
 
 
-def proxy_policy(policy: Policy, upstreams: list[Upstream], operator: Operator) -> ProxyPolicy:
+def proxy_policy(policy: Policy, upstreams: list[Upstream], operator: Operator, daily_cap: float | None) -> ProxyPolicy:
+    """`daily_cap` is the operator's, for all of a caller's budget keys."""
     models = policy.models
     budgets = Budgets(
         credits=policy.max_ai_credits,
         turns=policy.max_turns,
-        daily_credits=policy.max_daily_ai_credits,
+        daily_credits=min((cap for cap in (policy.max_daily_ai_credits, daily_cap) if cap is not None), default=None),
         requests_a_minute=policy.rate_limit_rpm,
         requests_an_hour=policy.rate_limit_rph,
         bytes_a_minute=policy.rate_limit_bytes_pm.bytes if policy.rate_limit_bytes_pm else None,

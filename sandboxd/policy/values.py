@@ -212,13 +212,19 @@ class Duration(Text):
     _UNITS: ClassVar = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
     _PART = r"([0-9]+(?:\.[0-9]+)?)(ms|[smhd]|\Z)"
 
+    most_days: ClassVar = 30
+
     def check(self) -> None:
-        if not re.fullmatch(f"(?:{self._PART}){{1,4}}", self.lower()) or not 0 < self.seconds <= 30 * 86400:
-            raise ValueError(f"{self[:30]!r} is not a time of up to 30 days, such as 90s, 10m or 1h30m")
+        if not re.fullmatch(f"(?:{self._PART}){{1,4}}", self.lower()) or not 0 < self.seconds <= self.most_days * 86400:
+            raise ValueError(f"{self[:30]!r} is not a time of up to {self.most_days:,} days, such as 90s, 10m or 1h30m")
 
     @property
     def seconds(self) -> float:
         return sum(float(number) * self._UNITS[unit] for number, unit in re.findall(self._PART, self.lower()))
+
+
+class Age(Duration):
+    most_days = 36500
 
 
 class Size(Text):

@@ -32,7 +32,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes | bytearray, expected: Any) -> Any:
-    return msgspec.convert(json.loads(data), expected)
+    return msgspec.convert(json.loads(data), expected, str_keys=True)
 
 
 def frame(message: Message) -> bytes:

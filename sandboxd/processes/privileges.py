@@ -37,6 +37,17 @@ def become(user: User) -> None:
     harden()
 
 
+def become_keeping(user: User, files_as: int, *capabilities: int) -> None:
+    """Like `become`, but with these capabilities, and with another id's rights to files."""
+    linux.empty_bounding_set()
+    linux.prctl(linux.PR_SET_KEEPCAPS, 1)
+    become(user)
+    linux.keep_capabilities(linux.CAP_SETUID, linux.CAP_SETGID, *capabilities)
+    linux.set_filesystem_ids(files_as, files_as)
+    linux.keep_capabilities(*capabilities)
+    harden()
+
+
 def become_master_of_own_files(user: User) -> None:
     """Like `become`, but modes no longer keep the user from their own files, which they could chmod anyway.
 

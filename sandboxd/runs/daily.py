@@ -28,16 +28,17 @@ class DailyBudget(NamedTuple):
     owner: int
     key: str
     limit: float | None  # with none, the spend is only counted
+    owners_limit: float | None  # the operator's, over all of the owner's keys
 
 
-def daily_budget(owner: int, policy: Policy, environment: Mapping[str, str]) -> DailyBudget | None:
-    if policy.max_daily_ai_credits is None and not policy.budget_key:
+def daily_budget(owner: int, policy: Policy, environment: Mapping[str, str], cap: float | None) -> DailyBudget | None:
+    if policy.max_daily_ai_credits is None and not policy.budget_key and cap is None:
         return None
     # A workflow's file, whatever the branch; its name can be changed without moving it.
     workflow = environment.get("GITHUB_WORKFLOW_REF", "").partition("@")[0]
     named = "/".join(filter(None, map(environment.get, ("GITHUB_REPOSITORY", "GITHUB_WORKFLOW"))))
     key = str(policy.budget_key or workflow or named or "default")
-    return DailyBudget(owner, key[:300].encode(errors="replace").decode(), policy.max_daily_ai_credits)
+    return DailyBudget(owner, key[:300].encode(errors="replace").decode(), policy.max_daily_ai_credits, cap)
 
 
 class DailyBudgets:
@@ -103,12 +104,13 @@ class DailyAccount:
 
     async def _hold(self, hold: Hold, proxy: Child) -> None:
         def attempt(ledger: Ledger) -> int | None:
-            if self._budget.limit is None:
-                held = ledger.try_hold(self._account, UNBOUNDED, self._run_id, hold.call, hold.if_lost, hold.if_lost)
+            limit, owners = (None if each is None else from_credits(each) for each in self._budget[2:])
+            call = self._run_id, hold.call
+            if limit is None and owners is None:
+                held = ledger.try_hold(self._account, UNBOUNDED, *call, hold.if_lost, hold.if_lost)
                 return None if held is None else hold.wanted
-            return ledger.try_hold(
-                self._account, from_credits(self._budget.limit), self._run_id, hold.call, hold.wanted, hold.if_lost
-            )
+            cap = UNBOUNDED if limit is None else limit
+            return ledger.try_hold(self._account, cap, *call, hold.wanted, hold.if_lost, owners)
 
         settled = self._budgets.settled
         while (amount := await self._budgets.ask(attempt)) is None:

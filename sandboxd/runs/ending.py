@@ -29,10 +29,10 @@ def conclude(
         limit = f"{order.memory_bytes >> 20}M"
         cause = Cause("memory", f"the run reached its memory limit of {limit}; raise it with --memory")
     if not cause and status and "pids" in limits_hit:
-        limit = f"{order.policy.pids} processes and threads"
+        limit = f"{order.pids} processes and threads"
         cause = Cause("pids", f"the run reached its pids limit of {limit}; raise it with --pids")
     if not cause and exited and (budget := result.llm.exhausted):  # some agents exit 0 even so
-        cause = Cause(budget, f"the run reached its budget; raise it with --{budget}")
+        cause = Cause(budget, f"the run reached its budget; raise it with --{budget}{order.ceiling_on(budget)}")
     if not cause and not exited:
         cause = Cause("failed", "the jail's init died")
 

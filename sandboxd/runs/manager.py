@@ -25,6 +25,7 @@ from sandboxd.records.events import Reason, WorkspaceSettled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result
 from sandboxd.runs import staging
+from sandboxd.runs.housekeeping import Housekeeping
 from sandboxd.runs.order import Caller, Order
 from sandboxd.runs.run import GRACE_SECONDS, Run, Shared
 from sandboxd.runs.state import remove_tree, try_lock
@@ -63,6 +64,10 @@ class DryRun(Struct):
     notes: list[str]
 
 
+def _families(entries: list[str]) -> set[str]:
+    return {FAMILIES[name] for name in FAMILIES.keys() & map(str.lower, entries)}
+
+
 class Runs:
     def __init__(self, shared: Shared, state: str) -> None:
         self._shared, self._state, self.store = shared, state, shared.store
@@ -70,26 +75,35 @@ class Runs:
         self._known: dict[str, Run] = {}
         self._is_closing = False
         self._registries: dict[str, Registry] = {}
+        self._housekeeping = Housekeeping(state, shared.operator.settings.retention)
 
-    async def with_registries(self, request: RunRequest) -> RunRequest:
-        """For a client that did not say where its package managers fetch from."""
-        named = FAMILIES.keys() & map(str.lower, (*request.policy.network.allowed, *request.policy.network.blocked))
-        for family in (missing := {FAMILIES[name] for name in named} - request.registries.keys()):
+    async def order(self, caller: Caller, request: RunRequest) -> Order:
+        """The machine's registries stand in for those that a client does not give, and are what a ceiling means."""
+        operator = self._shared.operator
+        asked, defaults = request.policy.network, operator.settings.defaults.network
+        wanted = _families([*asked.allowed, *asked.blocked, *defaults.allowed, *defaults.blocked])
+        bounding = _families(operator.settings.ceiling.network.allowed or [])
+        for family in (wanted - request.registries.keys()) | bounding:
             if family not in self._registries:
                 learnt: Learnt = (await self._shared.workshop.errands.run(Learn(family), Learnt))[0]
                 self._registries[family] = convert({"hosts": learnt.hosts, "mirrors": learnt.mirrors}, Registry)
-        return replace(request, registries=self._registries | request.registries) if missing else request
+        known = {family: self._registries[family] for family in (wanted | bounding) & self._registries.keys()}
+        return Order(caller, request, operator, known)
 
     def ecosystems(self) -> dict[str, list[str]]:
         return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
 
-    def start(self, caller: Caller, request: RunRequest, is_attached: bool) -> Run:
+    def start(self, order: Order, is_attached: bool) -> Run:
         if self._is_closing:
             raise Busy("the daemon is stopping")
-        callers = sum(run.owner == caller.user.uid for run in self._live.values())
+        uid = order.caller.user.uid
+        most, line = self._shared.operator.quota(uid, "runs")
+        if most is not None and most <= sum(run.owner == uid and not run.ended.is_set() for run in self._live.values()):
+            raise Busy(f"you have as many runs at once as the operator allows, at {line}")
+        callers = sum(run.owner == uid for run in self._live.values())
         if len(self._live) >= MAX_RUNS or callers >= MAX_RUNS_PER_CALLER:
             raise Busy(f"too many runs at once: {MAX_RUNS_PER_CALLER} for a caller, and {MAX_RUNS} in all")
-        run = Run(self._shared, Order(caller, request, self._shared.operator), is_attached)
+        run = Run(self._shared, order, is_attached)
         task = asyncio.create_task(run.live())
         self._live[task] = self._known[run.id] = run
         task.add_done_callback(self._retire)
@@ -97,6 +111,7 @@ class Runs:
 
     def _retire(self, task: asyncio.Task[None]) -> None:
         run = self._live.pop(task)
+        self._housekeeping.count(run.record_bytes)
         wait = 0 if run.streams.is_attached or run.refusal else UNREAD_OUTPUT_SECONDS
         asyncio.get_running_loop().call_later(wait, self._known.pop, run.id)
 
@@ -104,7 +119,7 @@ class Runs:
         self._shared.telemetry.count_refusal()
 
     async def dry_run(self, caller: Caller, request: RunRequest) -> DryRun:
-        order = Order(caller, request, self._shared.operator)
+        order = await self.order(caller, request)
         job = order.plan_job(RESERVED[0], self._shared.own_paths, is_dry_run=True)
         plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
         started = order.first_event("", RESERVED[0], order.launch(plan), plan)
@@ -210,10 +225,13 @@ class Runs:
     def obey(self, operator: Operator) -> None:
         """From the next run on."""
         self._shared = dataclasses.replace(self._shared, operator=operator)
+        self._registries.clear()
+        self._housekeeping.obey(operator.settings.retention)
 
     async def close(self, patience: float = 0) -> None:
         """Takes no more runs, and ends those that outlast this many seconds. A second call can cut the wait short."""
         self._is_closing = True
+        self._housekeeping.close()
         if self._live and patience:
             await asyncio.wait(self._live, timeout=patience)
         for run in self._live.values():

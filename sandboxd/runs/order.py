@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -10,13 +11,15 @@ from proxy.llm.providers import secrets_in
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, Launch, Stdio
-from sandboxd.jail.site import Wishes
+from sandboxd.jail.site import AllowedPaths, Wishes
 from sandboxd.jail.steps import Owner
 from sandboxd.policy import environment, injection, services
-from sandboxd.policy.credentials import mask_credentials
+from sandboxd.policy.canaries import Canaries
+from sandboxd.policy.ceiling import Ceiling
+from sandboxd.policy.credentials import mask_credentials, names_a_credential
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.engines import Engines
-from sandboxd.policy.model import RunRequest, Window, plain
+from sandboxd.policy.model import Registry, RunRequest, Window, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.policy.upstreams import choose_upstreams
 from sandboxd.policy.way_out import choose_proxy
@@ -25,7 +28,6 @@ from sandboxd.records.events import RunStarted
 from sandboxd.runs.daily import daily_budget
 from sandboxd.workers.errands import MakePlan
 
-DEFAULT_MEMORY_SHARE = 0.8
 _DESCRIPTORS = {"stdin": 0, "stdout": 1, "stderr": 2}
 
 
@@ -37,20 +39,32 @@ class Caller(Struct, frozen=True):
 
 
 class Order:
-    def __init__(self, caller: Caller, request: RunRequest, operator: Operator) -> None:
+    def __init__(self, caller: Caller, request: RunRequest, operator: Operator, machines: Mapping[str, Registry]) -> None:
+        """`machines` are the registries of the machine's own package managers."""
         self.caller, self.request = caller, request
-        self.policy = policy = request.policy
+        self._operator, ceiling = operator, Ceiling(operator, machines)
+        self.policy = policy = ceiling.settle(request.policy)
+        assert policy.timeout and policy.memory and policy.pids and policy.disk
+        self.timeout, self.pids = policy.timeout, policy.pids
+        self.memory_bytes, self.disk_bytes = policy.memory.bytes, policy.disk.bytes
+        self.canaries = Canaries()
+        self._decoys = self.canaries.decoys()
         proxy = choose_proxy(policy, request.environment, operator)
         upstreams = choose_upstreams(policy, request.environment, operator, proxy)
-        self._domains = Domains(policy.network, plain(operator.settings.ecosystems), request.registries)
+        registries, self._notes = ceiling.trim({**machines, **request.registries})
+        domains = Domains(policy.network, plain(operator.settings.ecosystems), registries)
+        self._notes += domains.notes
         credentials = injection.injected(policy, request.environment)
-        self._placeholders = injection.placeholders(credentials)
-        self._allowed_devices = plain(operator.settings.ceiling.devices)
-        self.firewall = services.firewall_policy(policy, self._domains, credentials, upstreams, operator, proxy)
-        self.proxy = services.proxy_policy(policy, upstreams, operator)
+        self._placeholders = injection.placeholders(credentials, self.canaries)
+        self.engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", request.environment, self.canaries)
+        self.firewall = services.firewall_policy(policy, domains, credentials, upstreams, operator, proxy)
+        ceiling.check_way_out(self.firewall, upstreams)
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
-        self.daily = daily_budget(caller.user.uid, policy, request.environment)
-        self.engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", request.environment)
+        caps = [(operator.settings.ceiling.max_daily_ai_credits, operator.lines.get("ceiling.max-daily-ai-credits", ""))]
+        caps.append(operator.quota(caller.user.uid, "max_daily_ai_credits"))
+        cap, self._daily_line = min((each for each in caps if each[0] is not None), default=(None, ""))
+        self.daily = daily_budget(caller.user.uid, policy, request.environment, cap)
+        self.proxy = services.proxy_policy(policy, upstreams, operator, cap)
         # Not the operator's keys: a refusal would tell the caller that a guess was right.
         callers = " ".join(request.environment.values())
         keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in callers]
@@ -63,9 +77,16 @@ class Order:
                 raise Refusal(f"{carrier} would take {what} into the jail, which has a placeholder for it")
 
     @property
-    def memory_bytes(self) -> int:
-        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return self.policy.memory.bytes if self.policy.memory else int(machine * DEFAULT_MEMORY_SHARE)
+    def secrets_in_the_jail(self) -> list[str]:
+        """The caller's credentials that the caller passes in."""
+        passed = "\0".join((*self.variables.chosen.values(), *self.request.command))
+        named = (value for name, value in self.variables.chosen.items() if names_a_credential(name))
+        return [secret for secret in {*self.variables.secrets, *named} if secret in passed and len(secret) >= environment.MIN_SECRET_LENGTH]
+
+    def ceiling_on(self, key: str) -> str:
+        """For the end of advice to raise a limit."""
+        line = self._daily_line if key == "max-daily-ai-credits" else self._operator.lines.get(f"ceiling.{key}")
+        return f", as far as the operator allows at {line}" if line else ""
 
     @property
     def behind_sudo(self) -> Owner | None:
@@ -87,12 +108,21 @@ class Order:
             environment=self.variables.inherited | self.variables.chosen | callers,
             home_files=self.engines.files,
             devices=plain(policy.devices),
-            allowed_devices=self._allowed_devices,
+            decoys=self._decoys,
+            ceiling=self._allowed_paths(),
             authority=authority,
         )
         return MakePlan(
             self.caller.user, self.caller.pid, wishes, run_uid, own_paths, request.umask, is_dry_run, self.behind_sudo
         )
+
+    def _allowed_paths(self) -> dict[str, AllowedPaths]:
+        ceiling, lines = self._operator.settings.ceiling, self._operator.lines
+        return {
+            key: AllowedPaths(plain(getattr(ceiling, key)), lines[f"ceiling.{key}"])
+            for key in ("workspace", "mount", "devices")
+            if lines.get(f"ceiling.{key}") and getattr(ceiling, key) is not None
+        }
 
     def environment(self, plan: Plan) -> dict[str, str]:
         return (
@@ -117,14 +147,14 @@ class Order:
             command=request.command,
             environment=self.environment(plan),
             umask=request.umask,
-            max_file_bytes=self.policy.disk.bytes,
+            max_file_bytes=self.disk_bytes,
             stdio=Stdio(request.stdin, terminal, request.merge_stderr, window.rows, window.columns),
+            decoys=plan.decoys,
         )
 
     def first_event(self, run_id: str, run_uid: int, launch: Launch, plan: Plan) -> RunStarted:
         secrets = self.variables.secrets
         policy = plain(self.policy)
-        policy["memory"] = policy["memory"] or f"{self.memory_bytes >> 20}M"
         proxy = self.firewall.upstream_proxy
         policy["network"]["upstream-proxy"] = proxy and str(Destination(proxy.host, proxy.port))
         policy["env"] = [variable.name for variable in self.policy.env]
@@ -138,5 +168,5 @@ class Order:
             policy=policy,
             variables=sorted(launch.environment),
             withheld_variables=[name for name in self.variables.withheld if name not in self._placeholders],
-            notes=[*self._domains.notes, *plan.notes],
+            notes=[*self._notes, *plan.notes],
         )

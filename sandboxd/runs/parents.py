@@ -27,8 +27,9 @@ class Parents:
             for kind in ("plain", "tls-proxy", "inspecting")
         }
         self.llm = WarmParent("LLM proxy", python_command("sandboxd.workers.llm", *trust_paths))
+        self.auditor = WarmParent("auditor", python_command("sandboxd.workers.auditor"))
         self.errands = errand_parent()
-        self.all = [self.builder, *self.firewalls.values(), self.llm, self.errands]
+        self.all = [self.builder, *self.firewalls.values(), self.llm, self.auditor, self.errands]
         self._compiler: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def warm(self, needs: Iterable[str]) -> None:

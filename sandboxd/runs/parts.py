@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Child, WarmParent
 from sandboxd.processes.uids import Uid
 from sandboxd.runs.state import remove_tree
+from sandboxd.workers.auditor import Attend
 from sandboxd.workers.service import Confine
 
 
@@ -33,6 +35,11 @@ class Jail(Part):
     scratch: str
     cgroup: Cgroup
     listeners: list[int]  # the LLM proxy's, then the firewall's
+    auditor: Child
+
+    @property
+    def is_idle(self) -> bool:
+        return self.process.is_idle and self.auditor.is_idle
 
     async def open_host_ports(self, ports: list[int]) -> None:
         await self.process.send(Listen(ports))
@@ -42,7 +49,7 @@ class Jail(Part):
         _close_all(self.listeners)
 
 
-async def prepare_jail(builder: WarmParent, blueprint: Blueprint, directory: str, parents: Parents) -> Jail:
+async def prepare_jail(builder: WarmParent, auditors: WarmParent, blueprint: Blueprint, directory: str, parents: Parents) -> Jail:
     async with AsyncExitStack() as undo:
         uid = Uid()
         undo.callback(uid.release)
@@ -56,10 +63,19 @@ async def prepare_jail(builder: WarmParent, blueprint: Blueprint, directory: str
         joined = cgroup.create()
         process = await builder.fork()
         undo.push_async_callback(process.close)
-        await process.send(Prepare(blueprint, uid.number, scratch, joined))
+        auditors_uid = Uid()
+        undo.callback(auditors_uid.release)
+        inits_end, auditors_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with inits_end, auditors_end:
+            await process.send(Prepare(blueprint, uid.number, scratch, joined), [inits_end.fileno()])
+            auditor = await auditors.fork()
+            undo.push_async_callback(auditor.close)
+            attend = Attend(auditors_uid.number, uid.number, blueprint.auditor_filter, blueprint.audited_calls)
+            await auditor.send(attend, [auditors_end.fileno()])
+        await auditor.receive(Ready)
         _, listeners = await process.receive(Ready)
         undo.callback(_close_all, listeners)
-        return Jail(process, undo.pop_all(), uid.number, scratch, cgroup, listeners)
+        return Jail(process, undo.pop_all(), uid.number, scratch, cgroup, listeners, auditor)
 
 
 async def prepare_service(parent: WarmParent, blueprint: Blueprint, signs_for_aws: bool = False) -> Part:

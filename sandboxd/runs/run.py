@@ -13,27 +13,30 @@ from typing import Any
 
 from msgspec.json import Decoder
 
+from firewall.canaries import CanaryWatch
 from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
 from sandboxd.jail.plan import RECORD_FILES, TRANSCRIPTS, Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
 from sandboxd.policy.operator import Operator
 from sandboxd.processes.channel import Message, Ready
-from sandboxd.processes.children import Died
+from sandboxd.processes.children import Child, Died
 from sandboxd.records.events import Consumption, Event, MountOmitted, Reason, RunEnded, Signalled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result
 from sandboxd.records.store import Store, new_run_id
 from sandboxd.runs import staging
+from sandboxd.runs.alerts import Patterns
 from sandboxd.runs.daily import DailyAccount, DailyBudgets
 from sandboxd.runs.disk import Allowance, DiskWatch
 from sandboxd.runs.ending import Cause, conclude
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail, Part
-from sandboxd.runs.service import FIREWALL_EVENTS, PROXY_EVENTS, Service
+from sandboxd.runs.service import AUDIT_EVENTS, FIREWALL_EVENTS, PROXY_EVENTS, Service
 from sandboxd.runs.streams import Streams
 from sandboxd.runs.workshop import Workshop
 from sandboxd.telemetry.service import Telemetry
+from sandboxd.workers.auditor import Observe
 from sandboxd.workers.errands import Export
 from sandboxd.workers.service import ServeFirewall, ServeModels
 
@@ -68,7 +71,8 @@ class Run:
     def __init__(self, shared: Shared, order: Order, is_attached: bool) -> None:
         self.id = new_run_id()
         self.owner = order.caller.user.uid
-        self.streams = Streams(is_attached)
+        self.streams = Streams(is_attached, CanaryWatch(order.canaries.minted, self._note, plain_only=True))
+        self._patterns = Patterns(shared.operator.settings.alerts)
         self.result = Result(id=self.id)
         self.refusal: str | None = None  # why it never started
         self.launched, self.ended = asyncio.Event(), asyncio.Event()
@@ -108,6 +112,10 @@ class Run:
         elif self._is_running:
             self._jail.process.kill()
 
+    @property
+    def record_bytes(self) -> int:
+        return self._record.size if self.result.started else 0
+
     async def signal(self, number: signal.Signals) -> None:
         if self._is_running:
             self._note(Signalled(number.name))
@@ -134,7 +142,7 @@ class Run:
         if order.policy.transcripts and order.policy.llm:
             os.link(f"{jail.scratch}/{TRANSCRIPTS}", f"{record.directory}/{TRANSCRIPTS}")
 
-        shared.disk.add(allowance := Allowance(jail, order.policy.disk.bytes, lambda why: self.end("disk", why)))
+        shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
         exited = await self._run_command(launch)
         self._has_exited = True
         self.streams.finish()
@@ -166,17 +174,18 @@ class Run:
             await jail.open_host_ports(sorted(set(ports)))
 
         async def hire(
-            part: Part, events: Decoder[Any], orders: Message, fds: list[int], daily: DailyAccount | None = None
+            process: Child, events: Decoder[Any], orders: Message, fds: list[int], daily: DailyAccount | None = None
         ) -> Service:
-            undo.push_async_callback(part.close)
-            service = Service(part.process, events, self._note_all, self._fail, daily)
+            service = Service(process, events, self._note_all, self._fail, daily)
             undo.push_async_callback(service.finish)
             self._services.append(service)
             await service.send_orders(orders, fds)
             return service
 
+        await hire(jail.auditor, AUDIT_EVENTS, Observe(order.secrets_in_the_jail), [])
         part = await workshop.firewall(order.firewall)
-        firewall = await hire(part, FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[1:])
+        undo.push_async_callback(part.close)
+        firewall = await hire(part.process, FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[1:])
         if order.policy.llm:
             if order.daily:
                 self._account = await self._shared.budgets.open_account(order.daily, self.id, self._fail)
@@ -186,9 +195,10 @@ class Run:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 fds.append(undo.enter_context(linux.closing(os.open(f"{jail.scratch}/{TRANSCRIPTS}", flags, 0o600))))
             part = await workshop.llm_proxy(order.signs_for_aws)
-            await hire(part, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
+            undo.push_async_callback(part.close)
+            await hire(part.process, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
         jail.close_listeners()
-        jail.cgroup.limit(order.memory_bytes, order.policy.pids, order.policy.cpus)
+        jail.cgroup.limit(order.memory_bytes, order.pids, order.policy.cpus)
         authority = (await firewall.wait_until_serving()).authority if order.firewall.inspects else None
         job = order.plan_job(jail.uid, self._shared.own_paths, False, authority)
         plan, audit = await workshop.errands.run(job, Plan)
@@ -200,7 +210,7 @@ class Run:
 
     async def _run_command(self, launch: Launch) -> Exited | None:
         """Returns when no process of the jail is left that could write. None if init gave no status."""
-        init, loop, timeout = self._jail.process, asyncio.get_running_loop(), self._order.policy.timeout
+        init, loop, timeout = self._jail.process, asyncio.get_running_loop(), self._order.timeout
         if self._cause:
             return None
         message = f"the run reached its time limit of {timeout}; raise it with --timeout"
@@ -244,7 +254,7 @@ class Run:
 
     def _note_all(self, events: list[tuple[datetime, Event]]) -> None:
         try:
-            self._record.extend(events)
+            self._record.extend(events + [(datetime.now(UTC), alert) for alert in self._patterns.alerts_in(events)])
         except OSError as error:
             self.end("disk", f"cannot write the record: {explain(error)}")
         if self._record.size > MAX_RECORD_BYTES:

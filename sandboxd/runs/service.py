@@ -1,4 +1,4 @@
-"""A run's firewall or proxy, as the daemon sees it: a process, and a pipe of events bound for the record."""
+"""A run's firewall, proxy or auditor, as the daemon sees it: a process, and a pipe of events bound for the record."""
 
 import asyncio
 import fcntl
@@ -12,12 +12,14 @@ import msgspec
 
 from firewall.events import FirewallEvent
 from proxy.llm.events import ProxyEvent
+from sandboxd.audit.events import AuditEvent
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Child, Died, readable
 from sandboxd.records.events import Event
 from sandboxd.runs.daily import DailyAccount
-from sandboxd.workers.service import Hold, Serving, Settle
+from sandboxd.workers.reporting import Serving
+from sandboxd.workers.service import Hold, Settle
 
 FINISH_SECONDS = 10
 BATCH_SECONDS = 0.01  # waking for every event would cost a busy firewall a third of its speed
@@ -26,6 +28,7 @@ _PIPE_BYTES = 1 << 20
 # A service can report only its own kinds of event.
 FIREWALL_EVENTS = msgspec.json.Decoder(tuple[datetime, FirewallEvent])
 PROXY_EVENTS = msgspec.json.Decoder(tuple[datetime, ProxyEvent])
+AUDIT_EVENTS = msgspec.json.Decoder(tuple[datetime, AuditEvent])
 
 
 class Service:

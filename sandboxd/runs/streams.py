@@ -1,4 +1,4 @@
-"""Relays a command's stdio as opaque bytes."""
+"""Relays a command's stdio as bytes, which are only searched for canaries."""
 
 import asyncio
 import os
@@ -6,6 +6,8 @@ import termios
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
+
+from firewall.canaries import OVERLAP, CanaryWatch
 
 BUFFER_BYTES = 1 << 20
 _READ_BYTES = 1 << 18
@@ -15,7 +17,9 @@ _CHUNK_OVERHEAD = 100  # what holding even one byte costs
 class Streams:
     """While a client is attached, a slow client slows the command. Otherwise the newest output is kept."""
 
-    def __init__(self, is_attached: bool) -> None:
+    def __init__(self, is_attached: bool, canaries: CanaryWatch) -> None:
+        self._canaries = canaries
+        self._tails: dict[str, bytes] = {}
         self.is_attached = is_attached
         self._loop = asyncio.get_running_loop()
         self._outputs: dict[str, int] = {}
@@ -115,6 +119,9 @@ class Streams:
         if not data:
             self.close_output(name)
             return False
+        for piece in (data, self._tails.get(name, b"") + data[:OVERLAP]):
+            self._canaries.check(piece, "the command's output")
+        self._tails[name] = (self._tails.get(name, b"") + data[-OVERLAP:])[-OVERLAP:]
         self._chunks.append((name, data))
         self._size += len(data) + _CHUNK_OVERHEAD
         self._news.set()

@@ -29,17 +29,23 @@ class Ledger:
                 delete(holds).where(holds.c.state == "lapsed", holds.c.expires < clock() - 60 * WINDOW_MINUTES)
             )
 
-    def try_hold(self, account: Account, cap: int, run: str, call: int, wanted: int, if_lost: int) -> int | None:
-        """All of `wanted` if it fits; None if it must wait, in line, for others; or else whatever is left."""
+    def try_hold(self, account: Account, cap: int, run: str, call: int, wanted: int, if_lost: int, owners_cap: int | None = None) -> int | None:
+        """All of `wanted` if it fits; None if it must wait, in line, for others; or else whatever is left.
+
+        `owners_cap` is on all of the owner's keys together.
+        """
         now, this = self._clock(), {"run": run, "call": call}
         with self._transaction() as store:
             self._give_up_on(store, holds.c.expires < now)
-            ours = select(holds).filter_by(owner=account[0], budget_key=account[1]).order_by(holds.c.since, holds.c.run)
-            rows = store.execute(ours).all()
-            line = [(row.run, row.call) for row in rows if row.state == "waiting"]
-            held = [row.amount for row in rows if row.state == "held"]
-            left = cap - self._spent(store, account)
-            must_wait = left > 0 and (line[:1] not in ([], [(run, call)]) or (bool(held) and sum(held) + wanted > left))
+            owners = store.execute(select(holds).filter_by(owner=account[0]).order_by(holds.c.since, holds.c.run)).all()
+            scopes = [(cap - self._spent(store, *account), [row for row in owners if row.budget_key == account[1]])]
+            if owners_cap is not None:
+                scopes.append((owners_cap - self._spent(store, account[0]), list(owners)))
+            line = [(row.run, row.call) for row in scopes[-1][1] if row.state == "waiting"]
+            left = min(room for room, _ in scopes)
+            held = [(room, [row.amount for row in rows if row.state == "held"]) for room, rows in scopes]
+            is_crowded = any(amounts and sum(amounts) + wanted > room for room, amounts in held)
+            must_wait = left > 0 and (line[:1] not in ([], [(run, call)]) or is_crowded)
             if must_wait and (run, call) in line:
                 return None
             amount = 0 if must_wait else max(0, min(wanted, left))
@@ -66,7 +72,7 @@ class Ledger:
         with self._transaction() as store:
             self._give_up_on(store, holds.c.run == run)
             store.execute(delete(holds).filter_by(run=run))
-            return self._spent(store, account)
+            return self._spent(store, *account)
 
     def _give_up_on(self, store: Connection, which: ColumnElement[bool]) -> None:
         """It may be that nobody will say what these calls cost."""
@@ -81,12 +87,9 @@ class Ledger:
             if not store.execute(update(spend).filter_by(**row).values(amount=spend.c.amount + amount)).rowcount:
                 store.execute(insert(spend), row | {"amount": amount})
 
-    def _spent(self, store: Connection, account: Account) -> int:
-        recent = (
-            spend.c.owner == account[0],
-            spend.c.budget_key == account[1],
-            spend.c.minute >= self._minute() - WINDOW_MINUTES,
-        )
+    def _spent(self, store: Connection, owner: int, key: str | None = None) -> int:
+        recent = [spend.c.owner == owner, spend.c.minute >= self._minute() - WINDOW_MINUTES]
+        recent += [] if key is None else [spend.c.budget_key == key]
         return max(0, int(store.scalar(select(func.sum(spend.c.amount)).where(*recent)) or 0))
 
     def _minute(self) -> int:

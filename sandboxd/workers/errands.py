@@ -122,7 +122,7 @@ def _export(job: Export, directory: int, records: list[int]) -> None:
     for name, record in zip(job.names, records, strict=True):
         partial = f".{name}.{os.urandom(8).hex()}"
         try:
-            copy = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory)
+            copy = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o660, dir_fd=directory)  # any jail is "other"
             with open(record, "rb") as source, open(copy, "wb") as target:
                 shutil.copyfileobj(source, target)
                 if job.owner:

@@ -10,7 +10,8 @@ from firewall.server import Extras, Firewall, Listeners
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workers.service import Confine, ServeFirewall, Serving, confine, sink_to
+from sandboxd.workers.reporting import Serving, sink_to
+from sandboxd.workers.service import Confine, ServeFirewall, confine
 
 Equip = Callable[[FirewallPolicy], Extras]
 

@@ -1,4 +1,4 @@
-"""What the firewall's and the proxy's processes share: how they are confined, and how they report."""
+"""What the firewall's and the proxy's processes share: their orders, and how they are confined."""
 
 import os
 import resource
@@ -40,10 +40,6 @@ class ServeModels(Message, frozen=True):
     has_daily_budget: bool
 
 
-class Serving(Message, frozen=True):
-    authority: Annotated[str, Meta(max_length=4096)] | None = None  # the certificate of a firewall that inspects
-
-
 class Hold(Message, frozen=True):
     """From the proxy, for the daily budget. Answered by Held."""
 
@@ -74,16 +70,3 @@ def confine(channel: Channel, order: Confine) -> None:
     channel.send(Ready())
 
 
-def sink_to(pipe: int) -> Callable[[object], None]:
-    """It blocks while the pipe is full: a flood of events slows its own run, and none is dropped."""
-    encode = msgspec.json.Encoder().encode
-
-    def report(event: object) -> None:
-        line = encode((datetime.now(UTC), event)) + b"\n"
-        try:
-            while line:
-                line = line[os.write(pipe, line) :]
-        except OSError:
-            os._exit(1)  # what cannot be recorded does not happen
-
-    return report

@@ -1,0 +1,40 @@
+"""Made-up secrets that are one run's alone, and what happens when one is seen where it should not be.
+
+All of a run's canaries begin alike, so text that holds none is cleared by one search for each spelling.
+"""
+
+import base64
+from collections.abc import Callable, Container
+
+from firewall.alerts import Alert
+
+CORE_LENGTH, LENGTH = 12, 16  # in hexadecimal digits
+MAX_ALERTS = 100
+OVERLAP = 2 * LENGTH  # of two pieces of a stream, so that none hides on the cut
+
+
+def _spellings(text: str) -> list[bytes]:
+    raw = text.encode()
+    shifted = (raw[shift : len(raw) - (len(raw) - shift) % 3] for shift in range(3))
+    return [raw, raw.upper(), raw.hex().encode(), *map(base64.b64encode, shifted)]
+
+
+class CanaryWatch:
+    def __init__(self, canaries: dict[str, str], sink: Callable[[Alert], None], plain_only: bool = False) -> None:
+        """`canaries` has each one's digits, by what it is."""
+        wanted = slice(2 if plain_only else None)
+        self._cores = [*{form for digits in canaries.values() for form in _spellings(digits[:CORE_LENGTH])[wanted]}]
+        self._forms = {name: _spellings(digits)[wanted] for name, digits in canaries.items()}
+        self._sink = sink
+        self._raised: set[str] = set()
+
+    def check(self, data: bytes, place: str, at_home: Container[str] = ()) -> None:
+        """Each canary raises one alert for each place."""
+        if not any(map(data.__contains__, self._cores)):
+            return
+        for name, forms in self._forms.items():
+            message = f"{name} was seen in {place}"
+            is_news = name not in at_home and message not in self._raised and len(self._raised) < MAX_ALERTS
+            if is_news and any(map(data.__contains__, forms)):
+                self._raised.add(message)
+                self._sink(Alert("canary", message))

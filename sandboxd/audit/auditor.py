@@ -1,0 +1,157 @@
+"""Watches one jail. Every exec, and every call that the filter refuses, waits for its answer here."""
+
+import errno
+import os
+import re
+import select
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from sandboxd import linux
+from sandboxd.audit import kernel
+from sandboxd.audit.events import AuditEvent, CallRefused, FileTouched, ProgramStarted
+
+MAX_ARGUMENT_BYTES = 128 << 10
+MAX_PATH_BYTES = 4096
+MAX_REMEMBERED = 1 << 16
+WATCHED_ENVIRONS = 64
+
+_ENVIRON = re.compile(r"/proc/([0-9]+)/(?:task/[0-9]+/)?environ")
+_STATUS = re.compile(rb"Name:\t(.*)(?s:.*?)\nNStgid:.*\t([0-9]+)\n")
+_OWN_ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+_AT_FDCWD = -100 & 0xFFFFFFFF
+
+
+class _Process(NamedTuple):
+    pid: int  # in the jail
+    name: str
+
+
+class Auditor:
+    """Its root directory is the jail's. `proc` is the host's /proc, by whose numbers the kernel names processes."""
+
+    def __init__(
+        self, proc: int, calls: dict[int, str], mask: Callable[[str], str], sink: Callable[[AuditEvent], None]
+    ) -> None:
+        self._proc, self._calls, self._mask, self._sink = proc, calls, mask, sink
+        self._architecture = _OWN_ARCHITECTURE[os.uname().machine]
+        self._environs = kernel.OpenWatches(WATCHED_ENVIRONS)
+        self._programs: dict[int, _Process] = {}
+        self._reported: set[str] = set()
+
+    def serve(self, listener: kernel.Listener, fanotify: int, until_readable: int) -> None:
+        watched = select.poll()  # unlike epoll, it keeps the kernel's hint to stay on one CPU
+        for fd in (fanotify, listener.fd, until_readable):
+            watched.register(fd, select.POLLIN)
+        while True:
+            for fd, happened in watched.poll():
+                if fd != listener.fd:
+                    self._report_files(fanotify)
+                    if fd == until_readable:
+                        return
+                elif not happened & select.POLLIN:  # the jail has ended
+                    watched.unregister(fd)
+                elif notice := listener.receive():
+                    self._answer(listener, notice)
+
+    def _answer(self, listener: kernel.Listener, notice: kernel.Notice) -> None:
+        is_known = notice.architecture == self._architecture and notice.number in self._calls
+        call = self._calls[notice.number] if is_known else f"32-bit call {notice.number}"
+        if call in ("execve", "execveat"):
+            return self._start(listener, notice, call == "execveat")
+        process = self._identify(notice.pid)
+        code = errno.EAFNOSUPPORT if call.startswith("socket") else errno.EPERM if is_known else errno.ENOSYS
+        if listener.answer(notice, code) and process:
+            self._sink(CallRefused(call, *process))
+        return None
+
+    def _start(self, listener: kernel.Listener, notice: kernel.Notice, is_at: bool) -> None:
+        """What cannot be recorded does not start."""
+        memory, directory = kernel.Memory(notice.pid), notice.first & 0xFFFFFFFF if is_at else _AT_FDCWD
+        name, vector = (notice.second, notice.third) if is_at else (notice.first, notice.second)
+        try:
+            program = memory.text(name, MAX_PATH_BYTES)
+            if not program.startswith(b"/"):
+                base = f"{notice.pid}/cwd" if directory == _AT_FDCWD else f"{notice.pid}/fd/{directory}"
+                program = os.path.normpath(os.path.join(os.readlink(base.encode(), dir_fd=self._proc), program))
+            elif _is_absent(program):  # a search of PATH
+                raise FileNotFoundError(errno.ENOENT, "")
+            arguments, room = [], MAX_ARGUMENT_BYTES
+            for pointer in memory.pointers(vector):
+                arguments.append(argument := memory.text(pointer, room))
+                if (room := room - len(argument) - 1) < 0:
+                    break
+            if not (process := self._identify(notice.pid)):
+                raise ProcessLookupError(errno.ESRCH, "")
+            parent = int(_read(f"/proc/{process.pid}/stat").rpartition(b")")[2].split(None, 2)[1])
+        except OSError as error:
+            listener.answer(notice, error.errno or errno.EPERM)
+            return
+        self._environs.add(f"/proc/{process.pid}/environ")
+        if listener.answer(notice, 0):
+            # Masked together, since an option and its secret may be two words.
+            path, *words = self._mask(_text(b"\0".join([program, *arguments]))).split("\0")
+            self._sink(ProgramStarted(process.pid, parent, process.name, path, words, room < 0))
+            if not self._programs:  # init's child hides its files until it has started the command
+                linux.keep_capabilities(linux.CAP_SYS_PTRACE)
+            if len(self._programs) >= MAX_REMEMBERED:
+                self._programs.clear()
+            self._programs[notice.pid] = _Process(process.pid, os.path.basename(path)[:64])
+
+    def _identify(self, pid: int) -> _Process | None:
+        with suppress(OSError):
+            if found := _STATUS.match(_read(f"{pid}/status", self._proc)):
+                return _Process(int(found[2]), _text(found[1]))
+        return None
+
+    def _report_files(self, fanotify: int) -> None:
+        opened = self._environs.opened()
+        while (events := kernel.fanotify_events(fanotify)) is not None:
+            for kind, fd, pid in events:
+                with linux.closing(fd), suppress(OSError):
+                    path = _text(os.readlink(f"self/fd/{fd}".encode(), dir_fd=self._proc))
+                    self._report_file(path.removesuffix(" (deleted)"), kind, pid)
+        for path in opened:
+            if path not in self._reported:
+                self._sink(FileTouched("environ", path))
+
+    def _report_file(self, path: str, kind: int, pid: int) -> None:
+        if len(self._reported) >= MAX_REMEMBERED:
+            self._reported.clear()
+        if kind & kernel.FAN_CLOSE_WRITE:
+            if path not in self._reported:
+                self._sink(FileTouched("written", self._mask(path), *self._programs.get(pid, ())))
+        elif (is_environ := _ENVIRON.fullmatch(path)) or not path.startswith("/proc/"):
+            process = self._identify(pid) or self._programs.get(pid, ())
+            self._sink(FileTouched("environ" if is_environ else "decoy", path, *process))
+        else:
+            return
+        self._reported.add(path)
+
+
+def _is_absent(path: bytes) -> bool:
+    """True only if that is certain: a path through /proc/self leads nowhere from outside the jail's processes."""
+    if os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False):
+        return False
+    while True:
+        try:
+            os.lstat(path)
+        except FileNotFoundError:
+            path = os.path.dirname(path)
+        except OSError:
+            return False
+        else:
+            return os.path.isdir(path)
+
+
+def _read(path: str, directory: int | None = None) -> bytes:
+    fd = os.open(path, os.O_RDONLY, dir_fd=directory)
+    try:
+        return os.read(fd, 4096)
+    finally:
+        os.close(fd)
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")

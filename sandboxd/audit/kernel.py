@@ -1,0 +1,143 @@
+"""The kernel's interfaces for watching a jail: seccomp's notifications, fanotify, inotify, and a process's memory."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from sandboxd.linux import checked, libc
+
+FAN_CLOSE_WRITE, FAN_OPEN = 0x8, 0x20
+_FAN_UNLIMITED_QUEUE, _FAN_CLOEXEC, _FAN_NONBLOCK = 0x10, 0x1, 0x2
+_FAN_MARK_ADD, _FAN_MARK_DONT_FOLLOW, _FAN_MARK_MOUNT = 0x1, 0x4, 0x10
+_FAN_EVENT = struct.Struct("8xQii")
+_IN_OPEN, _IN_ONESHOT = 0x20, 0x80000000
+_IN_EVENT = struct.Struct("iI8x")
+
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_NOTICE, _ANSWER = struct.Struct("QI4xiI8x3Q24x"), struct.Struct("QqiI")
+_CONTINUE = _WAKE_ON_THIS_CPU = 1
+_PAGE = 4096
+
+
+class Notice(NamedTuple):
+    """A system call that waits for an answer."""
+
+    id: int
+    pid: int
+    number: int
+    architecture: int
+    first: int
+    second: int
+    third: int
+
+
+class Listener:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        with suppress(OSError):  # since Linux 6.6; it halves the wait
+            fcntl.ioctl(fd, _SET_FLAGS, _WAKE_ON_THIS_CPU)
+
+    def receive(self) -> Notice | None:
+        """None if its process has gone."""
+        try:
+            return Notice(*_NOTICE.unpack(fcntl.ioctl(self.fd, _RECEIVE, bytes(_NOTICE.size))))
+        except FileNotFoundError:
+            return None
+
+    def answer(self, notice: Notice, error: int) -> bool:
+        """With no error, the call goes ahead. False if its process has gone."""
+        try:
+            fcntl.ioctl(self.fd, _SEND, _ANSWER.pack(notice.id, 0, -error, 0 if error else _CONTINUE))
+        except FileNotFoundError:
+            return False
+        return True
+
+
+class Memory:
+    """Another process's, a page at a time: a program's arguments mostly lie together."""
+
+    _buffer = ctypes.create_string_buffer(_PAGE)
+    _here = struct.pack("PN", ctypes.addressof(_buffer), _PAGE)
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._pages: dict[int, bytes] = {}
+
+    def _page(self, number: int) -> bytes:
+        if not (page := self._pages.get(number)):
+            if libc.process_vm_readv(self._pid, self._here, 1, struct.pack("PN", number * _PAGE, _PAGE), 1, 0) != _PAGE:
+                raise OSError(errno.EFAULT, "its memory cannot be read")
+            page = self._pages[number] = self._buffer.raw
+        return page
+
+    def text(self, address: int, limit: int) -> bytes:
+        """It may pass the limit by a page."""
+        number, at = divmod(address, _PAGE)
+        text = b""
+        while (end := (page := self._page(number)).find(0, at)) < 0:
+            text, number, at = text + page[at:], number + 1, 0
+            if len(text) > limit:
+                return text
+        return text + page[at:end]
+
+    def pointers(self, address: int) -> Iterator[int]:
+        while address:
+            number, at = divmod(address, _PAGE)
+            pages = self._page(number) if at <= _PAGE - 8 else self._page(number) + self._page(number + 1)
+            if not (pointer := struct.unpack_from("P", pages, at)[0]):
+                return
+            yield pointer
+            address += 8
+
+
+def new_fanotify() -> int:
+    """Its queue drops nothing, and is charged to the memory of the cgroup that made it."""
+    flags = _FAN_UNLIMITED_QUEUE | _FAN_CLOEXEC | _FAN_NONBLOCK
+    return checked(libc.fanotify_init(flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC), "start fanotify")
+
+
+def watch(fanotify: int, path: str, events: int, whole_mount: bool) -> None:
+    flags = _FAN_MARK_ADD | _FAN_MARK_DONT_FOLLOW | (_FAN_MARK_MOUNT if whole_mount else 0)
+    checked(libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(events), -1, os.fsencode(path)), f"watch {path}")
+
+
+def fanotify_events(fanotify: int) -> list[tuple[int, int, int]] | None:
+    """Each one's kind, open file and process. None when there are no more."""
+    try:
+        return [*_FAN_EVENT.iter_unpack(os.read(fanotify, 128 * _FAN_EVENT.size))]
+    except BlockingIOError:
+        return None
+    except OSError:  # the kernel opens each file anew, which fails for that of a process that has ended
+        return []
+
+
+class OpenWatches:
+    """inotify, for the newest few files. Unlike fanotify, it tells of one that is gone, but not who opened it."""
+
+    def __init__(self, most: int) -> None:
+        self._fd = checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "start inotify")
+        self._most = most
+        self._paths: dict[int, str] = {}
+        self._opened: list[str] = []
+
+    def add(self, path: str) -> None:
+        if (number := libc.inotify_add_watch(self._fd, path.encode(), ctypes.c_uint32(_IN_OPEN | _IN_ONESHOT))) >= 0:
+            self._paths[number] = path
+        if len(self._paths) > 2 * self._most:
+            self._opened = self.opened()
+            for number in list(self._paths)[: -self._most]:
+                libc.inotify_rm_watch(self._fd, number)
+                del self._paths[number]
+
+    def opened(self) -> list[str]:
+        opened, self._opened = self._opened, []
+        with suppress(BlockingIOError):
+            while True:
+                events = _IN_EVENT.iter_unpack(os.read(self._fd, 1 << 16))
+                opened += (path for number, kind in events if kind & _IN_OPEN and (path := self._paths.get(number)))
+        return opened
