@@ -31,6 +31,7 @@ class _Brotli:
 
 MAX_DECODED_BYTES = 256 << 20  # of what arrives at once
 MAX_MEMBERS = 10_000
+_PIECE_BYTES = 1 << 16  # the end of each member copies all that it was given and did not use
 _WITH_ANY_HEADER = 47
 CODINGS: dict[bytes, Callable[[], Any]] = {
     **dict.fromkeys((b"gzip", b"deflate"), lambda: zlib.decompressobj(_WITH_ANY_HEADER)),
@@ -52,16 +53,19 @@ class Decoder:
 
     def decode(self, data: bytes, limit: int = MAX_DECODED_BYTES) -> bytes:
         """Raises ValueError if it is not in this coding, or comes to more than the limit."""
-        pieces, room = [], limit
-        while data:
+        pieces, room, members, at = [], limit, 0, 0
+        while at < len(data):
+            members += self._member is None
             member = self._member = self._member or self._start()
+            at += len(piece := data[at : at + _PIECE_BYTES])
             try:
-                pieces.append(member.decompress(data, room + 1))
+                pieces.append(member.decompress(piece, room + 1))
             except (zlib.error, brotli.error, zstd.ZstdError):
                 raise ValueError("its compressed body cannot be read") from None
-            if (room := room - len(pieces[-1])) < 0 or len(pieces) > MAX_MEMBERS:
+            if (room := room - len(pieces[-1])) < 0 or members > MAX_MEMBERS:
                 raise ValueError(f"its compressed body comes to over {limit >> 20} MiB or {MAX_MEMBERS:,} parts")
-            data, self._member = (member.unused_data, None) if member.eof else (b"", member)
+            if member.eof:
+                at, self._member = at - len(member.unused_data), None
         return b"".join(pieces)
 
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from firewall.codings import decode_whole
 from firewall.inspection.judge import Request, judge
 from firewall.inspection.urls import parse_url_rule
 from firewall.names import Destination
@@ -57,6 +58,7 @@ def test_methods_and_paths(rule, allowed, refused):
     r"""
     ../b %2e%2e/b .%2E/b ..%2fb %252e%252e/b ..\b ..%5cb ..;/b x;/../../b x%2f..%2f..%2fb %c0%ae%c0%ae/b
     %ef%bc%8e%ef%bc%8e/b ..%20/b .. ..?x x%00 x%0d%0aHost:%20b x#/y %2525252e
+    %u002e%U002E/b %e0%80%ae%e0%80%ae/b
     """.split(),
 )
 def test_no_reading_of_a_path_leaves_its_rule(path):
@@ -71,7 +73,8 @@ def test_no_reading_of_a_path_leaves_its_rule(path):
         ("POST /a", {"X_Original_URL": "/b"}),
         ("POST /a?%5Fmethod=DELETE", {}),
         ("POST /a", {"body": b"a=1&_method=DELETE"}),
-        ("POST /a", {"body": b'name="_method"\r\n\r\nPUT', "Content_Type": "multipart/form-data"}),
+        ("POST /a", {"body": b'name="_method"\r\n\r\nPUT', "Content_Type": "multipart/form-data; boundary=b"}),
+        ("POST /a", {"body": b"_method=PUT", "Content_Type": "multipart/form-data"}),
         ("POST /a", {"Host": "b.test"}),
         ("POST /a", {"Host": "a.test:8443"}),
         ("POST /a", {"HOST": "b.test"}),
@@ -81,8 +84,12 @@ def test_no_reading_of_a_path_leaves_its_rule(path):
         ("POST /a", {"X": "y" * 70_000}),
         ("POST /a", {"body": b"x", "Content_Encoding": "compress"}),
         ("POST /a", {"body": gzip.compress(b"x" * 99)[:-9], "Content_Encoding": "gzip"}),
+        ("POST /a?$httpMethod=DELETE", {}),
+        ("POST /a", {"body": b"%5f%4Dethod=DELETE", "Content_Type": ""}),
+        ("POST /a", {"body": b"_method=PUT", "Content_Type": "application/x-www-form-urlencoded; a=multipart"}),
+        ("POST /a", {"Connection": "close, Content-Type"}),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_a_request_cannot_pass_for_another(line, more):
     assert ask("POST /a?payment_method=card", "a.test/a*", body=b"method=x").verdict
@@ -113,6 +120,7 @@ def test_a_credentials_shape_is_refused_and_never_quoted(line, more, place):
         "sk-learn-extras-for-large-data-sets-1.0.tar.gz",
         "task-admin-panel-for-the-people-who-run-the-whole-show",
         "?X-Amz-Credential=AKIAMADEUPMADEUP0000%2F2027&jwt=eyJhbGciOiJIUzI1NiJ9.eyJhIjoxMjM0NTY3fQ.c2ln",
+        "flask-" + "0123456789abcdef" * 4 + ".tar.gz",
         "?password=hunter2hunter2&token=ghp_...",
     ],
 )
@@ -141,9 +149,11 @@ READS = [
     graphql('{ search(query: "mutation { x }") { id } }'),
     graphql("# mutation\nquery A { ...F } fragment F on Q { mutation }", "/api/graphql", variables={"a": 1}),
     ("GET /graphql?query=%7Ba%7D", "", ""),
+    ("GET /token?scope=repository:org/push:pull", "", ""),
 ]
 WRITES = [
     ("GET /a", "", "a body"),
+    ("GET /token?scope=repository%3Aorg%2Fapp%3Apull%2Cpush", "", ""),
     ("POST /o/r.git/git-receive-pack", GIT, "0014command=fetch"),
     ("POST /o/r.git/git-receive-pack;/git-upload-pack", GIT, "0014command=fetch"),
     ("POST /repos/o/r/issues?/git-upload-pack", GIT, "0014command=fetch"),
@@ -194,6 +204,35 @@ def test_a_rule_that_cannot_be_meant_is_refused(text, said):
     with pytest.raises(ValueError) as error:
         parse_url_rule(text)
     assert said in str(error.value) and "hunter2" not in str(error.value)
+
+
+def test_a_websockets_rule_allows_no_other_method():
+    rule, upgrade = "WEBSOCKET a.test/live", {"Upgrade": "websocket"}
+    assert ask("GET /live", rule, **upgrade).verdict
+    assert not ask("DELETE /live", rule, **upgrade).verdict
+    assert not ask("GET /live", rule, body=b"x", **upgrade).verdict
+
+
+@pytest.mark.parametrize(("name", "allowed"), [(b"Content-Type", True), (b"Content_Type", False)])
+def test_a_type_that_the_server_may_not_see_makes_no_read(name, allowed):
+    body = rb"""{"query": "{ a(b: \"&query=mutation{b}&\") }"}"""
+    request = Request(b"POST", b"/graphql", [(b"Host", b"a.test"), (name, b"application/json")], body)
+    assert judge(Rules(FirewallPolicy(credentials=[READER])), "https", TO, request).verdict.allowed == allowed
+
+
+def test_a_file_that_is_put_is_no_form():
+    assert ask("PUT /script.py", "a.test/*", body=b"a = 1; method='x'").verdict
+
+
+def test_a_path_that_is_not_utf8_is_refused_with_its_rule():
+    request = Request(b"GET", b"/caf\xe9", [(b"Host", b"a.test")], b"")
+    assert "/caf%E9" in judge(Rules(FirewallPolicy(urls=["a.test/a"])), "https", TO, request).verdict.fix
+
+
+def test_a_body_of_many_members_is_unpacked_in_linear_time():
+    body, began = gzip.compress(bytes(4000), 0) * 9000, time.process_time()
+    assert decode_whole(body, b"gzip", 1 << 30) == bytes(4000 * 9000)
+    assert time.process_time() - began < 5
 
 
 def test_many_stars_do_not_backtrack():

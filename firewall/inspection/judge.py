@@ -3,7 +3,6 @@
 import base64
 import re
 from typing import NamedTuple
-from urllib.parse import unquote_to_bytes
 
 from firewall.codings import decode_whole
 from firewall.inspection.reads import is_for_git, is_read
@@ -27,9 +26,21 @@ _OVERRIDES = frozenset(
     x-rewrite-url x-forwarded-uri x-forwarded-host x-forwarded-prefix x-host forwarded
     """.split()
 )
-_METHOD_PARAMETER = re.compile(rb"""(?i)(?:^|[&;])[_.+ ]method(?:=|\[)|name="?_method\b""")
 _SINGLE = (b"host", b"content-type", b"content-encoding", b"upgrade")
+# The verdict rests on these, so the server must read them as they are read here.
+_RELIED_ON = frozenset(b"host content-type content-encoding content-length transfer-encoding".split())
 _GIT_USER = "x-access-token"  # GitHub asks for it, and other forges take any
+
+
+def _escaped_or_not(word: str) -> str:
+    return "".join(f"(?:{each}|%{ord(each):x}|%{ord(each.upper()):x})" for each in word)
+
+
+# As Rails, PHP, Google and Salesforce spell it. It is sought undecoded, since decoding a long body is slow and large.
+_METHOD_PARAMETER = re.compile(
+    f"(?i)[&;](?:[_.+ $]|%(?:5f|2[e04]))(?:{_escaped_or_not('http')})?{_escaped_or_not('method')}(?:[=[]|%5b)".encode()
+)
+_METHOD_PART = re.compile(rb"""(?i)name=["']?_method\b""")
 
 
 class Request(NamedTuple):
@@ -63,11 +74,11 @@ def _judge(rules: Rules, scheme: Scheme, to: Destination, request: Request) -> R
     # The query is left out of the record: tokens travel there.
     raw_path, _, query = request.target.decode(errors="surrogateescape").partition("?")
     shown = request.target.partition(b"?")[0][:RECORDED_PATH_LENGTH].decode("ascii", "backslashreplace")
-    is_upgrade = fields.get(b"upgrade", b"").lower() == b"websocket"
+    is_upgrade = _is_upgrade(fields)
     method = WEBSOCKET if is_upgrade else request.method.decode()
     summary = f"{method} {shown}"
     try:
-        _check_undisguised(to, fields, query, body)
+        _check_undisguised(to, fields, query, body if method == "POST" else b"")  # no other body overrides it
         path = read_path(raw_path)
     except ValueError as error:
         return Ruling(Verdict(False, str(error)), summary)
@@ -99,13 +110,23 @@ def _well_formed(request: Request) -> dict[bytes, bytes]:
     if len(request.target) + sum(len(name) + len(value) for name, value in request.headers) > MAX_HEAD_BYTES:
         raise ValueError(f"its head is over {MAX_HEAD_BYTES >> 10} KiB")
     fields: dict[bytes, bytes] = {}
-    for name, value in request.headers:
-        name = name.lower().replace(b"_", b"-")  # as CGI reads it
+    for spelling, value in request.headers:
+        name = spelling.lower().replace(b"_", b"-")  # as CGI reads it
+        if name in _RELIED_ON and b"_" in spelling:
+            raise ValueError(f"it spells {name.decode()} with _, which only some servers read")
+        if name == b"connection" and (dropped := _RELIED_ON.intersection(re.split(rb"[, \t]+", value.lower()))):
+            raise ValueError(f"its Connection header would have a proxy drop {min(dropped).decode()}")
         if _BAD_IN_A_VALUE.search(value):
             raise ValueError("a header holds a control character")
         if fields.setdefault(name, value) != value and name in _SINGLE:
             raise ValueError(f"it has two {name.decode()} headers")
+    if _is_upgrade(fields) and (request.method != b"GET" or request.body):  # a server may ignore the header
+        raise ValueError("a WebSocket begins with a GET that has no body")
     return fields
+
+
+def _is_upgrade(fields: dict[bytes, bytes]) -> bool:
+    return fields.get(b"upgrade", b"").lower() == b"websocket"
 
 
 def _check_undisguised(to: Destination, fields: dict[bytes, bytes], query: str, body: bytes) -> None:
@@ -116,11 +137,12 @@ def _check_undisguised(to: Destination, fields: dict[bytes, bytes], query: str, 
         raise ValueError(f"its Host header names another port, {port}")
     if overrides := _OVERRIDES.intersection(fields):
         raise ValueError(f"its {min(overrides).decode()} header could make it another request")
-    content_type = fields.get(b"content-type", b"form").lower()  # Rack takes a body with no type for a form
-    for parameters in (query.encode(errors="surrogateescape"), body if b"form" in content_type else b""):
-        is_multipart = parameters is body and b"multipart" in content_type
-        if _METHOD_PARAMETER.search(parameters if is_multipart else unquote_to_bytes(parameters)):
-            raise ValueError("its _method parameter could make it another request")
+    content_type = (fields.get(b"content-type") or b"form").lower()  # Rack takes a body with no type for a form
+    is_multipart = content_type.lstrip().startswith(b"multipart/") and b"boundary=" in content_type
+    form = body if b"form" in content_type and not is_multipart else b""
+    parameters = b"&%b&%b" % (query.encode(errors="surrogateescape"), form)
+    if _METHOD_PARAMETER.search(parameters) or (is_multipart and _METHOD_PART.search(body)):
+        raise ValueError("its _method parameter could make it another request")
 
 
 def _spell(credential: Credential, path: Path) -> str:

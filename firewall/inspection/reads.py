@@ -15,6 +15,7 @@ _GRAPHQL_PATH = re.compile(r"(?i)(/\.?api)?(/v[0-9]{1,2})?/graphql/?")
 _GRAPHQL_KEYS = {"query", "variables", "operationName"}
 _LFS_KEYS = {"operation", "objects", "ref", "transfers", "hash_algo"}
 _GIT_FETCH = re.compile(rb"0000\Z|[0-9a-f]{4}(want |command=(ls-refs|fetch|object-info|bundle-uri))")
+_WRITING_SCOPE = re.compile(r"[:,](push|delete|\*)(?![^, ])")
 _GIT_PATH = re.compile(r"/(info/refs|git-upload-pack|git-receive-pack)\Z|/info/lfs/")
 
 
@@ -30,6 +31,8 @@ def is_read(method: str, path: Path, query: str, content_type: str, body: bytes)
             not body
             # It changes nothing, but here git shows its user why the push is refused.
             and ("service", "git-receive-pack") not in parameters
+            # A container registry would answer with a token that writes.
+            and not any(name == "scope" and _WRITING_SCOPE.search(value) for name, value in parameters)
             and not (is_graphql and query and not _only_queries([v for name, v in parameters if name == "query"]))
         )
     if method != "POST" or query or path.strict != path.lax:

@@ -17,7 +17,8 @@ _SHAPES = [
         "a GitHub App's token": rb"ghs_[0-9]{1,12}_eyJ",
         "a fine-grained GitHub token": rb"github_pat_[A-Za-z0-9]{20}",
         "a GitLab token": rb"glpat-[\w-]{20}",
-        "a model provider's key": rb"sk-(?:(?:ant|proj|svcacct|admin)-(?![a-z-]{32}[a-z]*-)[\w-]{32}|[A-Za-z0-9]{40})",
+        "a model provider's key": rb"sk-(?:ant|proj|svcacct|admin)-(?![a-z-]{32}[a-z]*-)[\w-]{32}",
+        "an older OpenAI key": rb"sk-(?![0-9a-f]{40})[A-Za-z0-9]{40}",  # and not flask-COMMIT or task-DIGEST
         "a Stripe key": rb"k_live_[A-Za-z0-9]{20}",
         # A link that a server has signed names its key there, and holds no secret.
         "an AWS access key": rb"AKIA(?<!X-Amz-Credential=AKIA)(?<!AWSAccessKeyId=AKIA)[A-Z0-9]{16}(?![A-Z0-9])",

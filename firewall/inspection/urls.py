@@ -23,7 +23,8 @@ _METHODS = f"""
 """.split()
 _RULE = re.compile(r"(?:([A-Za-z| ]+) )?(?:([A-Za-z]+)://)?(\*\.)?([^/?#@*\s]+)(?<!:)(/[^?#\s]*)?(?:\?([^#\s]*))?")
 _STAR = "\0"  # which no path that is judged can hold
-_CONTROL = re.compile("[\0-\x1f\x7f\udcc0\udcc1]")  # the last two begin overlong spellings of ASCII
+_CONTROL = re.compile("[\0-\x1f\x7f\udcc0\udcc1]|[\udce0\udcf0]\udc80")  # and overlong spellings of ASCII
+_WIDE_ESCAPE = re.compile("(?i)%u00(?=[0-7][0-9a-f])")  # which IIS reads
 _DOT_SEGMENT = re.compile(r"/\.\.? *(?:[/;?#]|\Z)")
 _MAX_DECODINGS = 3
 
@@ -43,7 +44,8 @@ def read_path(raw: str) -> Path:
 
 def _decoded(text: str) -> str:
     for _ in range(_MAX_DECODINGS + 1):
-        before, text = text, unicodedata.normalize("NFKC", unquote(text, errors="surrogateescape"))
+        before = text
+        text = unicodedata.normalize("NFKC", unquote(_WIDE_ESCAPE.sub("%", text), errors="surrogateescape"))
         if text == before:
             return text.replace("\\", "/")
     raise ValueError(f"its path is encoded more than {_MAX_DECODINGS} times over")
@@ -113,5 +115,5 @@ def _matches(pattern: str, text: str) -> bool:
 def option_for(method: str, scheme: Scheme, to: Destination, path: str) -> str:
     """The option that allows just this."""
     authority = bracketed(to.host) if to.port == DEFAULT_PORTS[scheme] else to
-    url = f"{scheme}://{authority}{quote(path, safe='/%@+=:') if path else '/*'}"
+    url = f"{scheme}://{authority}{quote(path, '/%@+=:', errors='surrogateescape') if path else '/*'}"
     return f"--allow-urls {shlex.quote(f'{method} {url}' if method in _METHODS else url)}"
