@@ -9,7 +9,7 @@ RECORDED_PATH_LENGTH = 256
 
 
 class Holding:
-    """What all connections together hold of requests that are not yet judged."""
+    """What all connections together hold of requests that are not yet answered."""
 
     def __init__(self) -> None:
         self._by_holder: dict[object, int] = {}

@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import socket
+import struct
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -241,7 +244,7 @@ def test_rubbish_and_dead_hosts_end_only_their_own_connection(root, internet):
     internet.zone["down.test"] = ["203.0.113.254"]
     code = r"""
 import socket, ssl
-for text in (b"\0\1\r\n\r\n", b"POST / HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: y\r\n\r\n",
+for text in (b"\0\1\r\n\r\n", b"GET / HTTP/1.1\r\nHost: a.test\r\nX: \1\r\n\r\n",
              b"POST / HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: chunked\r\nContent-Length: 5\r\n\r\n0\r\n\r\n",
              b"CONNECT b.test:443 HTTP/1.1\r\n\r\n", b"GET https://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n"):
     with ssl.create_default_context().wrap_socket(socket.create_connection(("a.test", 443)), server_hostname="a.test") as s:
@@ -277,3 +280,124 @@ def test_a_private_daemon_inspects_too(root, internet, tmp_path):
     del root.environment["SANDBOXD_SOCKET"]
     root.environment["SANDBOXD_STATE_DIR"] = str(tmp_path / "state")
     assert root.output(f"{STATUS} https://a.test/a; {STATUS} https://a.test/b", "--allow-urls=a.test/a") == "200 403 "
+
+
+def answering(internet, *pieces, reset=False):
+    """A server on port 8443 that says just this to one request."""
+    tls = internet.authority.server_context("a.test")
+
+    def serve(sock):
+        with tls.wrap_socket(sock, server_side=True) as sock:
+            sock.recv(65536)
+            for piece in pieces:
+                sock.sendall(piece)
+            if reset:
+                time.sleep(0.3)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            else:
+                sock.unwrap()
+
+    internet.site("a.test").listen(8443, serve)
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+UNUSUAL_REPLIES = {
+    "early hints": (b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n", b"\r\n" + OK + b"Content-Length: 2\r\n\r\nhi"),
+    "continue": (b"HTTP/1.1 100 Continue\r\n\r\n" * 2, OK + b"Content-Length: 2\r\n\r\nhi"),
+    "trailers": (OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nServer-Timing: a\r\n\r\n",),
+}
+
+
+@pytest.mark.parametrize("reply", UNUSUAL_REPLIES)
+def test_a_reply_that_is_unusual_but_valid_arrives(root, internet, reply):
+    answering(internet, *UNUSUAL_REPLIES[reply])
+    assert root.output("curl -sSm9 https://a.test:8443", "--credential=T@a.test:8443", env={"T": KEY}) == "hi"
+
+
+@pytest.mark.parametrize(("reset", "seen"), [(False, "whole\n"), (True, "cut\n")])
+def test_a_reply_that_ends_with_its_connection_is_told_from_one_cut_short(root, internet, reset, seen):
+    answering(internet, OK + b"\r\nhi", reset=reset)
+    code = r"""
+import socket, ssl
+trust = ssl.create_default_context(); trust.options &= ~ssl.OP_IGNORE_UNEXPECTED_EOF
+s = trust.wrap_socket(socket.create_connection(("a.test", 8443)), server_hostname="a.test", suppress_ragged_eofs=False)
+s.sendall(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n")
+try: print(s.makefile().read().endswith("hi") and "whole")
+except OSError: print("cut")
+"""
+    assert root.python(code, "--allow-urls=a.test:8443/*") == seen
+
+
+def test_a_websocket_is_not_compressed_and_its_last_words_are_masked(root, internet):
+    said = b"\x03\xf0bad key " + KEY.encode()
+    head = b"HTTP/1.1 101 Switching\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n"
+    answering(internet, head, b"\x89%c%b" % (len(said), said), b"\x88%c%b" % (len(said), said))
+    ask = "curl -s -H 'Upgrade: websocket' -H 'Sec-WebSocket-Extensions: permessage-deflate' https://a.test"
+    code = r"""
+import socket, ssl
+s = ssl.create_default_context().wrap_socket(socket.create_connection(("a.test", 8443)), server_hostname="a.test")
+s.sendall(b"GET / HTTP/1.1\r\nHost: a.test\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\r\n")
+print(s.makefile("rb").read())
+"""
+    seen = root.python(code, "--credential=T@a.test:8443,writes", env={"T": KEY})
+    assert seen.count("bad key ***") == 2 and "canary" not in seen
+    site = internet.site("a.test")
+    root.output(ask, "--allow-urls=a.test/*")
+    assert "Sec-WebSocket-Extensions" not in site.requests[0].headers
+
+
+def test_a_head_that_never_ends_is_not_held(root, internet):
+    internet.site("a.test")
+    code = r"""
+import socket, ssl
+s = ssl.create_default_context().wrap_socket(socket.create_connection(("a.test", 443)), server_hostname="a.test")
+s.sendall(b"GET / HTTP/1.1\r\n" + b"a:\r\n" * (10 << 20))
+"""
+    assert "1 MiB outside any body" in root.run("python3 -", "--allow-urls=a.test/*", input=code).stderr
+
+
+def test_requests_count_as_held_until_they_are_answered(root, internet):
+    site, tls, over = internet.site("a.test"), internet.authority.server_context("a.test"), threading.Event()
+    site.listen(8443, lambda sock: (tls.wrap_socket(sock, server_side=True), over.wait(60)))
+    code = r"""
+import socket, ssl
+held = []
+for number in range(6):
+    held.append(s := ssl.create_default_context().wrap_socket(socket.create_connection(("a.test", 8443)), server_hostname="a.test"))
+    s.sendall(b"PUT / HTTP/1.1\r\nHost: a.test\r\nContent-Length: %d\r\n\r\n" % (100 << 20) + bytes(100 << 20))
+    print(number, end="")
+"""
+    done = root.run("python3 -", "--allow-urls=a.test:8443/*", input=code)
+    over.set()
+    assert done.stdout == "01234" and "512 MiB in all" in done.stderr
+
+
+def test_an_http2_client_that_reads_slowly_slows_the_server(root, internet):
+    sent = []
+    internet.site(
+        "a.test",
+        lambda request: Reply(
+            b"%d" % len(sent) if request.target == "/sent" else (sent.append(1) or bytes(1 << 20) for _ in range(100))
+        ),
+    )
+    code = r"""
+import socket, ssl, time, urllib.request, h2.connection, h2.events
+trust = ssl.create_default_context(); trust.set_alpn_protocols(["h2"])
+sock = trust.wrap_socket(socket.create_connection(("a.test", 443)), server_hostname="a.test")
+link = h2.connection.H2Connection(); link.initiate_connection()
+link.send_headers(1, [(":method", "GET"), (":scheme", "https"), (":authority", "a.test"), (":path", "/")], end_stream=True)
+sock.sendall(link.data_to_send()); time.sleep(2)
+print(int(urllib.request.urlopen("https://a.test/sent").read()) < 70)
+link.increment_flow_control_window(1 << 30); link.increment_flow_control_window(1 << 30, 1)
+size = 0
+while size < 100 << 20:
+    sock.sendall(link.data_to_send())
+    assert (data := sock.recv(65536))
+    size += sum(len(e.data) for e in link.receive_data(data) if isinstance(e, h2.events.DataReceived))
+"""
+    assert in_own_python(root, code, "--allow-urls=a.test/*") == "True\n"
+
+
+def test_an_international_name_is_inspected(root, internet):
+    internet.site("xn--bcher-kva.test")
+    assert "hello" in root.output("curl -sS https://xn--bcher-kva.test", "--allow-urls=xn--bcher-kva.test/*")

@@ -3,7 +3,6 @@
 import socket
 from abc import ABC, abstractmethod
 from collections import deque
-from contextlib import suppress
 
 from mitmproxy.connection import Connection, ConnectionState
 from mitmproxy.proxy import commands, events
@@ -13,6 +12,7 @@ from firewall.gate import Gate, Unreachable, Upstream
 from firewall.reactor import Background, Stream
 
 _READ_BYTES = 1 << 18
+_MAX_BACKLOG_BYTES = 16 << 20
 
 
 class Link:
@@ -42,6 +42,14 @@ class Driver(ABC):
         """From the client. May raise ValueError."""
 
     @abstractmethod
+    def backlog(self) -> int:
+        """What the layers hold back for the client."""
+
+    @abstractmethod
+    def broke_off(self) -> None:
+        """A connection failed, and did not merely end."""
+
+    @abstractmethod
     def give_up(self, reason: str) -> None: ...
 
     async def serve(self, early: bytes) -> None:
@@ -59,19 +67,29 @@ class Driver(ABC):
             self._drop(link)
 
     async def _read(self, link: Link, data: bytes) -> None:
-        with suppress(OSError):
+        try:
             while (data := data or await link.stream.receive(_READ_BYTES)) and link.connection.state:
                 if link.upstream:
                     link.upstream.received += len(data)
                 self._handle(events.DataReceived(link.connection, data))
                 data = b""
-                # A server is read on while it is slow to take a request, since it may be answering.
-                for other in [self.client] if link.upstream else list(self.links.values()):
-                    if other.sending:
-                        await other.sending.finished()
-                await self.gate.reactor.pause()
+                await self._keep_pace(link)
+        except OSError:
+            if link.connection.state:
+                self.broke_off()
         link.connection.state &= ~ConnectionState.CAN_READ
         self._handle(events.ConnectionClosed(link.connection))
+
+    async def _keep_pace(self, link: Link) -> None:
+        # A server is read on while it is slow to take a request, since it may be answering.
+        for other in [self.client] if link.upstream else list(self.links.values()):
+            if other.sending:
+                await other.sending.finished()
+            if other.upstream:
+                other.stream.wake_reader()  # the client may have made room
+        while link.upstream and self.backlog() > _MAX_BACKLOG_BYTES:
+            await link.stream.readable()
+        await self.gate.reactor.pause()
 
     def _handle(self, event: events.Event) -> None:
         pending = deque([event])
@@ -85,7 +103,7 @@ class Driver(ABC):
                         pending += [events.HookCompleted(command)] * bool(command.blocking)
                     else:
                         self._obey(command)
-        except Exception as error:  # mitmproxy raises on what it does not implement, such as HTTP/1 trailers
+        except Exception as error:  # mitmproxy raises on what it does not implement
             self.give_up(str(error) if type(error) is ValueError else "its exchange could not be followed")
             self._end()
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from mitmproxy import connection, http, options, tls
-from mitmproxy.proxy import commands, events, layer, layers
+from mitmproxy.proxy import commands, layers
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers.http import HTTPMode
-from mitmproxy.proxy.layers.http._events import ErrorCode, ResponseProtocolError
 
 from firewall.codings import CODINGS, Decoder
 from firewall.events import Via
 from firewall.gate import Gate, Route, Unreachable, Upstream
 from firewall.http import refusal_text
+from firewall.inspection.amended import ClientTls, Http
 from firewall.inspection.driver import Driver
 from firewall.inspection.judge import Request, judge, secrets_of
 from firewall.inspection.shapes import find_credential
@@ -34,7 +34,10 @@ for _name, _value in {
 }.items():
     _OPTIONS.add_option(_name, type(_value), _value, "")
 
-_DROPPED = frozenset(b"transfer-encoding trailer proxy-authorization proxy-connection http2-settings".split())
+# A WebSocket gets no extension, since a compressed message would be unpacked with no limit.
+_DROPPED = frozenset(
+    b"transfer-encoding trailer proxy-authorization proxy-connection http2-settings sec-websocket-extensions".split()
+)
 
 
 class Inspector:
@@ -47,17 +50,7 @@ class Inspector:
         try:
             await session.serve(hello)
         finally:
-            self.gate.holding.release(session)
-
-
-class _Http(layers.HttpLayer):
-    has_secrets = False
-
-    def event_to_child(self, child: layer.Layer, event: events.Event) -> layer.CommandGenerator[None]:
-        # mitmproxy's error pages quote what a server sent, and could cut a secret in two.
-        if self.has_secrets and isinstance(event, ResponseProtocolError) and event.code != ErrorCode.CONNECT_FAILED:
-            event.message = "the exchange with the server broke off or was not valid HTTP"
-        yield from super().event_to_child(child, event)
+            session.release()
 
 
 class _Session(Driver):
@@ -75,10 +68,20 @@ class _Session(Driver):
         context = Context(jail, _OPTIONS)
         context.server.address, context.server.tls = route.to, True
         layers.modes.TransparentProxy(context)  # never run, but ClientTLSLayer looks at the layer before it
-        outermost = layers.ClientTLSLayer(context)
-        outermost.child_layer = inner = _Http(context, HTTPMode.transparent)
-        inner.has_secrets = bool(credentials)
-        super().__init__(inspector.gate, client, outermost)
+        self._tls = ClientTls(context)
+        self._tls.child_layer = self._http = Http(context, HTTPMode.transparent)
+        self._http.secrets = self._secrets
+        super().__init__(inspector.gate, client, self._tls)
+
+    def release(self) -> None:
+        for holder in (self, *self._unanswered):
+            self.gate.holding.release(holder)
+
+    def backlog(self) -> int:
+        return self._http.backlog()
+
+    def broke_off(self) -> None:
+        self._tls.is_cut_short = True
 
     async def dial(self) -> Upstream:
         route = await self.gate.route(self._to)  # a session outlives a lookup
@@ -134,6 +137,7 @@ class _Session(Driver):
                 flow.response.raw_content = b""
             return
         self._unanswered.add(flow.id)
+        self.gate.holding.add(flow.id, len(body))  # mitmproxy keeps it until the reply is over
         self._watch_idleness()
         changes: dict[bytes, bytes | None] = dict(added)
         if self._secrets:
@@ -163,6 +167,7 @@ class _Session(Driver):
             self.give_up("it is not valid HTTP")
         self._unjudged.discard(flow.id)
         self._unanswered.discard(flow.id)
+        self.gate.holding.release(flow.id)
         self._watch_idleness()
 
     def _on_websocket_message(self, flow: http.HTTPFlow) -> None:
