@@ -10,7 +10,7 @@ import pytest
 from lab.git import git_server
 from lab.internet import Reply
 from tests.caller import NEEDS_MITMPROXY
-from tests.test_inspection import STATUS, targets
+from tests.test_inspection import STATUS, answering, targets
 from tests.test_url_rules import TOKEN
 
 pytestmark = NEEDS_MITMPROXY
@@ -83,6 +83,13 @@ def test_a_server_that_repeats_it_is_masked(root, internet, echo):
     seen = root.output("curl -sSi --compressed -r 0-9 https://a.test https://a.test", "--credential=T@a.test", **SET)
     assert seen.count("*" * 15) >= 2 and "canary" not in seen and base64.b64encode(b"canary").decode() not in seen
     assert site.connections == 1 and "Range" not in site.requests[0].headers
+
+
+def test_a_status_line_that_repeats_basic_authentication_is_masked_whole(root, internet):
+    sent = basic("me", SECRET)
+    answering(internet, f"HTTP/1.1 401 {sent}\r\nContent-Length: 0\r\n\r\n".encode())
+    seen = root.output("curl -si --noproxy a.test https://a.test:8443", "--credential=T@a.test:8443,user=me", **SET)
+    assert seen.split()[:4] == ["HTTP/1.1", "401", "Basic", "*" * len(sent[6:].rstrip("=")) + "=" * sent.count("=")]
 
 
 def test_nor_does_it_come_back_in_a_reply_that_cannot_be_read(root, internet):

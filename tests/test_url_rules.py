@@ -176,6 +176,7 @@ WRITES = [
     ("POST /graphql", "application/json; charset=utf-7", '{"query": "{ a }"}'),
     ("POST /graphql", "application/x-www-form-urlencoded", '{"query": "{ a(b: \\"&query=mutation{b}&\\") }"}'),
     ("GET /graphql?query=mutation%7Bb%7D", "", ""),
+    ("GET /graphql?query=%7Ba%7D&query=mutation%7Bb%7D", "", ""),
 ]
 
 
@@ -218,6 +219,11 @@ def test_a_type_that_the_server_may_not_see_makes_no_read(name, allowed):
     body = rb"""{"query": "{ a(b: \"&query=mutation{b}&\") }"}"""
     request = Request(b"POST", b"/graphql", [(b"Host", b"a.test"), (name, b"application/json")], body)
     assert judge(Rules(FirewallPolicy(credentials=[READER])), "https", TO, request).verdict.allowed == allowed
+
+
+def test_a_rule_is_for_its_own_scheme_and_port():
+    rules = ("a.test/a", "http://a.test/b", "a.test:8443/c")
+    assert [bool(ask(f"GET /{path}", *rules).verdict) for path in "abc"] == [True, False, False]
 
 
 def test_a_file_that_is_put_is_no_form():
