@@ -14,6 +14,7 @@ from lab.internet import Reply
 from lab.places import CHECKOUT
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.model import Network
+from tests.company import write
 
 PUBLISHED = CHECKOUT.parent / "shared/reference/ecosystem-domains.json"
 DOH = ["dns.google", "dns.google.com", "cloudflare-dns.com", "one.one.one.one", "dns.quad9.net", "doh.opendns.com"]
@@ -223,3 +224,14 @@ def test_ten_times_ten_thousand_rules(root, internet):
     )
     assert root.output("curl -s https://a.test", "--policy=p.yaml", "--allow-domains=a.test") == "hello from a.test\n"
     assert "length <= 100000" in root.run("true", "--policy=p.yaml", "--allow-domains=a.test,b.test").stderr
+
+
+def test_asking_leaves_no_directory_on_the_host(root):
+    # As npm does. It only reports, so that a failure leaves nothing either.
+    npm = """#!/bin/sh
+        for word; do case $word in --cache=*) stat -fc %T "$(dirname "${word#*=}")" >> ~/tried;; esac; done
+    """
+    write(root, root.home, {"bin/npm": npm})
+    (root.home / "bin/npm").chmod(0o755)
+    root.output("true", "--allow-domains=node", env={"PATH": f"{root.home}/bin:{os.environ['PATH']}"})
+    assert set((root.home / "tried").read_text().split()) == {"sysfs"}

@@ -10,6 +10,7 @@ import sys
 FAMILIES = {name: name for name in ("python", "node", "linux-distros", "go", "rust", "java")}
 FAMILIES["python-native"] = "python"
 UNLISTED = ("python", "node", "linux-distros")  # whose default registries are known only by asking
+NOWHERE = "/sys/nonexistent"  # not even root can make it, as npm would try to
 
 _PROGRAMS = {
     "python": ("pip", "pip3", "python3", "conda", "mamba", "micromamba"),
@@ -57,7 +58,7 @@ class Runner:
             if (name.upper() in _GENERAL or name.upper().startswith(_PREFIXES.get(family, ())))
             and all(self._trusts(part) for part in value.split(":") if part.startswith("/") and part[:2] != "//")
         }
-        self.environment.setdefault("HOME", "/nonexistent")
+        self.environment.setdefault("HOME", NOWHERE)
         self.programs: dict[str, str] = {}
         for name in _PROGRAMS.get(family, ()):
             found = (path for directory in directories if os.access(path := f"{directory}/{name}", os.X_OK))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 from firewall.names import Destination, bracketed, parse_host
-from sandboxd.policy.registries import Runner
+from sandboxd.policy.registries import NOWHERE, Runner
 
 PROGRAM_SECONDS = 20
 FETCH_SECONDS = 4
@@ -166,7 +166,7 @@ def _uv(asking: _Asking) -> Iterator[_Index]:
 
 def _conda(asking: _Asking) -> Iterator[_Index]:
     if name := next((name for name in ("micromamba", "mamba", "conda") if name in asking.runner.programs), None):
-        bare = {"HOME": "/nonexistent", "CONDA_CHANNELS": "defaults,conda-forge"}
+        bare = {"HOME": NOWHERE, "CONDA_CHANNELS": "defaults,conda-forge"}
         for environment in (bare, None):
             with suppress(ValueError, LookupError, TypeError):
                 channels = json.loads(asking.output(name, "info", "--json", environment=environment))["channels"]
@@ -174,12 +174,12 @@ def _conda(asking: _Asking) -> Iterator[_Index]:
                 yield from (_Index(url) for url in _URL.findall(repr(channels)))
 
 
-_QUIETLY = ("--logs-max=0", "--no-update-notifier", "--cache=/nonexistent")
+_QUIETLY = ("--logs-max=0", "--no-update-notifier", f"--cache={NOWHERE}")
 
 
 def _npms_default(asking: _Asking) -> Iterator[_Index]:
     environment = {name: value for name, value in asking.runner.environment.items() if "NPM_" not in name.upper()}
-    unset = ("--userconfig=/nonexistent/user", "--globalconfig=/nonexistent/global")
+    unset = (f"--userconfig={NOWHERE}/user", f"--globalconfig={NOWHERE}/global")
     said = asking.output("npm", "config", "get", "registry", *unset, *_QUIETLY, environment=environment)
     return (_Index(url, is_default=True) for url in _URL.findall(said))
 
