@@ -235,3 +235,22 @@ def test_asking_leaves_no_directory_on_the_host(root):
     (root.home / "bin/npm").chmod(0o755)
     root.output("true", "--allow-domains=node", env={"PATH": f"{root.home}/bin:{os.environ['PATH']}"})
     assert set((root.home / "tried").read_text().split()) == {"sysfs"}
+
+
+def test_nothing_is_learnt_through_a_link_into_the_workspace(root, mirror):
+    write(root, root.workspace, {"pip.conf": "[global]\nindex-url = https://mirror.test/simple"})
+    write(root, root.workspace, {"uv.toml": 'index-url = "https://mirror.test/simple"'})
+    root.on_host("mkdir -p ~/.config/pip ~/.config/uv; ln -s $PWD/pip.conf ~/.config/pip; ln -s $PWD/uv.toml ~/.config/uv")
+    root.run(DOWNLOAD, "--allow-domains=python")
+    assert mirror.connections == 0
+    (elsewhere := root.top / "elsewhere").mkdir()
+    assert "hello" in root.output(DOWNLOAD, "--allow-domains=python", cwd=elsewhere)
+
+
+def test_an_answer_kept_in_a_writable_mount_is_not_believed(root, internet):
+    internet.site("a.test")
+    root.output("true", "--allow-domains=rust")
+    flags = ("--allow-domains=rust", "--mount=~/.local:rw")
+    root.output("""sed -i 's/"hosts": ./&"a.test"/' ~/.local/state/sandboxd/rust.json""", *flags)
+    assert root.run("curl -s https://a.test", *flags).stdout == ""
+    assert "hello" in root.output("curl -s https://a.test", "--allow-domains=rust")  # it was well formed

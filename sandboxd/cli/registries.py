@@ -25,7 +25,7 @@ def _registry(runner: Runner, refresh: bool) -> Registry:
     state = hashlib.sha256(os.fsencode(runner.state())).hexdigest()  # a setting may hold a password
     with suppress(OSError, ValueError, LookupError, TypeError), open(path, "rb") as file:
         kept = json.load(file)
-        if kept["state"] == state and not refresh:
+        if kept["state"] == state and not refresh and runner.trusts(path):
             if kept["until"] < time.time():
                 import threading
 
@@ -45,7 +45,8 @@ def _learn(runner: Runner, path: str, state: str) -> Registry:
     registry = {"hosts": hosts, "mirrors": mirrors}
     until = time.time() + (FRESH_SECONDS if is_whole and hosts else RETRY_SECONDS)
     with suppress(OSError):  # with no home to keep it in, it is learnt each time
-        _keep(home, path, json.dumps({"state": state, "until": until, "registry": registry}), owner)
+        if runner.trusts(path):
+            _keep(home, path, json.dumps({"state": state, "until": until, "registry": registry}), owner)
     return registry
 
 

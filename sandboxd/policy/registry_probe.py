@@ -75,9 +75,9 @@ class _Asking:
 
     def output(self, program: str, *arguments: str, environment: dict[str, str] | None = None) -> str:
         """Empty if it is missing or fails."""
-        variables = (self.runner.environment if environment is None else environment) | {
-            "PATH": self.runner.search_path
-        }
+        variables = dict(self.runner.environment if environment is None else environment, PATH=self.runner.search_path)
+        if self.runner.hides_home:
+            variables |= {"HOME": NOWHERE, "XDG_CONFIG_HOME": NOWHERE}
         if not (path := program if program.startswith("/") else self.runner.programs.get(program)):
             return ""
         try:
