@@ -146,11 +146,14 @@ def test_a_company_mirror_works_unasked_and_is_asked_once(anyone, internet, mirr
     ("name", "path", "text"),
     [
         ("rust", ".cargo/config.toml", '[registries.corp]\nindex = "sparse+https://mirror.test/"'),
+        ("rust", ".cargo/config", '[source.corp]\nregistry = "sparse+https://mirror.test/"'),
+        ("python", ".pip/pip.conf", "[global]\nindex-url = https://me:12,3'4@mirror.test/simple"),
+        pytest.param("node", ".npmrc", "registry = https://me:pass@mirror.test/\r\n", marks=pytest.mark.heavy),
         ("java", ".m2/settings.xml", "<!-- <url>https://old.test</url> --><url>\r\n https://mirror.test/m2</url>"),
         ("node", ".yarnrc.yml", "# npmRegistryServer: https://old.test\nnpmRegistryServer: 'https://mirror.test'"),
         pytest.param("go", ".config/go/env", "GOPROXY=https://mirror.test|direct\n", marks=pytest.mark.heavy),
     ],
-    ids=["cargo", "maven", "yarn", "go"],
+    ids=["cargo", "older-cargo", "odd-password", "npm-password", "maven", "yarn", "go"],
 )
 def test_other_tools_mirrors_are_learnt_too(root, mirror, name, path, text):
     (root.home / path).parent.mkdir(parents=True, exist_ok=True)
@@ -254,3 +257,9 @@ def test_an_answer_kept_in_a_writable_mount_is_not_believed(root, internet):
     root.output("""sed -i 's/"hosts": ./&"a.test"/' ~/.local/state/sandboxd/rust.json""", *flags)
     assert root.run("curl -s https://a.test", *flags).stdout == ""
     assert "hello" in root.output("curl -s https://a.test", "--allow-domains=rust")  # it was well formed
+
+
+@pytest.mark.heavy
+def test_gos_default_proxy_is_no_mirror_and_may_not_be_private(root, internet):
+    internet.site("proxy.golang.org", private=True)
+    assert "a private address" in root.run("curl -s https://proxy.golang.org", "--allow-domains=go").stderr

@@ -29,7 +29,7 @@ _SETTINGS = {
         ~/.yarnrc ~/.yarnrc.yml
     """,
     "go": "$XDG_CONFIG_HOME/go/env $GOENV",
-    "rust": "$CARGO_HOME/config.toml",
+    "rust": "$CARGO_HOME/config.toml $CARGO_HOME/config",
     "java": "/etc/maven/settings.xml ~/.m2/settings.xml",
     "linux-distros": "/etc/apt/sources.list /etc/apt/sources.list.d",
 }

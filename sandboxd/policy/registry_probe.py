@@ -24,10 +24,11 @@ FETCH_SECONDS = 4
 MAX_PAGE_BYTES = 1 << 20
 MAX_INDEXES = 50
 
-_URL = re.compile(r"https?://[^\s'\"\\,]+")
+_URL = re.compile(r"""https?://(?:[^\s/"]*@)?[^\s'"\\,]+""")  # a password may hold a comma or an apostrophe
 _PIPS_DEFAULT = (
     "from pip._internal.models.index import PyPI as p; print(p.simple_url, 'https://' + p.file_storage_domain)"
 )
+_NPMS_WITH_PASSWORD = re.compile(r"""(?im)^ *(@[\w.-]+:)?registry *= *["']?(https?://[^\s/]*@[^\s"';#]+)""")
 _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 
 
@@ -101,7 +102,7 @@ class _Asking:
                 yield file.read(MAX_PAGE_BYTES) if path.endswith(endings) else ""
 
     def tables(self) -> Iterator[dict[str, object]]:
-        for text in self.texts(".toml"):
+        for text in self.texts(".toml", "/config"):
             with suppress(ValueError):
                 yield tomllib.loads(text)
 
@@ -188,6 +189,10 @@ def _npm(asking: _Asking) -> Iterator[_Index]:
     said = asking.output("npm", "config", "list", "--json", *_QUIETLY)
     for scope, url in re.findall(r'(?m)^ *"(@[^"]*:)?registry": "(https?://[^"]*)"', said):
         yield _Index(url, page=None if scope else "ms/latest")
+    # npm leaves out a value that holds a password.
+    variables = (f"{name[len('npm_config_') :]}={value}" for name, value in asking.runner.environment.items())
+    for scope, url in _NPMS_WITH_PASSWORD.findall("\n".join([*asking.texts("npmrc"), *variables])):
+        yield _Index(url, page=None if scope else "ms/latest")
 
 
 def _apt(asking: _Asking) -> Iterator[_Index]:
@@ -206,10 +211,10 @@ def _yarn(asking: _Asking) -> Iterator[_Index]:
 
 
 def _go(asking: _Asking) -> Iterator[_Index]:
-    said = asking.output(
-        "go", "env", "GOPROXY", "GOSUMDB", environment=asking.runner.environment | {"GOTOOLCHAIN": "local"}
-    )
-    return map(_Index, _URL.findall(said.replace("|", ",")))
+    for unset in ({"GOENV": "off", "GOPROXY": "", "GOSUMDB": ""}, {}):
+        environment = asking.runner.environment | unset | {"GOTOOLCHAIN": "local"}
+        said = asking.output("go", "env", "GOPROXY", "GOSUMDB", environment=environment)
+        yield from (_Index(url, is_default=bool(unset)) for url in _URL.findall(said.replace("|", ",")))
 
 
 def _cargo(asking: _Asking) -> Iterator[_Index]:
