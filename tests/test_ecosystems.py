@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,8 +13,10 @@ from firewall.policy import FirewallPolicy
 from firewall.rules import Rules
 from lab.internet import Reply
 from lab.places import CHECKOUT
+from sandboxd.policy import registry_probe
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.model import Network
+from sandboxd.policy.registries import Runner
 from tests.company import write
 
 PUBLISHED = CHECKOUT.parent / "shared/reference/ecosystem-domains.json"
@@ -263,3 +266,17 @@ def test_an_answer_kept_in_a_writable_mount_is_not_believed(root, internet):
 def test_gos_default_proxy_is_no_mirror_and_may_not_be_private(root, internet):
     internet.site("proxy.golang.org", private=True)
     assert "a private address" in root.run("curl -s https://proxy.golang.org", "--allow-domains=go").stderr
+
+
+def test_a_mirror_that_trickles_is_given_up_on(internet, monkeypatch):
+    internet.site("slow.test", lambda request: Reply(time.sleep(0.1) or b" " for _ in range(30)))
+    monkeypatch.setattr(registry_probe, "TRAIL_SECONDS", 0.5)
+    learnt = registry_probe.learn(Runner("rust", {"CARGO_REGISTRIES_A_INDEX": "sparse+http://slow.test"}, []))
+    assert learnt == (["=slow.test"], ["slow.test:80"], False)
+
+
+def test_only_cargos_index_names_a_host_for_downloads_and_only_one(internet):
+    internet.site("a.test", lambda request: Reply(b'{"dl" : "http://one.test", "x": {"dl": "http://two.test"}}'))
+    variables = {"CARGO_REGISTRIES_A_INDEX": "sparse+http://a.test", "YARN_REGISTRY": "http://a.test", "PATH": ""}
+    assert registry_probe.learn(Runner("rust", variables, [])).hosts == ["=a.test", "=one.test"]
+    assert registry_probe.learn(Runner("node", variables, [])).hosts == ["=a.test"]

@@ -8,19 +8,24 @@ import json
 import re
 import subprocess
 import sys
+import threading
+import time
 import tomllib
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures.thread import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 from firewall.names import Destination, bracketed, parse_host
 from sandboxd.policy.registries import NOWHERE, Runner
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 PROGRAM_SECONDS = 20
-FETCH_SECONDS = 4
+FETCH_SECONDS = 4  # of silence
+TRAIL_SECONDS = 10
 MAX_PAGE_BYTES = 1 << 20
 MAX_INDEXES = 50
 
@@ -47,15 +52,31 @@ class _Index(NamedTuple):
 def learn(runner: Runner, user: tuple[int, int] | None = None) -> Learnt:
     """`user` is who runs the programs."""
     asking = _Asking(runner, user)
-    with ThreadPoolExecutor(8) as threads:
-        answers = threads.map(lambda ask: [*ask(asking)], _QUESTIONS[runner.family])
-        indexes = list(dict.fromkeys(index for answer in answers for index in answer))[:MAX_INDEXES]
-        defaults = _destinations(index.url for index in indexes if index.is_default)
-        mirrors = [index for index in indexes if not _destinations([index.url]) <= defaults]
-        trails = [*threads.map(asking.trail, mirrors)]
+    answers = _all_at_once(lambda ask: [*ask(asking)], _QUESTIONS[runner.family], 2 * PROGRAM_SECONDS)
+    indexes = list(dict.fromkeys(index for answer in answers for index in answer or ()))[:MAX_INDEXES]
+    defaults = _destinations(index.url for index in indexes if index.is_default)
+    mirrors = [index for index in indexes if not _destinations([index.url]) <= defaults]
+    trails = _all_at_once(asking.trail, mirrors, TRAIL_SECONDS)
     reached = _destinations([*(index.url for index in indexes), *(url for trail in trails for url in trail or ())])
     rules = {f"={bracketed(to.host) if to.port in (80, 443) else to}" for to in reached}
-    return Learnt(sorted(rules), sorted(map(str, _destinations(each.url for each in mirrors))), None not in trails)
+    is_whole = None not in answers and None not in trails
+    return Learnt(sorted(rules), sorted(map(str, _destinations(each.url for each in mirrors))), is_whole)
+
+
+def _all_at_once(work: Callable[[T], R], items: list[T], seconds: float) -> list[R | None]:
+    """None for each that is late. A pool would wait for those, and a reply that trickles never times out."""
+    results: list[R | None] = [None] * len(items)
+
+    def do(number: int) -> None:
+        results[number] = work(items[number])
+
+    threads = [threading.Thread(target=do, args=(number,), daemon=True) for number in range(len(items))]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return list(results)
 
 
 def _destinations(urls: Iterable[str]) -> set[Destination]:
@@ -114,7 +135,8 @@ class _Asking:
                 page, text = _fetch(f"{index.url.rstrip('/')}/{index.page}", index.url, trail, MAX_PAGE_BYTES)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 return trail if getattr(error, "code", 500) < 500 else None
-            trail += re.findall(r'"dl": ?"(https?://[^"]*)', text)  # Cargo's
+            if index.page == "config.json":  # Cargo's; elsewhere a package's author could have written this
+                return trail + re.findall(r'"dl"\s*:\s*"(https?://[^"]*)', text)[:1]
             for link in re.findall(r"""(?:href=|"tarball": ?)["']([^"']+\.(?:whl|t?gz)\b[^"']*)""", text)[-1:]:
                 with suppress(OSError, ValueError, http.client.HTTPException):
                     _fetch(urljoin(page, html.unescape(link)), index.url, trail, 0)
