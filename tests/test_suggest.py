@@ -4,6 +4,8 @@ import re
 
 from ruamel.yaml import YAML
 
+from sandboxd.cli.suggest import Attempts, policy_lines
+from sandboxd.policy.domains import ecosystems
 from tests.caller import KEY, NEEDS_MITMPROXY
 from tests.test_ecosystems import pips_own_hosts
 
@@ -53,8 +55,6 @@ def test_what_no_rule_should_open_is_left_out_or_sent_the_right_way(root, intern
 
 
 def test_a_link_local_address_is_never_suggested():
-    from sandboxd.cli.suggest import Attempts, policy_lines
-
     attempts = Attempts()
     refusal = {"type": "network.verdict", "via": "connect", "host": "a.test", "port": 443, "allowed": False}
     attempts.add(refusal | {"reason": "it resolves to it", "fix": "--allow-addresses 169.254.1.1"})
@@ -91,3 +91,27 @@ def test_a_run_that_tried_nothing_needs_nothing(root):
     root.output("true", "--allow-domains=python")
     assert suggest(root)[1] == {"network": {}}
     root.output("true", "--policy=p.yaml")
+
+
+def suggested_after(policy, *verdicts):
+    attempts = Attempts(policy)
+    for verdict in verdicts:
+        attempts.add({"type": "network.verdict", "via": "connect", "port": 443, "allowed": True} | verdict)
+    return YAML().load("\n".join(policy_lines("r", attempts, ecosystems({}, {}), [])))["network"]
+
+
+def test_an_unused_url_rule_stays_if_its_host_would_be_opened_whole():
+    urls = ["GET github.com/me/*", "GET b.test/docs/*", "GET unused.test/*"]
+    policy = {"network": {"allow-urls": urls}, "credentials": [{"host": "b.test", "variable": "T"}]}
+    assert suggested_after(policy, {"host": "api.github.com"}) == {"allowed": ["github"], "allow-urls": urls[:2]}
+
+
+def test_every_block_stays():
+    network = {"blocked": [f"h{number}.a.test" for number in range(1001)], "allow-urls": ["*.a.test/*"]}
+    request = {"host": "www.a.test", "rule": "*.a.test/*", "request": "GET /"}
+    assert suggested_after({"network": network}, request) == network
+
+
+def test_one_host_that_is_not_its_own_or_is_no_host_names_no_ecosystem():
+    hosts = ("cdn.jsdelivr.net", "a b\n", "dl.google.com")
+    assert suggested_after({}, *({"host": host} for host in hosts)) == {"allowed": ["=cdn.jsdelivr.net", "=dl.google.com"]}

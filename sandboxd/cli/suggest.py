@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firewall.addresses import AddressGuard
+from firewall.inspection.urls import parse_url_rule
 from firewall.names import bracketed, is_address, parse_host
 from firewall.rules import WEB_PORTS, RuleSet
 from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, TELLTALES
@@ -94,7 +95,9 @@ def policy_lines(run_id: str, attempts: Attempts, ecosystems: Mapping[str, list[
     destinations = [*attempts.destinations()]
     earlier = attempts.policy.get("network", {})
     rows = []
+    opened = [f"={entry['host']}" for entry in attempts.policy.get("credentials", ())]
     for name, hosts in _choose_ecosystems(destinations, ecosystems, learnt):
+        opened += ecosystems[name]
         rows.append((name, _some(f"{host}{_by(attempts, host)}" for host in hosts)))
     rows += [(_rule(host, port), _some(attempts.programs.get(host, ()))) for host, port in destinations]
 
@@ -102,11 +105,12 @@ def policy_lines(run_id: str, attempts: Attempts, ecosystems: Mapping[str, list[
         wanted = dict.fromkeys(kept, "") | attempts.lists.get(key, {})
         return [(entry, host and host + _by(attempts, host)) for entry, host in wanted.items()]
 
+    urls = listed("allow-urls", _still_needed(earlier.get("allow-urls", ()), attempts, RuleSet(opened)))
     # The record does not say which of these let a connection through, so they stay.
     network: dict[str, list[Any]] = {
         "allowed": rows,
-        "blocked": listed("blocked", earlier.get("blocked", ()) if rows else ()),
-        "allow-urls": listed("allow-urls"),
+        "blocked": listed("blocked", earlier.get("blocked", ()) if rows or urls else ()),
+        "allow-urls": urls,
         "allow-addresses": listed("allow-addresses", earlier.get("allow-addresses", ())),
         "allow-host-ports": listed("allow-host-ports"),
         "dns-servers": listed("dns-servers", earlier.get("dns-servers", ())),
@@ -122,6 +126,15 @@ def policy_lines(run_id: str, attempts: Attempts, ecosystems: Mapping[str, list[
     lines += _section("credentials", [(each, "") for each in credentials])
     left_out = sorted(attempts.left_out.items())[:MAX_RULES]
     return lines + [f"# left out: {host}{_by(attempts, host)}: {reason}" for host, reason in left_out]
+
+
+def _still_needed(urls: Iterable[str], attempts: Attempts, opened: RuleSet) -> Iterator[str]:
+    """An unused URL rule may be all that narrows a host which an ecosystem or a credential opens."""
+    narrowed = set(attempts.lists.get("allow-urls", {}).values())
+    for url in urls:
+        host = parse_url_rule(url).host
+        if host not in narrowed and (host.startswith("*.") or any(opened.covering(host))):
+            yield url
 
 
 def _choose_ecosystems(
@@ -164,11 +177,12 @@ def _some(names: Iterable[str]) -> str:
 
 
 def _section(key: str, entries: list[Any]) -> list[str]:
+    limit = len(entries) if key == "blocked" else MAX_RULES  # fewer blocks would allow more
     spelled = [
         (entry if isinstance(entry, str) and _PLAIN_WORD.fullmatch(entry) else json.dumps(entry), why)
-        for entry, why in entries[:MAX_RULES]
+        for entry, why in entries[:limit]
     ]
     width = min(40, max((len(text) for text, _ in spelled), default=0))
     lines = [f"  - {text:{width}}  # {why}" if why else f"  - {text}" for text, why in spelled]
-    lines += [f"  # and {len(entries) - MAX_RULES:,} more, which the record lists"] * (len(entries) > MAX_RULES)
+    lines += [f"  # and {len(entries) - limit:,} more, which the record lists"] * (len(entries) > limit)
     return [f"{key}:", *lines] if lines else []
