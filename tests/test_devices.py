@@ -5,7 +5,7 @@ import pytest
 OWN_DEV = """
     mount -t tmpfs -o mode=755 dev /dev; cd /dev; mkdir dri; mknod -m 666 null c 1 3
     for name in gpu0 gpu1 dri/card0 other; do mknod -m 666 $name c 1 5; done
-    mknod -m 600 gpu-of-roots c 1 5; ln -s other gpu-link; exec "$@"
+    mknod -m 600 gpu-of-roots c 1 5; ln -s other gpu-link; install -m 666 null gpu-file; exec "$@"
 """
 
 
@@ -28,6 +28,8 @@ def test_a_jail_gets_the_devices_that_it_names_and_no_others(caller):
         "/dev/gpu-of-roots": "that you may read and write",
         "/dev/null": "a jail has its own",
         "/dev/dri": "write /dev/dri/*",
+        "/dev/absent*": "matches no device\n",
+        "/dev/gpu-file": "not a character device",
         "/dev/../etc/passwd": "a path below /dev",
     }.items():
         done = caller.run("echo ran", f"--device={device}")

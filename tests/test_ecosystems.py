@@ -102,6 +102,7 @@ def test_a_mistake_in_a_files_rules_gives_its_line_and_one_in_a_flag_does_not(ro
 def test_a_wildcard_over_shared_hosting_is_pointed_out(root):
     said = root.run("true", "--allow-domains=*.windows.net,mine.github.io,=s3.amazonaws.com,github-actions,go").stderr
     assert said.count("anyone can have") == 1 and "*.windows.net covers" in said
+    assert "anyone can have" in root.run("true", "--allow-domains=*.AmazonAWS.com:443").stderr
 
 
 def test_an_operator_adds_lists(alice, internet, operate):

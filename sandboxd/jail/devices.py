@@ -20,7 +20,8 @@ def devices(patterns: list[str], allowed: list[str]) -> list[Device]:
 def _matching(pattern: str, allowed: list[str]) -> Iterator[Device]:
     paths = [path for path in glob.glob(pattern) if not os.path.isdir(path)]
     if not paths:
-        raise Refusal(f"--device {pattern} matches no device; for a directory's, write {pattern.rstrip('/*')}/*")
+        hint = f"; for a directory's, write {pattern}/*" if os.path.isdir(pattern) else ""
+        raise Refusal(f"--device {pattern} matches no device{hint}")
     for path in paths:
         real = os.path.realpath(path)
         if any(is_within(each, f"/dev/{name}") for each in (path, real) for name in _THE_JAILS_OWN):

@@ -50,7 +50,7 @@ class Domains:
         self.mirrors = [str(host) for family in families if family in learnt for host in learnt[family].mirrors]
         self.notes = [
             f"{text} covers names that anyone can have, and so send your data to; name the exact host if you can"
-            for text in sorted(_TOO_WIDE.intersection(network.allowed))
+            for text in sorted(_TOO_WIDE.intersection(" ".join(network.allowed).lower().replace(":", " ").split()))
         ]
         self.notes += (
             f"`{family}` opens no registry, since none of its package managers was found"
