@@ -247,7 +247,9 @@ def test_asking_leaves_no_directory_on_the_host(root):
 def test_nothing_is_learnt_through_a_link_into_the_workspace(root, mirror):
     write(root, root.workspace, {"pip.conf": "[global]\nindex-url = https://mirror.test/simple"})
     write(root, root.workspace, {"uv.toml": 'index-url = "https://mirror.test/simple"'})
-    root.on_host("mkdir -p ~/.config/pip ~/.config/uv; ln -s $PWD/pip.conf ~/.config/pip; ln -s $PWD/uv.toml ~/.config/uv")
+    root.on_host(
+        "mkdir -p ~/.config/pip ~/.config/uv; ln -s $PWD/pip.conf ~/.config/pip; ln -s $PWD/uv.toml ~/.config/uv"
+    )
     root.run(DOWNLOAD, "--allow-domains=python")
     assert mirror.connections == 0
     (elsewhere := root.top / "elsewhere").mkdir()

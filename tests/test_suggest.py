@@ -101,8 +101,8 @@ def suggested_after(policy, *verdicts):
 
 
 def test_an_unused_url_rule_stays_if_its_host_would_be_opened_whole():
-    urls = ["GET github.com/me/*", "GET b.test/docs/*", "GET unused.test/*"]
-    policy = {"network": {"allow-urls": urls}, "credentials": [{"host": "b.test", "variable": "T"}]}
+    urls = ["GET github.com/me/*", "GET *.b.test/docs/*", "GET unused.test/*", "GET *.unused.test/*"]
+    policy = {"network": {"allow-urls": urls}, "credentials": [{"host": "api.b.test", "variable": "T"}]}
     assert suggested_after(policy, {"host": "api.github.com"}) == {"allowed": ["github"], "allow-urls": urls[:2]}
 
 
@@ -114,4 +114,6 @@ def test_every_block_stays():
 
 def test_one_host_that_is_not_its_own_or_is_no_host_names_no_ecosystem():
     hosts = ("cdn.jsdelivr.net", "a b\n", "dl.google.com")
-    assert suggested_after({}, *({"host": host} for host in hosts)) == {"allowed": ["=cdn.jsdelivr.net", "=dl.google.com"]}
+    assert suggested_after({}, *({"host": host} for host in hosts)) == {
+        "allowed": ["=cdn.jsdelivr.net", "=dl.google.com"]
+    }

@@ -105,7 +105,7 @@ def policy_lines(run_id: str, attempts: Attempts, ecosystems: Mapping[str, list[
         wanted = dict.fromkeys(kept, "") | attempts.lists.get(key, {})
         return [(entry, host and host + _by(attempts, host)) for entry, host in wanted.items()]
 
-    urls = listed("allow-urls", _still_needed(earlier.get("allow-urls", ()), attempts, RuleSet(opened)))
+    urls = listed("allow-urls", _still_needed(earlier.get("allow-urls", ()), attempts, opened))
     # The record does not say which of these let a connection through, so they stay.
     network: dict[str, list[Any]] = {
         "allowed": rows,
@@ -128,12 +128,13 @@ def policy_lines(run_id: str, attempts: Attempts, ecosystems: Mapping[str, list[
     return lines + [f"# left out: {host}{_by(attempts, host)}: {reason}" for host, reason in left_out]
 
 
-def _still_needed(urls: Iterable[str], attempts: Attempts, opened: RuleSet) -> Iterator[str]:
+def _still_needed(urls: Iterable[str], attempts: Attempts, opened: list[str]) -> Iterator[str]:
     """An unused URL rule may be all that narrows a host which an ecosystem or a credential opens."""
-    narrowed = set(attempts.lists.get("allow-urls", {}).values())
+    narrowed, rules = set(attempts.lists.get("allow-urls", {}).values()), RuleSet(opened)
     for url in urls:
         host = parse_url_rule(url).host
-        if host not in narrowed and (host.startswith("*.") or any(opened.covering(host))):
+        lies_above = host.startswith("*.") and any(rule.partition(":")[0].endswith(host[1:]) for rule in opened)
+        if host not in narrowed and (lies_above or any(rules.covering(host))):
             yield url
 
 
