@@ -283,3 +283,24 @@ def test_only_cargos_index_names_a_host_for_downloads_and_only_one(internet):
     variables = {"CARGO_REGISTRIES_A_INDEX": "sparse+http://a.test", "YARN_REGISTRY": "http://a.test", "PATH": ""}
     assert registry_probe.learn(Runner("rust", variables, [])).hosts == ["=a.test", "=one.test"]
     assert registry_probe.learn(Runner("node", variables, [])).hosts == ["=a.test"]
+
+
+def test_a_program_that_is_asked_finds_no_helper_in_the_workspace_and_runs_as_the_homes_owner(root, alice):
+    write(alice, alice.home, {"bin/npm": "#!/bin/sh\nid -u > ~/asked; helper\n"})
+    write(alice, alice.workspace, {"helper": "#!/bin/sh\ntouch ~/helped\n"})
+    alice.on_host("chmod +x ~/bin/npm helper")
+    variables = {"HOME": str(alice.home), "PATH": f"{alice.workspace}:{alice.home}/bin:{os.environ['PATH']}"}
+    root.output("true", "--allow-domains=node", env=variables, cwd=alice.workspace)
+    assert (alice.home / "asked").read_text() == f"{alice.uid}\n" and not (alice.home / "helped").exists()
+
+
+def test_a_link_to_another_host_gets_no_password_and_one_to_a_file_is_not_opened(internet, monkeypatch, tmp_path):
+    storage = internet.site("storage.test")
+    index = internet.site("a.test", lambda request: Reply(b'"tarball": "http://storage.test/a.tgz"'))
+    runner = Runner("node", {"YARN_REGISTRY": "http://me:hunter2@a.test", "PATH": ""}, [])
+    assert registry_probe.learn(runner).hosts == ["=a.test", "=storage.test"]
+    assert index.requests[0].headers["Authorization"] and not storage.requests[0].headers["Authorization"]
+    os.mkfifo(pipe := tmp_path / "a.tgz")  # opening it would never end
+    index.respond = lambda request: Reply(f'"tarball": "file://{pipe}"'.encode())
+    monkeypatch.setattr(registry_probe, "TRAIL_SECONDS", 3)
+    assert registry_probe.learn(runner).is_whole
