@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail.mount_table import read_mounts
-from sandboxd.jail.paths import ancestors, is_within, rebase
 from sandboxd.linux import write_setting
+from sandboxd.paths import ancestors, is_within, rebase
 
 CONTROLLERS = ("memory", "pids", "cpu")
 _CPU_PERIOD = 100_000

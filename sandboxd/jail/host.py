@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from sandboxd.jail.mount_table import HostMount
-from sandboxd.jail.paths import ancestors, is_below, is_within, rebase
+from sandboxd.paths import ancestors, is_below, is_within, rebase
 from sandboxd.policy.credentials import holds_a_credential
 from sandboxd.policy.environment import RUNNER_FILE_VARIABLES
 from sandboxd.runner import runners_above

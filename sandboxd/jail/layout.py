@@ -13,8 +13,8 @@ from msgspec.structs import replace as replace_field
 
 from sandboxd.jail.host import KERNEL_DIRECTORIES
 from sandboxd.jail.mount_table import HostMount
-from sandboxd.jail.paths import ancestors, is_below, is_within, nearest_above, rebase, relative
 from sandboxd.jail.steps import Bind, Cover, Overlay, Owner, Patch, Pin, Scratch, Step, Text
+from sandboxd.paths import ancestors, is_below, is_within, nearest_above, rebase, relative
 
 Access = Literal["read", "copy-on-write", "staged", "direct"]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from sandboxd.errors import Refusal
-from sandboxd.jail.paths import ancestors, is_below, relative
 from sandboxd.jail.site import Site
+from sandboxd.paths import ancestors, is_below, relative
 
 
 def notes_on(site: Site, is_checkout: bool) -> Iterator[str]:

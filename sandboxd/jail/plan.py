@@ -8,10 +8,10 @@ from sandboxd.jail import host, identity, package_settings, tools
 from sandboxd.jail.layout import Grant, Layout
 from sandboxd.jail.mount_table import read_mounts
 from sandboxd.jail.notes import notes_on
-from sandboxd.jail.paths import is_below, is_within, relative
 from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
 from sandboxd.jail.steps import Cover, Overlay, Scratch, Step
+from sandboxd.paths import is_below, is_within, relative
 from sandboxd.policy.values import Mount
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User

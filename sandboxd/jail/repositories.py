@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from sandboxd.errors import Refusal
 from sandboxd.jail import host
 from sandboxd.jail.layout import Access, Grant, Layout
-from sandboxd.jail.paths import ancestors, is_below, is_within, nearest_above, rebase
 from sandboxd.jail.site import Site
+from sandboxd.paths import ancestors, is_below, is_within, nearest_above, rebase
 from sandboxd.workspace.git_layout import INSTRUCTIONS
 from sandboxd.workspace.git_survey import GitSurvey
 

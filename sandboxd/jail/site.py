@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from sandboxd.errors import Refusal
 from sandboxd.jail import host
-from sandboxd.jail.paths import ancestors, is_within, rebase
 from sandboxd.jail.steps import Owner
+from sandboxd.paths import ancestors, is_within, rebase
 from sandboxd.processes.privileges import User
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from sandboxd.jail import host
 from sandboxd.jail.layout import Access, Grant
-from sandboxd.jail.paths import ancestors, is_within, nearest_above
 from sandboxd.jail.site import Site
+from sandboxd.paths import ancestors, is_within, nearest_above
 from sandboxd.policy.environment import TOOLCHAIN_VARIABLES, TRUST_VARIABLES
 
 _IN_THE_HOME = """

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import assert_never
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.jail.paths import ancestors
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
 from sandboxd.jail.steps import Owner
+from sandboxd.paths import ancestors
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become
 from sandboxd.processes.warm import serve_forks

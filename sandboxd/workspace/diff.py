@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sandboxd.paths import is_within
 from sandboxd.workspace.tree import Tree, is_directory
 from sandboxd.workspace.types import KEPT_MODE_BITS, Change
 
@@ -31,7 +32,7 @@ def render(changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) 
     history = dict.fromkeys(sorted(git_dirs), 0)
     for change in changes:
         path = change.path
-        if git_dir := next((top for top in history if f"{path}/".startswith(f"{top}/")), None):
+        if git_dir := next((top for top in history if is_within(path, top)), None):
             history[git_dir] += change.action not in ("mkdir", "chmod", "rmdir")
         elif change.action == "chmod":
             yield from _change_of_access(path, host, upper)

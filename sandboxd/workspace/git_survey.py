@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from sandboxd import linux
 from sandboxd.errors import Refusal
+from sandboxd.paths import is_within
 from sandboxd.workspace import git_config, git_layout
 
 # Start-up must not grow with the workspace, so unless told otherwise the search for nested checkouts
@@ -58,7 +59,7 @@ class GitSurvey:
     def protect_worktrees_outside(self, workspace: str) -> None:
         """A jail cannot see them, so its git would take them for abandoned."""
         for git_dir in self.git_dirs:
-            if (work_tree := _work_tree_of(git_dir)) and not f"{work_tree}/".startswith(f"{workspace}/"):
+            if (work_tree := _work_tree_of(git_dir)) and not is_within(work_tree, workspace):
                 self.other_worktrees.add(git_dir)
 
     def borrowed_objects(self, git_dir: str) -> list[str]:

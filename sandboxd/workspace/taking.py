@@ -5,6 +5,7 @@ It only shortens a finished list of changes, so what is renamed has met every ru
 
 from collections.abc import Callable
 
+from sandboxd.paths import is_within
 from sandboxd.workspace.tree import ancestors, split
 from sandboxd.workspace.types import Change
 
@@ -19,11 +20,11 @@ def taking_what_is_plain(
     mixed = parents.union(*map(ancestors, parents))
     shortened, inside = [], None
     for change in changes:
-        if inside and f"{change.path}/".startswith(inside):
+        if inside and is_within(change.path, inside):
             continue  # a directory's changes are listed together
         if change.action in ("write", "mkdir") and change.path in fit and change.path not in mixed and may_take(change):
             shortened.append(Change("take", change.path))
-            inside = f"{change.path}/"
+            inside = change.path
         else:
             shortened.append(change)
     return shortened

@@ -1,4 +1,4 @@
-"""Arithmetic on absolute, normalised paths. No I/O."""
+"""Arithmetic on normalised paths, which are absolute except for `is_within` and `is_below`. No I/O."""
 
 from collections.abc import Container, Iterator
 
