@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from sandboxd.errors import Refusal
-from sandboxd.jail.paths import is_within
 from sandboxd.jail.steps import Device
+from sandboxd.paths import is_within
 
 _THE_JAILS_OWN = "null zero full random urandom tty ptmx pts shm fd stdin stdout stderr".split()
 

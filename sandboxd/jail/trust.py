@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
 
 from sandboxd.jail import host
 from sandboxd.jail.package_settings import certificates_in, named_bundles
-from sandboxd.jail.paths import is_within
 from sandboxd.jail.site import Site
+from sandboxd.paths import is_within
 from sandboxd.policy.environment import TRUST_VARIABLES
 from sandboxd.workspace.git_config import read_small_file
 
