@@ -304,3 +304,17 @@ def test_a_link_to_another_host_gets_no_password_and_one_to_a_file_is_not_opened
     index.respond = lambda request: Reply(f'"tarball": "file://{pipe}"'.encode())
     monkeypatch.setattr(registry_probe, "TRAIL_SECONDS", 3)
     assert registry_probe.learn(runner).is_whole
+
+
+def test_no_command_runs_a_program_that_a_jail_could_have_left(root):
+    root.make_repository()
+    root.on_host("mkdir sub bin ~/bin")
+    for directory in (root.home, root.workspace):
+        (npm := directory / "bin/npm").write_text(f"#!/bin/sh\necho {directory.name} >> {root.top}/ran")
+        npm.chmod(0o755)
+    root.output("true", f"--mount={root.home}/bin:rw")
+    path = {"PATH": f"{root.workspace}/bin:{root.home}/bin:{os.environ['PATH']}"}
+    assert root.sandboxd("suggest", root.last_run()["id"], env=path).returncode == 0
+    assert not (root.top / "ran").exists()
+    root.sandboxd("ecosystems", env=path, cwd=root.workspace / "sub")
+    assert set((root.top / "ran").read_text().split()) == {"home"}

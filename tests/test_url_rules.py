@@ -265,3 +265,9 @@ def test_rules_found_by_their_text_mean_what_they_mean_parsed(texts, host):
 @given(st.text("ab1.*=-_\n", max_size=12) | st.from_regex(r"(a{54,64}\.){3,5}a{23,27}", fullmatch=True))
 def test_a_rule_that_is_not_parsed_would_have_parsed(text):
     assert [*unusual_rules([text])] or parse_rule(text)
+
+
+def test_nor_can_a_json_body_name_another_method():
+    bodies = [b'{"payment_method": "card"}', b'{"_method" : "DELETE"}']
+    verdicts = [ask("POST /", "a.test/", body=body, Content_Type="application/json").verdict for body in bodies]
+    assert [*map(bool, verdicts)] == [True, False]

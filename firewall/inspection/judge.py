@@ -40,7 +40,7 @@ def _escaped_or_not(word: str) -> str:
 _METHOD_PARAMETER = re.compile(
     f"(?i)[&;](?:[_.+ $]|%(?:5f|2[e04]))(?:{_escaped_or_not('http')})?{_escaped_or_not('method')}(?:[=[]|%5b)".encode()
 )
-_METHOD_PART = re.compile(rb"""(?i)name=["']?_method\b""")
+_METHOD_PART = re.compile(rb"""(?i)name=["']?_method\b|"_method"\s*:""")
 
 
 class Request(NamedTuple):
@@ -140,8 +140,9 @@ def _check_undisguised(to: Destination, fields: dict[bytes, bytes], query: str, 
     content_type = (fields.get(b"content-type") or b"form").lower()  # Rack takes a body with no type for a form
     is_multipart = content_type.lstrip().startswith(b"multipart/") and b"boundary=" in content_type
     form = body if b"form" in content_type and not is_multipart else b""
+    is_nested = is_multipart or b"json" in content_type
     parameters = b"&%b&%b" % (query.encode(errors="surrogateescape"), form)
-    if _METHOD_PARAMETER.search(parameters) or (is_multipart and _METHOD_PART.search(body)):
+    if _METHOD_PARAMETER.search(parameters) or (is_nested and _METHOD_PART.search(body)):
         raise ValueError("its _method parameter could make it another request")
 
 

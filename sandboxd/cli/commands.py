@@ -15,7 +15,7 @@ from sandboxd.cli import views
 from sandboxd.cli.client import DEFAULT_SOCKET, DEFAULT_STATE_DIR, Daemon
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
-from sandboxd.cli.registries import registries
+from sandboxd.cli.registries import registries, writable_places
 from sandboxd.cli.summary import describe_changes
 from sandboxd.errors import EXIT_FAILED
 from sandboxd.policy.registries import FAMILIES
@@ -142,7 +142,7 @@ def suggest(path: str) -> None:
             for line in events:
                 if line.endswith(b"\n"):
                     attempts.add(json.loads(line))
-        lists, learnt = _ecosystems(daemon, [run["workspace"]])
+        lists, learnt = _ecosystems(daemon, writable_places(run["workspace"], attempts.policy.get("mount", [])))
     write_lines(1, policy_lines(run["id"], attempts, lists, learnt))
 
 
@@ -151,9 +151,8 @@ def suggest(path: str) -> None:
 @click.option("--refresh", is_flag=True, help="Ask the package managers again.")
 def ecosystems(names: tuple[str, ...], refresh: bool) -> None:
     """List the hosts that names such as `python` stand for in --allow-domains."""
-    is_project = not f"{os.path.expanduser('~')}/".startswith(os.path.join(os.getcwd(), ""))
     with closing(Daemon()) as daemon:
-        lists = _ecosystems(daemon, ["."] * is_project, refresh)[0]
+        lists = _ecosystems(daemon, writable_places(".", []), refresh)[0]
     if unknown := [name for name in names if name not in lists]:
         raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(lists)}")
     write_lines(1, [f"{name}: {' '.join(lists[name])}" for name in names or lists])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 
+from sandboxd.paths import ancestors, is_within
 from sandboxd.policy.registries import Runner
 
 DIRECTORY = ".local/state/sandboxd"
@@ -14,6 +15,14 @@ FRESH_SECONDS = 86400
 RETRY_SECONDS = 600  # after a mirror did not answer
 
 Registry = dict[str, list[str]]
+
+
+def writable_places(workspace: str, mounts: list[str]) -> list[str]:
+    """Where a run could have left files: its writable mounts, its workspace, and the checkout that holds that."""
+    home, workspace = (os.path.realpath(os.path.expanduser(path)) for path in ("~", workspace))
+    checkouts = [workspace, *(above for above in ancestors(workspace) if os.path.exists(f"{above}/.git"))]
+    sources = (os.path.expanduser(mount.partition(":")[0]) for mount in mounts if mount.endswith(":rw"))
+    return [*(path for path in checkouts if not is_within(home, path)), *sources]  # no workspace holds a home
 
 
 def registries(families: Iterable[str], untrusted: list[str], refresh: bool = False) -> dict[str, Registry]:

@@ -39,9 +39,13 @@ def run(settings: Settings, command: list[str]) -> int:
     try:
         named = FAMILIES.keys() & map(str.lower, (*network.get("allowed", ()), *network.get("blocked", ())))
         if named:
-            from sandboxd.cli.registries import registries
+            from sandboxd.cli.registries import registries, writable_places
 
-            request["registries"] = registries({FAMILIES[name] for name in named}, _writable(policy))
+            if proxy := network.get("upstream-proxy"):  # for asking a mirror; the request has the caller's own
+                os.environ.update(dict.fromkeys(("http_proxy", "https_proxy"), str(proxy)))
+            mounts: list[str] = policy.get("mount") or []  # type: ignore[assignment]
+            untrusted = writable_places(str(policy.get("workspace") or "."), mounts)
+            request["registries"] = registries({FAMILIES[name] for name in named}, untrusted)
         if "dry-run" in settings:
             from sandboxd.cli.views import plan_lines
 
@@ -69,13 +73,6 @@ def run(settings: Settings, command: list[str]) -> int:
     except OSError:
         pass  # the status still counts
     return status
-
-
-def _writable(policy: dict[str, object]) -> list[str]:
-    """Where an earlier run of this policy could have left files."""
-    mounts: list[str] = policy.get("mount") or []  # type: ignore[assignment]
-    paths = [str(policy.get("workspace") or "."), *(each.partition(":")[0] for each in mounts if each.endswith(":rw"))]
-    return [*map(os.path.expanduser, paths)]
 
 
 def _located(refusal: Refused, settings: Settings, in_file: dict[str, object]) -> Refusal:

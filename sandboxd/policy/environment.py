@@ -68,7 +68,6 @@ PLANNING_VARIABLES = (
 # These point at things that are not in the jail, and would only make programs fail.
 _HOST_ONLY = {
     *RUNNER_FILE_VARIABLES,
-    *SETTINGS_FILE_VARIABLES,
     *("ALL_PROXY", "DBUS_SESSION_BUS_ADDRESS", "DOCKER_HOST", "OLDPWD", "RUNNER_TEMP", "TEMP", "TMP", "TMPDIR"),
     *("SANDBOXD_SOCKET", "SANDBOXD_STATE_DIR", "XDG_RUNTIME_DIR"),
 }
