@@ -4,7 +4,7 @@ All of a run's canaries begin alike, so text that holds none is cleared by one s
 """
 
 import base64
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 from firewall.alerts import Alert
 
@@ -17,6 +17,10 @@ def _spellings(text: str) -> list[bytes]:
     raw = text.encode()
     shifted = (raw[shift : len(raw) - (len(raw) - shift) % 3] for shift in range(3))
     return [raw, raw.upper(), raw.hex().encode(), *map(base64.b64encode, shifted)]
+
+
+def head_of(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"\n".join([target, *map(b": ".join, headers)])
 
 
 class CanaryWatch:

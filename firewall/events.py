@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from firewall.alerts import Alert
+
 Via = Literal["dns", "connect", "transparent", "http", "https", "host-port"]
 RESET = "the connection was reset"  # which is how many end, so it is no failure to report
 
@@ -48,5 +50,5 @@ class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=
     error: str | None = None
 
 
-FirewallEvent = NetworkVerdict | NameLookedUp | HostAsked | ConnectionClosed
+FirewallEvent = NetworkVerdict | NameLookedUp | HostAsked | ConnectionClosed | Alert
 Sink = Callable[[FirewallEvent], None]

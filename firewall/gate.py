@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from firewall.addresses import AddressGuard
 from firewall.askers import Askers
+from firewall.canaries import CanaryWatch
 from firewall.events import ConnectionClosed, NameLookedUp, NetworkVerdict, Sink, Via
 from firewall.limits import Holding
 from firewall.lookup import look_up
@@ -64,6 +65,7 @@ class Gate:
     ) -> None:
         self.reactor, self.askers = reactor, askers
         self.holding = Holding()
+        self.canaries = CanaryWatch(policy.canaries, sink)
         self._secure, self._mirrors = secure, policy.mirrors
         self.rules = Rules(policy)
         self._guard = AddressGuard(policy.allow_addresses)
@@ -83,6 +85,7 @@ class Gate:
                 verdict = Verdict(False, verdict.reason, fix=f"{verdict.fix} --allow-addresses {to.host}")
             return Route(to, verdict)
         if to not in self._resolving:
+            self.canaries.check(to.host.encode(), "a host name")
             self._sink(NameLookedUp(to.host))
             self._resolving[to] = self.reactor.in_thread(lambda: self._resolve(to, verdict))
         route = await self._resolving[to]()
@@ -118,6 +121,8 @@ class Gate:
         connection: int | None = None,
         request: str | None = None,
     ) -> None:
+        if via == "dns" or not verdict.allowed:
+            self.canaries.check(f"{host} {verdict.reason if not request else ''}".encode(errors="replace"), "a host name")
         self._sink(
             NetworkVerdict(
                 via, host, port, verdict.allowed, verdict.reason, verdict.rule, verdict.fix, connection, request

@@ -8,6 +8,7 @@ from http import HTTPStatus
 import h11
 from msgspec.structs import replace
 
+from firewall.canaries import OVERLAP, head_of
 from firewall.gate import Gate, Route, Unreachable, Upstream
 from firewall.limits import IDLE_SECONDS, MAX_HEAD_BYTES, RECORDED_PATH_LENGTH
 from firewall.names import Destination, parse_authority
@@ -78,6 +79,7 @@ class HttpSession:
         self._client = _Peer(client, h11.SERVER)
         self._link: tuple[Upstream, _Peer] | None = None
         self._uploading: Background | None = None
+        self._place, self._tail = "", b""
 
     async def serve(self, early: bytes) -> None:
         client = self._client
@@ -118,6 +120,8 @@ class HttpSession:
         summary: str | None
         summary = (outgoing.method + b" " + outgoing.target).partition(b"?")[0][:RECORDED_PATH_LENGTH].decode()
         self._gate.askers.note_client(to.host, self._client.stream)
+        self._place, self._tail = f"a plain HTTP request to {to.host}", b""
+        self._look_for_canaries(head_of(request.target, request.headers) + b"\n" + self._client.http.trailing_data[0][:MAX_HEAD_BYTES])
         route = await self._gate.route(to)
         verdict = route.verdict
         if verdict.inspected == "https":
@@ -137,6 +141,10 @@ class HttpSession:
             outgoing = _for_a_proxy(outgoing, to, route.through)
         return await self._exchange(*await self._link_to(route, summary), outgoing, route.through)
 
+    def _look_for_canaries(self, data: bytes | bytearray) -> None:
+        self._gate.canaries.check(whole := self._tail + data, self._place)
+        self._tail = whole[-OVERLAP:]
+
     async def _inspect(self, to: Destination, request: h11.Request) -> tuple[Verdict, str | None]:
         from firewall.inspection.judge import Request, judge  # loaded already, in a firewall that inspects
 
@@ -150,6 +158,7 @@ class HttpSession:
             while isinstance(event := await client.receive(), h11.Data):
                 self._gate.holding.add(self, len(event.data))
                 body.append(event.data)
+                self._look_for_canaries(event.data)
                 client.held.append(event)
                 await self._gate.reactor.pause()
         except ValueError as error:
@@ -237,6 +246,7 @@ class HttpSession:
         try:
             while not isinstance(event := await client.next(), h11.EndOfMessage):
                 assert isinstance(event, h11.Data)
+                self._look_for_canaries(event.data)
                 await _offer(server, event)
                 await self._gate.reactor.pause()
             await _offer(server, h11.EndOfMessage())  # without trailers, which nothing has checked

@@ -19,6 +19,10 @@ class Credential(Struct, frozen=True):
     user: str | None
     writes: bool
 
+    @property
+    def canary(self) -> str:
+        return f"the placeholder for {self.variable}"
+
     def __repr__(self) -> str:  # never the secret
         return f"{self.variable} for {self.host}"
 
@@ -34,6 +38,7 @@ class FirewallPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     proxy_only: dict[str, str] = {}
     allow_addresses: list[str] = []
     mirrors: list[str] = []  # each HOST:PORT may have a private address
+    canaries: dict[str, str] = {}
     dns_servers: list[str] = []
     upstream_proxy: UpstreamProxy | None = None
 

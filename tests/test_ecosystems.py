@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,8 +13,11 @@ from firewall.policy import FirewallPolicy
 from firewall.rules import Rules
 from lab.internet import Reply
 from lab.places import CHECKOUT
+from sandboxd.policy import registry_probe
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.model import Network
+from sandboxd.policy.registries import Runner
+from tests.company import write
 
 PUBLISHED = CHECKOUT.parent / "shared/reference/ecosystem-domains.json"
 DOH = ["dns.google", "dns.google.com", "cloudflare-dns.com", "one.one.one.one", "dns.quad9.net", "doh.opendns.com"]
@@ -98,6 +102,7 @@ def test_a_mistake_in_a_files_rules_gives_its_line_and_one_in_a_flag_does_not(ro
 def test_a_wildcard_over_shared_hosting_is_pointed_out(root):
     said = root.run("true", "--allow-domains=*.windows.net,mine.github.io,=s3.amazonaws.com,github-actions,go").stderr
     assert said.count("anyone can have") == 1 and "*.windows.net covers" in said
+    assert "anyone can have" in root.run("true", "--allow-domains=*.AmazonAWS.com:443").stderr
 
 
 def test_an_operator_adds_lists(alice, internet, operate):
@@ -145,11 +150,14 @@ def test_a_company_mirror_works_unasked_and_is_asked_once(anyone, internet, mirr
     ("name", "path", "text"),
     [
         ("rust", ".cargo/config.toml", '[registries.corp]\nindex = "sparse+https://mirror.test/"'),
+        ("rust", ".cargo/config", '[source.corp]\nregistry = "sparse+https://mirror.test/"'),
+        ("python", ".pip/pip.conf", "[global]\nindex-url = https://me:12,3'4@mirror.test/simple"),
+        pytest.param("node", ".npmrc", "registry = https://me:pass@mirror.test/\r\n", marks=pytest.mark.heavy),
         ("java", ".m2/settings.xml", "<!-- <url>https://old.test</url> --><url>\r\n https://mirror.test/m2</url>"),
         ("node", ".yarnrc.yml", "# npmRegistryServer: https://old.test\nnpmRegistryServer: 'https://mirror.test'"),
         pytest.param("go", ".config/go/env", "GOPROXY=https://mirror.test|direct\n", marks=pytest.mark.heavy),
     ],
-    ids=["cargo", "maven", "yarn", "go"],
+    ids=["cargo", "older-cargo", "odd-password", "npm-password", "maven", "yarn", "go"],
 )
 def test_other_tools_mirrors_are_learnt_too(root, mirror, name, path, text):
     (root.home / path).parent.mkdir(parents=True, exist_ok=True)
@@ -223,3 +231,90 @@ def test_ten_times_ten_thousand_rules(root, internet):
     )
     assert root.output("curl -s https://a.test", "--policy=p.yaml", "--allow-domains=a.test") == "hello from a.test\n"
     assert "length <= 100000" in root.run("true", "--policy=p.yaml", "--allow-domains=a.test,b.test").stderr
+
+
+def test_asking_leaves_no_directory_on_the_host(root):
+    # As npm does. It only reports, so that a failure leaves nothing either.
+    npm = """#!/bin/sh
+        for word; do case $word in --cache=*) stat -fc %T "$(dirname "${word#*=}")" >> ~/tried;; esac; done
+    """
+    write(root, root.home, {"bin/npm": npm})
+    (root.home / "bin/npm").chmod(0o755)
+    root.output("true", "--allow-domains=node", env={"PATH": f"{root.home}/bin:{os.environ['PATH']}"})
+    assert set((root.home / "tried").read_text().split()) == {"sysfs"}
+
+
+def test_nothing_is_learnt_through_a_link_into_the_workspace(root, mirror):
+    write(root, root.workspace, {"pip.conf": "[global]\nindex-url = https://mirror.test/simple"})
+    write(root, root.workspace, {"uv.toml": 'index-url = "https://mirror.test/simple"'})
+    root.on_host(
+        "mkdir -p ~/.config/pip ~/.config/uv; ln -s $PWD/pip.conf ~/.config/pip; ln -s $PWD/uv.toml ~/.config/uv"
+    )
+    root.run(DOWNLOAD, "--allow-domains=python")
+    assert mirror.connections == 0
+    (elsewhere := root.top / "elsewhere").mkdir()
+    assert "hello" in root.output(DOWNLOAD, "--allow-domains=python", cwd=elsewhere)
+
+
+def test_an_answer_kept_in_a_writable_mount_is_not_believed(root, internet):
+    internet.site("a.test")
+    root.output("true", "--allow-domains=rust")
+    flags = ("--allow-domains=rust", "--mount=~/.local:rw")
+    root.output("""sed -i 's/"hosts": ./&"a.test"/' ~/.local/state/sandboxd/rust.json""", *flags)
+    assert root.run("curl -s https://a.test", *flags).stdout == ""
+    assert "hello" in root.output("curl -s https://a.test", "--allow-domains=rust")  # it was well formed
+
+
+@pytest.mark.heavy
+def test_gos_default_proxy_is_no_mirror_and_may_not_be_private(root, internet):
+    internet.site("proxy.golang.org", private=True)
+    assert "a private address" in root.run("curl -s https://proxy.golang.org", "--allow-domains=go").stderr
+
+
+def test_a_mirror_that_trickles_is_given_up_on(internet, monkeypatch):
+    internet.site("slow.test", lambda request: Reply(time.sleep(0.1) or b" " for _ in range(30)))
+    monkeypatch.setattr(registry_probe, "TRAIL_SECONDS", 0.5)
+    learnt = registry_probe.learn(Runner("rust", {"CARGO_REGISTRIES_A_INDEX": "sparse+http://slow.test"}, []))
+    assert learnt == (["=slow.test"], ["slow.test:80"], False)
+
+
+def test_only_cargos_index_names_a_host_for_downloads_and_only_one(internet):
+    internet.site("a.test", lambda request: Reply(b'{"dl" : "http://one.test", "x": {"dl": "http://two.test"}}'))
+    variables = {"CARGO_REGISTRIES_A_INDEX": "sparse+http://a.test", "YARN_REGISTRY": "http://a.test", "PATH": ""}
+    assert registry_probe.learn(Runner("rust", variables, [])).hosts == ["=a.test", "=one.test"]
+    assert registry_probe.learn(Runner("node", variables, [])).hosts == ["=a.test"]
+
+
+def test_a_program_that_is_asked_finds_no_helper_in_the_workspace_and_runs_as_the_homes_owner(root, alice):
+    write(alice, alice.home, {"bin/npm": "#!/bin/sh\nid -u > ~/asked; helper\n"})
+    write(alice, alice.workspace, {"helper": "#!/bin/sh\ntouch ~/helped\n"})
+    alice.on_host("chmod +x ~/bin/npm helper")
+    variables = {"HOME": str(alice.home), "PATH": f"{alice.workspace}:{alice.home}/bin:{os.environ['PATH']}"}
+    root.output("true", "--allow-domains=node", env=variables, cwd=alice.workspace)
+    assert (alice.home / "asked").read_text() == f"{alice.uid}\n" and not (alice.home / "helped").exists()
+
+
+def test_a_link_to_another_host_gets_no_password_and_one_to_a_file_is_not_opened(internet, monkeypatch, tmp_path):
+    storage = internet.site("storage.test")
+    index = internet.site("a.test", lambda request: Reply(b'"tarball": "http://storage.test/a.tgz"'))
+    runner = Runner("node", {"YARN_REGISTRY": "http://me:hunter2@a.test", "PATH": ""}, [])
+    assert registry_probe.learn(runner).hosts == ["=a.test", "=storage.test"]
+    assert index.requests[0].headers["Authorization"] and not storage.requests[0].headers["Authorization"]
+    os.mkfifo(pipe := tmp_path / "a.tgz")  # opening it would never end
+    index.respond = lambda request: Reply(f'"tarball": "file://{pipe}"'.encode())
+    monkeypatch.setattr(registry_probe, "TRAIL_SECONDS", 3)
+    assert registry_probe.learn(runner).is_whole
+
+
+def test_no_command_runs_a_program_that_a_jail_could_have_left(root):
+    root.make_repository()
+    root.on_host("mkdir sub bin ~/bin")
+    for directory in (root.home, root.workspace):
+        (npm := directory / "bin/npm").write_text(f"#!/bin/sh\necho {directory.name} >> {root.top}/ran")
+        npm.chmod(0o755)
+    root.output("true", f"--mount={root.home}/bin:rw")
+    path = {"PATH": f"{root.workspace}/bin:{root.home}/bin:{os.environ['PATH']}"}
+    assert root.sandboxd("suggest", root.last_run()["id"], env=path).returncode == 0
+    assert not (root.top / "ran").exists()
+    root.sandboxd("ecosystems", env=path, cwd=root.workspace / "sub")
+    assert set((root.top / "ran").read_text().split()) == {"home"}

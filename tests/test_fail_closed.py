@@ -14,8 +14,8 @@ from sandboxd.jail.cgroups import find_parents
 from tests.caller import KEY, eventually
 
 LLM = {"env": {"ANTHROPIC_API_KEY": KEY}}
-PARTS = ["sandboxd-jail", "sandboxd-fw", "sandboxd-llm"]
-PARENTS = ["warm-jail", "warm-fw", "warm-llm", "warm-task"]
+PARTS = ["sandboxd-jail", "sandboxd-fw", "sandboxd-llm", "sandboxd-audit"]
+PARENTS = ["warm-jail", "warm-fw", "warm-llm", "warm-task", "warm-audit"]
 
 
 def _is_empty(cgroup):

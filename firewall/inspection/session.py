@@ -5,15 +5,16 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from mitmproxy import connection, http, options, tls
-from mitmproxy.proxy import commands, events, layer, layers
+from mitmproxy.proxy import commands, layers
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers.http import HTTPMode
-from mitmproxy.proxy.layers.http._events import ErrorCode, ResponseProtocolError
 
+from firewall.canaries import head_of
 from firewall.codings import CODINGS, Decoder
 from firewall.events import Via
 from firewall.gate import Gate, Route, Unreachable, Upstream
 from firewall.http import refusal_text
+from firewall.inspection.amended import ClientTls, Http
 from firewall.inspection.driver import Driver
 from firewall.inspection.judge import Request, judge, secrets_of
 from firewall.inspection.shapes import find_credential
@@ -34,7 +35,10 @@ for _name, _value in {
 }.items():
     _OPTIONS.add_option(_name, type(_value), _value, "")
 
-_DROPPED = frozenset(b"transfer-encoding trailer proxy-authorization proxy-connection http2-settings".split())
+# A WebSocket gets no extension, since a compressed message would be unpacked with no limit.
+_DROPPED = frozenset(
+    b"transfer-encoding trailer proxy-authorization proxy-connection http2-settings sec-websocket-extensions".split()
+)
 
 
 class Inspector:
@@ -47,17 +51,7 @@ class Inspector:
         try:
             await session.serve(hello)
         finally:
-            self.gate.holding.release(session)
-
-
-class _Http(layers.HttpLayer):
-    has_secrets = False
-
-    def event_to_child(self, child: layer.Layer, event: events.Event) -> layer.CommandGenerator[None]:
-        # mitmproxy's error pages quote what a server sent, and could cut a secret in two.
-        if self.has_secrets and isinstance(event, ResponseProtocolError) and event.code != ErrorCode.CONNECT_FAILED:
-            event.message = "the exchange with the server broke off or was not valid HTTP"
-        yield from super().event_to_child(child, event)
+            session.release()
 
 
 class _Session(Driver):
@@ -65,6 +59,7 @@ class _Session(Driver):
         self._inspector, self._via, self._to = inspector, via, route.to
         credentials = inspector.gate.rules.credentials_for(route.to)
         self._secrets = secrets_of(credentials) if credentials else None
+        self._own_canaries = [credential.canary for credential in credentials]
         self._unjudged: set[str] = set()
         self._unanswered: set[str] = set()
 
@@ -75,10 +70,20 @@ class _Session(Driver):
         context = Context(jail, _OPTIONS)
         context.server.address, context.server.tls = route.to, True
         layers.modes.TransparentProxy(context)  # never run, but ClientTLSLayer looks at the layer before it
-        outermost = layers.ClientTLSLayer(context)
-        outermost.child_layer = inner = _Http(context, HTTPMode.transparent)
-        inner.has_secrets = bool(credentials)
-        super().__init__(inspector.gate, client, outermost)
+        self._tls = ClientTls(context)
+        self._tls.child_layer = self._http = Http(context, HTTPMode.transparent)
+        self._http.secrets = self._secrets
+        super().__init__(inspector.gate, client, self._tls)
+
+    def release(self) -> None:
+        for holder in (self, *self._unanswered):
+            self.gate.holding.release(holder)
+
+    def backlog(self) -> int:
+        return self._http.backlog()
+
+    def broke_off(self) -> None:
+        self._tls.is_cut_short = True
 
     async def dial(self) -> Upstream:
         route = await self.gate.route(self._to)  # a session outlives a lookup
@@ -125,6 +130,8 @@ class _Session(Driver):
         self.gate.holding.release(self, len(body) if self._unjudged else None)
         authority = [(b"host", request.data.authority)] if request.data.authority else []
         asked = Request(request.data.method, request.data.path, [*authority, *request.headers.fields], body)
+        for part in (head_of(asked.target, asked.headers), body):
+            self.gate.canaries.check(part, f"a request to {self._to.host}", at_home=self._own_canaries)
         verdict, summary, added = judge(self.gate.rules, "https", self._to, asked)
         self.gate.record("https", *self._to, verdict, request=summary)
         if not verdict:
@@ -134,6 +141,7 @@ class _Session(Driver):
                 flow.response.raw_content = b""
             return
         self._unanswered.add(flow.id)
+        self.gate.holding.add(flow.id, len(body))  # mitmproxy keeps it until the reply is over
         self._watch_idleness()
         changes: dict[bytes, bytes | None] = dict(added)
         if self._secrets:
@@ -163,6 +171,7 @@ class _Session(Driver):
             self.give_up("it is not valid HTTP")
         self._unjudged.discard(flow.id)
         self._unanswered.discard(flow.id)
+        self.gate.holding.release(flow.id)
         self._watch_idleness()
 
     def _on_websocket_message(self, flow: http.HTTPFlow) -> None:
@@ -170,10 +179,11 @@ class _Session(Driver):
         message = flow.websocket.messages.pop()
         if not message.from_client:
             message.content = self._secrets.mask(message.content) if self._secrets else message.content
-        elif found := find_credential(b"", (), message.content):
+            return
+        self.gate.canaries.check(message.content, f"a request to {self._to.host}", at_home=self._own_canaries)
+        if found := find_credential(b"", (), message.content):
             raise ValueError(f"a WebSocket message carries the shape of {found}")
-        else:
-            self.gate.holding.release(self)
+        self.gate.holding.release(self)
 
 
 def _rewrite(request: http.Request, body: bytes, changes: dict[bytes, bytes | None]) -> None:

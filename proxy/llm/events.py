@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from firewall.alerts import Alert
+
 BudgetName = Literal["max-ai-credits", "max-turns", "max-daily-ai-credits"]
 
 
@@ -60,5 +62,5 @@ class ModelCallRefused(Struct, tag="llm.refused", frozen=True, omit_defaults=Tru
     budget: BudgetName | None = None
 
 
-ProxyEvent = ModelCallStarted | ModelCallEnded | ModelCallRefused
+ProxyEvent = ModelCallStarted | ModelCallEnded | ModelCallRefused | Alert
 Sink = Callable[[ProxyEvent], None]

@@ -59,3 +59,4 @@ class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     budgets: Budgets = field(default_factory=Budgets)
     provider_tools: list[ProviderTool] = []
     prices: dict[str, Price] = {}  # by model pattern
+    canaries: dict[str, str] = {}

@@ -10,13 +10,14 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from firewall.canaries import CanaryWatch, head_of
 from proxy.llm.budget import Budget, SharedBudget
 from proxy.llm.call import Accounts, Call, Route
 from proxy.llm.credentials import Credential
 from proxy.llm.errors import error_reply
 from proxy.llm.events import ModelCallRefused, Sink
 from proxy.llm.models import Models
-from proxy.llm.policy import ProxyPolicy
+from proxy.llm.policy import MODEL_PLACEHOLDER, ProxyPolicy
 from proxy.llm.prices import PriceBook
 from proxy.llm.providers import PROVIDERS
 from proxy.llm.question import Question
@@ -43,6 +44,7 @@ class LlmProxy(web.Server):
         self._numbers = itertools.count(1)
         self._open_connections = self._held_bytes = 0
         self._calls: dict[object, Call] = {}  # by connection
+        self._canaries = CanaryWatch(policy.canaries, accounts.sink, plain_only=True)
         self._quiet = asyncio.Event()
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
@@ -68,6 +70,7 @@ class LlmProxy(web.Server):
         name, _, path = request.rel_url.raw_path.removeprefix("/").partition("/")
         route, chunks = self._routes.get(name), list[bytes]()
         endpoint = f"{request.method} /{path}"[:RECORDED_ENDPOINT_LENGTH].encode(errors="replace").decode()
+        self._look_for_canaries(head_of(request.raw_path.encode(errors="replace"), request.raw_headers))
         try:
             if not route:
                 raise Refused(HTTPStatus.NOT_FOUND, "this run has no such provider", "--llm PROVIDER")
@@ -104,11 +107,15 @@ class LlmProxy(web.Server):
         if known.dialect:
             await self._read_body(request, chunks)
             chunks[:] = [b"".join(chunks)]
+            self._look_for_canaries(chunks[0])
             question = Question(
                 route.upstream.name, found, chunks[0], known.dialect, self._models, self._policy.provider_tools
             )
         self._rates.admit(asyncio.get_running_loop().time(), sum(map(len, chunks)))
         return await call.make(path, question, known.kind)
+
+    def _look_for_canaries(self, data: bytes) -> None:
+        self._canaries.check(data, "a request to a model", at_home=(MODEL_PLACEHOLDER,))
 
     async def _read_body(self, request: web.BaseRequest, chunks: list[bytes]) -> None:
         size = request.content_length or 0

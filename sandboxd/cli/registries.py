@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 
+from sandboxd.paths import ancestors, is_within
 from sandboxd.policy.registries import Runner
 
 DIRECTORY = ".local/state/sandboxd"
@@ -14,6 +15,14 @@ FRESH_SECONDS = 86400
 RETRY_SECONDS = 600  # after a mirror did not answer
 
 Registry = dict[str, list[str]]
+
+
+def writable_places(workspace: str, mounts: list[str]) -> list[str]:
+    """Where a run could have left files: its writable mounts, its workspace, and the checkout that holds that."""
+    home, workspace = (os.path.realpath(os.path.expanduser(path)) for path in ("~", workspace))
+    checkouts = [workspace, *(above for above in ancestors(workspace) if os.path.exists(f"{above}/.git"))]
+    sources = (os.path.expanduser(mount.partition(":")[0]) for mount in mounts if mount.endswith(":rw"))
+    return [*(path for path in checkouts if not is_within(home, path)), *sources]  # no workspace holds a home
 
 
 def registries(families: Iterable[str], untrusted: list[str], refresh: bool = False) -> dict[str, Registry]:
@@ -25,7 +34,7 @@ def _registry(runner: Runner, refresh: bool) -> Registry:
     state = hashlib.sha256(os.fsencode(runner.state())).hexdigest()  # a setting may hold a password
     with suppress(OSError, ValueError, LookupError, TypeError), open(path, "rb") as file:
         kept = json.load(file)
-        if kept["state"] == state and not refresh:
+        if kept["state"] == state and not refresh and runner.trusts(path):
             if kept["until"] < time.time():
                 import threading
 
@@ -45,7 +54,8 @@ def _learn(runner: Runner, path: str, state: str) -> Registry:
     registry = {"hosts": hosts, "mirrors": mirrors}
     until = time.time() + (FRESH_SECONDS if is_whole and hosts else RETRY_SECONDS)
     with suppress(OSError):  # with no home to keep it in, it is learnt each time
-        _keep(home, path, json.dumps({"state": state, "until": until, "registry": registry}), owner)
+        if runner.trusts(path):
+            _keep(home, path, json.dumps({"state": state, "until": until, "registry": registry}), owner)
     return registry
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from sandboxd.jail import host
 from sandboxd.jail import package_formats as formats
-from sandboxd.jail.paths import is_below, is_within, relative
 from sandboxd.jail.site import Site
+from sandboxd.paths import is_below, is_within, relative
 from sandboxd.policy.environment import SETTINGS_FILE_VARIABLES
 from sandboxd.workspace.git_config import read_small_file
 

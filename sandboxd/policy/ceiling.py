@@ -18,7 +18,7 @@ from sandboxd.errors import Refusal
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.model import DEFAULTS, Limits, Network, Policy, Registry, plain
 from sandboxd.policy.operator import Operator
-from sandboxd.policy.values import Duration, Size
+from sandboxd.policy.values import amount
 from sandboxd.policy.way_out import operators_proxy
 
 S = TypeVar("S", bound=Struct)
@@ -43,10 +43,6 @@ def with_defaults(asked: S, defaults: S) -> S:
     return replace(asked, **changes)
 
 
-def _amount(value: Duration | Size | float) -> float:
-    return value.seconds if isinstance(value, Duration) else value.bytes if isinstance(value, Size) else value
-
-
 class Ceiling:
     def __init__(self, operator: Operator, machines: Mapping[str, Registry]) -> None:
         """`machines` are the registries of the machine's own package managers."""
@@ -66,11 +62,11 @@ class Ceiling:
         limits = {}
         for name in Limits.__struct_fields__:
             value, highest = getattr(policy, name), getattr(most, name)
-            if value is not None and highest is not None and _amount(value) > _amount(highest):
+            if value is not None and highest is not None and amount(value) > amount(highest):
                 raise self._over(f"--{name.replace('_', '-')} {value}", name.replace("_", "-"))
             if value is None:
                 bounds = [each for each in (DEFAULTS.get(name), highest) if each is not None]
-                limits[name] = min(bounds, key=_amount, default=None)
+                limits[name] = min(bounds, key=amount, default=None)
         for name in ("live", "env_all"):
             if getattr(policy, name) and not getattr(most, name):
                 raise self._over(f"--{name.replace('_', '-')}", name.replace("_", "-"))

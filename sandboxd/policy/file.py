@@ -164,6 +164,8 @@ def _line_of(node: Any, location: Location) -> int:
     for key in location:
         if isinstance(node, CommentedMap) and isinstance(key, int):
             key = list(node)[key]
+        if isinstance(node, CommentedMap):  # as it was written: a uid is a number, and a timeout may be in minutes
+            key = next((each for each in node if str(each) in (key, f"{key}-minutes")), key)
         if isinstance(node, CommentedMap) and key in (node.lc.data or ()):
             line, node = node.lc.key(key)[0], node[key]
         elif isinstance(node, CommentedSeq) and isinstance(key, int):

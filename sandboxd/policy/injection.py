@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from firewall import policy as firewall
 from firewall.names import parse_authority
 from firewall.rules import TLS_PORT
+from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
 from sandboxd.policy.model import Credential, Invalid, Policy
 
@@ -58,9 +59,9 @@ def _is_for_github(host: str, variable: str, secret: str, environment: Mapping[s
     )
 
 
-def placeholders(credentials: list[firewall.Credential]) -> dict[str, str]:
-    def stand_in(secret: str) -> str:
-        prefix = next((prefix for prefix in _PREFIXES if secret.startswith(prefix)), "")
-        return f"{prefix}sandboxdplaceholder{secrets.token_hex(9)[:17]}"  # after ghp_ or npm_, the usual 36
+def placeholders(credentials: list[firewall.Credential], canaries: Canaries) -> dict[str, str]:
+    def stand_in(credential: firewall.Credential) -> str:
+        prefix = next((prefix for prefix in _PREFIXES if credential.secret.startswith(prefix)), "")
+        return f"{prefix}sandboxdplaceholder0{canaries.mint(credential.canary)}"  # after ghp_ or npm_, the usual 36
 
-    return {credential.variable: stand_in(credential.secret) for credential in credentials}
+    return {credential.variable: stand_in(credential) for credential in credentials}

@@ -19,7 +19,7 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.policy.domains import NAME, Domains
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
 from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, Strict, convert, plain
-from sandboxd.policy.values import AddressRange, Age, BaseUrl, ByteCount, DevicePattern, DomainRule, HostPath, ModelProvider, Mount, Size
+from sandboxd.policy.values import AddressRange, Age, BaseUrl, ByteCount, DevicePattern, DomainRule, HostPath, ModelProvider, Mount, Size, amount
 
 T = TypeVar("T")
 
@@ -184,6 +184,10 @@ def _check_policy_keys(settings: Settings, defaults: dict[str, Any]) -> None:
         if key in defaults:
             raise _invalid(("defaults", key), "this is for each request to choose, and can have no default")
     ceiling, lists = settings.ceiling, plain(settings.ecosystems)
+    for name in Limits.__struct_fields__:
+        default, highest = getattr(settings.defaults, name), getattr(ceiling, name)
+        if default is not None and highest is not None and amount(default) > amount(highest):
+            raise _invalid(("defaults", name.replace("_", "-")), f"it is over the ceiling of {highest}")
     for section, network in ("defaults", settings.defaults.network), ("ceiling", Network(allowed=ceiling.network.allowed or [])):
         try:
             Domains(network, lists, {})

@@ -8,26 +8,32 @@ import json
 import re
 import subprocess
 import sys
+import threading
+import time
 import tomllib
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures.thread import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 from firewall.names import Destination, bracketed, parse_host
-from sandboxd.policy.registries import Runner
+from sandboxd.policy.registries import NOWHERE, Runner
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 PROGRAM_SECONDS = 20
-FETCH_SECONDS = 4
+FETCH_SECONDS = 4  # of silence
+TRAIL_SECONDS = 10
 MAX_PAGE_BYTES = 1 << 20
 MAX_INDEXES = 50
 
-_URL = re.compile(r"https?://[^\s'\"\\,]+")
+_URL = re.compile(r"""https?://(?:[^\s/"]*@)?[^\s'"\\,]+""")  # a password may hold a comma or an apostrophe
 _PIPS_DEFAULT = (
     "from pip._internal.models.index import PyPI as p; print(p.simple_url, 'https://' + p.file_storage_domain)"
 )
+_NPMS_WITH_PASSWORD = re.compile(r"""(?im)^ *(@[\w.-]+:)?registry *= *["']?(https?://[^\s/]*@[^\s"';#]+)""")
 _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 
 
@@ -46,15 +52,31 @@ class _Index(NamedTuple):
 def learn(runner: Runner, user: tuple[int, int] | None = None) -> Learnt:
     """`user` is who runs the programs."""
     asking = _Asking(runner, user)
-    with ThreadPoolExecutor(8) as threads:
-        answers = threads.map(lambda ask: [*ask(asking)], _QUESTIONS[runner.family])
-        indexes = list(dict.fromkeys(index for answer in answers for index in answer))[:MAX_INDEXES]
-        defaults = _destinations(index.url for index in indexes if index.is_default)
-        mirrors = [index for index in indexes if not _destinations([index.url]) <= defaults]
-        trails = [*threads.map(asking.trail, mirrors)]
+    answers = _all_at_once(lambda ask: [*ask(asking)], _QUESTIONS[runner.family], 2 * PROGRAM_SECONDS)
+    indexes = list(dict.fromkeys(index for answer in answers for index in answer or ()))[:MAX_INDEXES]
+    defaults = _destinations(index.url for index in indexes if index.is_default)
+    mirrors = [index for index in indexes if not _destinations([index.url]) <= defaults]
+    trails = _all_at_once(asking.trail, mirrors, TRAIL_SECONDS)
     reached = _destinations([*(index.url for index in indexes), *(url for trail in trails for url in trail or ())])
     rules = {f"={bracketed(to.host) if to.port in (80, 443) else to}" for to in reached}
-    return Learnt(sorted(rules), sorted(map(str, _destinations(each.url for each in mirrors))), None not in trails)
+    is_whole = None not in answers and None not in trails
+    return Learnt(sorted(rules), sorted(map(str, _destinations(each.url for each in mirrors))), is_whole)
+
+
+def _all_at_once(work: Callable[[T], R], items: list[T], seconds: float) -> list[R | None]:
+    """None for each that is late. A pool would wait for those, and a reply that trickles never times out."""
+    results: list[R | None] = [None] * len(items)
+
+    def do(number: int) -> None:
+        results[number] = work(items[number])
+
+    threads = [threading.Thread(target=do, args=(number,), daemon=True) for number in range(len(items))]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return list(results)
 
 
 def _destinations(urls: Iterable[str]) -> set[Destination]:
@@ -75,9 +97,9 @@ class _Asking:
 
     def output(self, program: str, *arguments: str, environment: dict[str, str] | None = None) -> str:
         """Empty if it is missing or fails."""
-        variables = (self.runner.environment if environment is None else environment) | {
-            "PATH": self.runner.search_path
-        }
+        variables = dict(self.runner.environment if environment is None else environment, PATH=self.runner.search_path)
+        if self.runner.hides_home:
+            variables |= {"HOME": NOWHERE, "XDG_CONFIG_HOME": NOWHERE}
         if not (path := program if program.startswith("/") else self.runner.programs.get(program)):
             return ""
         try:
@@ -101,7 +123,7 @@ class _Asking:
                 yield file.read(MAX_PAGE_BYTES) if path.endswith(endings) else ""
 
     def tables(self) -> Iterator[dict[str, object]]:
-        for text in self.texts(".toml"):
+        for text in self.texts(".toml", "/config"):
             with suppress(ValueError):
                 yield tomllib.loads(text)
 
@@ -113,7 +135,8 @@ class _Asking:
                 page, text = _fetch(f"{index.url.rstrip('/')}/{index.page}", index.url, trail, MAX_PAGE_BYTES)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 return trail if getattr(error, "code", 500) < 500 else None
-            trail += re.findall(r'"dl": ?"(https?://[^"]*)', text)  # Cargo's
+            if index.page == "config.json":  # Cargo's; elsewhere a package's author could have written this
+                return trail + re.findall(r'"dl"\s*:\s*"(https?://[^"]*)', text)[:1]
             for link in re.findall(r"""(?:href=|"tarball": ?)["']([^"']+\.(?:whl|t?gz)\b[^"']*)""", text)[-1:]:
                 with suppress(OSError, ValueError, http.client.HTTPException):
                     _fetch(urljoin(page, html.unescape(link)), index.url, trail, 0)
@@ -166,7 +189,7 @@ def _uv(asking: _Asking) -> Iterator[_Index]:
 
 def _conda(asking: _Asking) -> Iterator[_Index]:
     if name := next((name for name in ("micromamba", "mamba", "conda") if name in asking.runner.programs), None):
-        bare = {"HOME": "/nonexistent", "CONDA_CHANNELS": "defaults,conda-forge"}
+        bare = {"HOME": NOWHERE, "CONDA_CHANNELS": "defaults,conda-forge"}
         for environment in (bare, None):
             with suppress(ValueError, LookupError, TypeError):
                 channels = json.loads(asking.output(name, "info", "--json", environment=environment))["channels"]
@@ -174,12 +197,12 @@ def _conda(asking: _Asking) -> Iterator[_Index]:
                 yield from (_Index(url) for url in _URL.findall(repr(channels)))
 
 
-_QUIETLY = ("--logs-max=0", "--no-update-notifier", "--cache=/nonexistent")
+_QUIETLY = ("--logs-max=0", "--no-update-notifier", f"--cache={NOWHERE}")
 
 
 def _npms_default(asking: _Asking) -> Iterator[_Index]:
     environment = {name: value for name, value in asking.runner.environment.items() if "NPM_" not in name.upper()}
-    unset = ("--userconfig=/nonexistent/user", "--globalconfig=/nonexistent/global")
+    unset = (f"--userconfig={NOWHERE}/user", f"--globalconfig={NOWHERE}/global")
     said = asking.output("npm", "config", "get", "registry", *unset, *_QUIETLY, environment=environment)
     return (_Index(url, is_default=True) for url in _URL.findall(said))
 
@@ -187,6 +210,10 @@ def _npms_default(asking: _Asking) -> Iterator[_Index]:
 def _npm(asking: _Asking) -> Iterator[_Index]:
     said = asking.output("npm", "config", "list", "--json", *_QUIETLY)
     for scope, url in re.findall(r'(?m)^ *"(@[^"]*:)?registry": "(https?://[^"]*)"', said):
+        yield _Index(url, page=None if scope else "ms/latest")
+    # npm leaves out a value that holds a password.
+    variables = (f"{name[len('npm_config_') :]}={value}" for name, value in asking.runner.environment.items())
+    for scope, url in _NPMS_WITH_PASSWORD.findall("\n".join([*asking.texts("npmrc"), *variables])):
         yield _Index(url, page=None if scope else "ms/latest")
 
 
@@ -206,10 +233,10 @@ def _yarn(asking: _Asking) -> Iterator[_Index]:
 
 
 def _go(asking: _Asking) -> Iterator[_Index]:
-    said = asking.output(
-        "go", "env", "GOPROXY", "GOSUMDB", environment=asking.runner.environment | {"GOTOOLCHAIN": "local"}
-    )
-    return map(_Index, _URL.findall(said.replace("|", ",")))
+    for unset in ({"GOENV": "off", "GOPROXY": "", "GOSUMDB": ""}, {}):
+        environment = asking.runner.environment | unset | {"GOTOOLCHAIN": "local"}
+        said = asking.output("go", "env", "GOPROXY", "GOSUMDB", environment=environment)
+        yield from (_Index(url, is_default=bool(unset)) for url in _URL.findall(said.replace("|", ",")))
 
 
 def _cargo(asking: _Asking) -> Iterator[_Index]:

@@ -249,3 +249,8 @@ class MemorySize(Size):
 
 class ByteCount(Size):
     least = "1"
+
+
+def amount(limit: Duration | Size | float) -> float:
+    """By which two limits of a kind compare."""
+    return limit.seconds if isinstance(limit, Duration) else limit.bytes if isinstance(limit, Size) else limit

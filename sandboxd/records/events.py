@@ -59,6 +59,7 @@ class FilesChanged(Struct, tag="files.changed", frozen=True, omit_defaults=True)
     tree: str
     written: list[str] = []
     deleted: list[str] = []
+    unlisted: int = 0
 
 
 class Consumption(Struct, frozen=True):
@@ -85,4 +86,4 @@ class RunEnded(Struct, tag="run.ended", frozen=True):
 
 
 _DaemonEvent = RunStarted | MountOmitted | Signalled | FilesChanged | WorkspaceSettled | DailySpend | RunEnded
-Event = _DaemonEvent | FirewallEvent | ProxyEvent | AuditEvent | Alert
+Event = _DaemonEvent | FirewallEvent | ProxyEvent | AuditEvent

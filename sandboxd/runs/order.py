@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from firewall.names import Destination
 from proxy.llm.providers import secrets_in
@@ -58,13 +59,14 @@ class Order:
         self._placeholders = injection.placeholders(credentials, self.canaries)
         self.engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", request.environment, self.canaries)
         self.firewall = services.firewall_policy(policy, domains, credentials, upstreams, operator, proxy)
+        self.firewall = replace(self.firewall, canaries=self.canaries.minted)
         ceiling.check_way_out(self.firewall, upstreams)
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
         caps = [(operator.settings.ceiling.max_daily_ai_credits, operator.lines.get("ceiling.max-daily-ai-credits", ""))]
         caps.append(operator.quota(caller.user.uid, "max_daily_ai_credits"))
         cap, self._daily_line = min((each for each in caps if each[0] is not None), default=(None, ""))
         self.daily = daily_budget(caller.user.uid, policy, request.environment, cap)
-        self.proxy = services.proxy_policy(policy, upstreams, operator, cap)
+        self.proxy = replace(services.proxy_policy(policy, upstreams, operator, cap), canaries=self.canaries.minted)
         # Not the operator's keys: a refusal would tell the caller that a guess was right.
         callers = " ".join(request.environment.values())
         keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in callers]

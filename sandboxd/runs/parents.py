@@ -37,6 +37,7 @@ class Parents:
             self.llm.start()
         if "jail" in needs:
             self._compiler = self.take_compiler()
+            self.auditor.start()
             for parent in (
                 self.builder,
                 self.firewalls["inspecting" if "inspection" in needs else "plain"],

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -12,13 +13,14 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.processes.channel import decode, encode
 from sandboxd.processes.children import Died
 from sandboxd.processes.privileges import User
-from sandboxd.records.events import WorkspaceSettled
+from sandboxd.records.events import Event, FilesChanged, WorkspaceSettled
 from sandboxd.records.record import replace_file
 from sandboxd.runs.workshop import Errands
 from sandboxd.workers.applying import Applied, Apply
-from sandboxd.workspace.types import StagedTree
+from sandboxd.workspace.types import Listing, StagedTree
 
 KEPT = "staged"  # the directory in a run's record
+PATHS_AN_EVENT = 500
 _CLAIM = "claim.json"
 
 
@@ -55,15 +57,30 @@ def changed_trees(claim: Claim, directory: str) -> list[StagedTree]:
 
 
 async def apply_tree(errands: Errands, claim: Claim, directory: str, tree: StagedTree, force: bool) -> WorkspaceSettled:
-    job = Apply(claim.caller, claim.run_id, claim.run_uid, directory, tree, claim.since_ns, force)
+    return (await _work_on(errands, claim, directory, tree, force))[0]
+
+
+async def _work_on(
+    errands: Errands, claim: Claim, directory: str, tree: StagedTree, force: bool = False, only_lists: bool = False
+) -> tuple[WorkspaceSettled, Listing]:
+    job = Apply(claim.caller, claim.run_id, claim.run_uid, directory, tree, claim.since_ns, force, only_lists)
     try:
         try:
-            report = (await errands.run(job, Applied))[0].report
+            done: Applied = (await errands.run(job, Applied))[0]
         except Died:
-            report = (await errands.run(job, Applied))[0].report  # the journal lets another helper carry on
+            done = (await errands.run(job, Applied))[0]  # the journal lets another helper carry on
     except (Refusal, OSError) as error:
-        return WorkspaceSettled(tree.path, "failed", error=explain(error))
-    return WorkspaceSettled(tree.path, "conflict" if report.conflicts else "applied", report)
+        return WorkspaceSettled(tree.path, "failed", error=explain(error)), Listing()
+    return WorkspaceSettled(tree.path, "conflict" if done.report.conflicts else "applied", done.report), done.listing
+
+
+def _listed(tree: StagedTree, listing: Listing) -> Iterator[FilesChanged]:
+    for key, paths in ("written", listing.written), ("deleted", listing.deleted):
+        for at in range(0, len(paths), PATHS_AN_EVENT):
+            some = paths[at : at + PATHS_AN_EVENT]
+            yield FilesChanged(tree.path, written=some) if key == "written" else FilesChanged(tree.path, deleted=some)
+    if listing.unlisted:
+        yield FilesChanged(tree.path, unlisted=listing.unlisted)
 
 
 async def write_diff(errands: Errands, claim: Claim, directory: str, file: int) -> None:
@@ -73,14 +90,16 @@ async def write_diff(errands: Errands, claim: Claim, directory: str, file: int) 
         )
 
 
-async def settle(errands: Errands | None, claim: Claim, scratch: str, record_directory: str) -> list[WorkspaceSettled]:
+async def settle(errands: Errands | None, claim: Claim, scratch: str, record_directory: str) -> list[Event]:
     """Once the jail is dead. With no `errands`, everything is kept."""
-    outcomes, kept = [], []
+    outcomes, kept = list[Event](), []
     for tree in changed_trees(claim, scratch):
-        outcome = WorkspaceSettled(tree.path, "staged")
+        outcome, listing = WorkspaceSettled(tree.path, "staged"), Listing()
         if errands and not claim.waits:
-            outcome = await apply_tree(errands, claim, scratch, tree, force=False)
-        outcomes.append(outcome)
+            outcome, listing = await _work_on(errands, claim, scratch, tree)
+        if errands and outcome.state in ("staged", "failed"):
+            listing = (await _work_on(errands, claim, scratch, tree, only_lists=True))[1]
+        outcomes += (*_listed(tree, listing), outcome)
         if outcome.state != "applied":
             kept.append(tree)
     if kept:

@@ -2,13 +2,15 @@
 
 import os
 
+from msgspec import field
+
 from sandboxd import linux
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User, acting_as, become_master_of_own_files
 from sandboxd.workspace.apply import Application
 from sandboxd.workspace.seal import seal
 from sandboxd.workspace.tree import Tree
-from sandboxd.workspace.types import StagedTree, TreeReport
+from sandboxd.workspace.types import Listing, StagedTree, TreeReport
 
 
 class Apply(Message, frozen=True):
@@ -21,25 +23,28 @@ class Apply(Message, frozen=True):
     tree: StagedTree
     since_ns: int
     force: bool
+    only_lists: bool = False
 
 
 class Applied(Message, frozen=True):
     report: TreeReport
+    listing: Listing = field(default_factory=Listing)
 
 
-def apply(job: Apply, diff: int | None = None) -> TreeReport:
+def apply(job: Apply, diff: int | None = None) -> Applied:
     tree, layer = job.tree, f"{job.scratch}/{job.tree.layer}"
     upper = Tree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
     sealed = seal(upper, job.run_uid, tree.owner)
     with acting_as(job.caller):
         host = Tree(linux.open_without_links(tree.path, os.O_PATH | os.O_DIRECTORY))
-    if diff is None and not job.force and os.fstat(host.fd).st_ino != tree.inode:
-        return TreeReport(conflicts=["."])
+    is_replaced = not job.force and os.fstat(host.fd).st_ino != tree.inode
     with open(os.open(f"{layer}/journal", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as journal:
         become_master_of_own_files(tree.owner)
         application = Application(tree, host, upper, job.run_id, job.since_ns)
+        if diff is None and (job.only_lists or is_replaced):
+            return Applied(TreeReport(conflicts=["."] * is_replaced), application.listing(sealed))
         if diff is None:
-            return application.run(sealed, journal, job.force)
+            return Applied(application.run(sealed, journal, job.force), application.listing())
     with open(diff, "wb") as output:
         output.writelines(application.preview(sealed))
-    return TreeReport()
+    return Applied(TreeReport())

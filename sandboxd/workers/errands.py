@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import assert_never
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.jail.paths import ancestors
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
 from sandboxd.jail.steps import Owner
+from sandboxd.paths import ancestors
 from sandboxd.policy.environment import DEFAULT_PATH
 from sandboxd.policy.registries import Runner
 from sandboxd.processes.channel import Channel, Message, Ready
@@ -60,7 +60,7 @@ def run_errand(channel: Channel) -> None:
         case MakePlan():
             _plan(channel, job)
         case Apply():
-            channel.send(Applied(apply(job, *fds)))
+            channel.send(apply(job, *fds))
         case Export():
             _export(job, fds[0], fds[1:])
             channel.send(Ready())

@@ -26,7 +26,7 @@ from sandboxd.workspace.git_layout import is_dot_git
 from sandboxd.workspace.seal import Sealed
 from sandboxd.workspace.taking import taking_what_is_plain
 from sandboxd.workspace.tree import Tree, is_directory, join, split
-from sandboxd.workspace.types import MAX_LISTED, Change, StagedTree, TreeReport
+from sandboxd.workspace.types import MAX_LISTED, MAX_LISTING_BYTES, Change, Listing, StagedTree, TreeReport
 
 _MAKES_A_FILE = ("write", "move", "copy", "text")
 _ALREADY_DONE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
@@ -43,15 +43,18 @@ class Application:
         self._tree, self._host, self._upper = tree, host, upper
         self._holding = f".sandboxd-{run_id}"
         self._bequeathers: dict[str, str | None] = {}
+        self._changes: list[Change] = []
         self._first_names: dict[tuple[int, int], str] = {}
 
     def run(self, sealed: Sealed, journal_file: BinaryIO, force: bool) -> TreeReport:
         if (recorded := journal_file.read()).endswith(b"\n"):
             journal: _Journal = decode(recorded, _Journal)
+            self._changes = journal.changes
         else:
             self.clear_holding()
             comparison = self._compare(sealed)
             journal = self._decide(comparison, sealed, force)
+            self._changes = journal.changes
             if journal.report.conflicts or not journal.changes:
                 return journal.report
             try:
@@ -65,6 +68,17 @@ class Application:
                 raise
         self._commit(journal.changes)
         return journal.report
+
+    def listing(self, sealed: Sealed | None = None) -> Listing:
+        """Of what `run` was to do, or else of these changes."""
+        written, deleted, room, unlisted = list[str](), list[str](), MAX_LISTING_BYTES, 0
+        for change in self._compare(sealed).changes if sealed else self._changes:
+            if change.action == "delete" or change.action in _MAKES_A_FILE:
+                if (room := room - len(change.path) - 3) < 0:
+                    unlisted += 1
+                else:
+                    (deleted if change.action == "delete" else written).append(change.path)
+        return Listing(written, deleted, unlisted)
 
     def preview(self, sealed: Sealed) -> Iterator[bytes]:
         comparison = self._compare(sealed)

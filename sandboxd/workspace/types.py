@@ -9,6 +9,7 @@ from sandboxd.processes.privileges import User
 MAX_DEPTH = 200
 MAX_PATH_BYTES = 4000
 MAX_LISTED = 1000  # of the withheld and conflicting paths in a report
+MAX_LISTING_BYTES = 8 << 20
 KEPT_MODE_BITS = 0o1777  # no setuid or setgid
 
 Action = Literal["delete", "rmdir", "mkdir", "chmod", "write", "take", "move", "copy", "text"]
@@ -49,6 +50,14 @@ class TreeReport(Struct, frozen=True):
     withheld: list[Withheld] = []
     withheld_count: int = 0
     conflicts: list[str] = []
+
+
+class Listing(Struct, frozen=True):
+    """The files that a jail changed."""
+
+    written: list[str] = []
+    deleted: list[str] = []
+    unlisted: int = 0  # those past MAX_LISTING_BYTES
 
 
 def is_too_deep(path: str) -> bool:
