@@ -122,7 +122,9 @@ class Gate:
         request: str | None = None,
     ) -> None:
         if via == "dns" or not verdict.allowed:
-            self.canaries.check(f"{host} {verdict.reason if not request else ''}".encode(errors="replace"), "a host name")
+            self.canaries.check(
+                f"{host} {verdict.reason if not request else ''}".encode(errors="replace"), "a host name"
+            )
         self._sink(
             NetworkVerdict(
                 via, host, port, verdict.allowed, verdict.reason, verdict.rule, verdict.fix, connection, request

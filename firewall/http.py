@@ -121,7 +121,9 @@ class HttpSession:
         summary = (outgoing.method + b" " + outgoing.target).partition(b"?")[0][:RECORDED_PATH_LENGTH].decode()
         self._gate.askers.note_client(to.host, self._client.stream)
         self._place, self._tail = f"a plain HTTP request to {to.host}", b""
-        self._look_for_canaries(head_of(request.target, request.headers) + b"\n" + self._client.http.trailing_data[0][:MAX_HEAD_BYTES])
+        self._look_for_canaries(
+            head_of(request.target, request.headers) + b"\n" + self._client.http.trailing_data[0][:MAX_HEAD_BYTES]
+        )
         route = await self._gate.route(to)
         verdict = route.verdict
         if verdict.inspected == "https":

@@ -3,11 +3,9 @@
 import json
 import os
 import subprocess
-import time
 
 import pytest
 
-from lab.daemon import Daemon
 from lab.models import ScriptedModel
 from sandboxd.errors import Refusal
 from sandboxd.policy.operator import read_operator
@@ -53,8 +51,16 @@ OVER = {
     "--workspace={public}/write": 9,
     **dict.fromkeys(["--mount={public}", "--mount={public}/read:rw", "--mount={public}/read/link"], 10),
     **dict.fromkeys(["--llm=gemini", "--llm=openai", "--llm=anthropic=http://localhost:9"], 11),
-    **{"--allow-provider-tools=mcp": 12, "--live": 13, "--env-all": 14, "--memory=2G": 16, "--cpus=1.5": 17},
-    **{"--timeout=11m": 15, "--pids=101": 18, "--disk=2G": 19, "--max-ai-credits=50.1": 20, "--max-turns=6": 21},
+    "--allow-provider-tools=mcp": 12,
+    "--live": 13,
+    "--env-all": 14,
+    "--memory=2G": 16,
+    "--cpus=1.5": 17,
+    "--timeout=11m": 15,
+    "--pids=101": 18,
+    "--disk=2G": 19,
+    "--max-ai-credits=50.1": 20,
+    "--max-turns=6": 21,
 }
 KEYS = dict.fromkeys(["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"], KEY)
 CALL = """curl -s $ANTHROPIC_BASE_URL/v1/messages -d '{"model": "m", "max_tokens": 9}'"""
@@ -97,7 +103,12 @@ def test_url_rules_and_credentials_are_under_it_too(alice, operate):
     operate({"ceiling": {"network": {"allowed": ["=a.test"]}}}, alice)
     alice.environment["T"] = KEY
     alice.output("true", "--allow-urls=a.test/*", "--credential=T@a.test")
-    for flag in ("--allow-urls=b.test/*", "--allow-urls=*.a.test/*", "--allow-urls=a.test:8443/", "--credential=T@b.test"):
+    for flag in (
+        "--allow-urls=b.test/*",
+        "--allow-urls=*.a.test/*",
+        "--allow-urls=a.test:8443/",
+        "--credential=T@b.test",
+    ):
         assert "over the operator's ceiling" in alice.run("true", flag).stderr
 
 
@@ -142,7 +153,9 @@ def test_changing_the_budget_key_does_not_pass_the_operators_cap(alice, bob, int
     cap = {"max-daily-ai-credits": 3}
     prices = {"m": {"input": 0, "output": 1000}}  # 0.7 credits a call
     operate({section: cap if section == "ceiling" else {"default": cap}, "prices": prices}, alice, bob)
-    runs = [alice.popen("run", "--llm=anthropic", f"--budget-key=k{n}", "--", "sh", "-c", CALL, env=KEYS) for n in range(8)]
+    runs = [
+        alice.popen("run", "--llm=anthropic", f"--budget-key=k{n}", "--", "sh", "-c", CALL, env=KEYS) for n in range(8)
+    ]
     said = "".join(run.communicate()[1] for run in runs)
     assert 3 <= len(provider.requests) <= 5 and "as far as the operator allows" in said
     before = len(provider.requests)

@@ -73,8 +73,7 @@ class Auditor:
         try:
             program = memory.text(name, MAX_PATH_BYTES)
             if not program.startswith(b"/"):
-                base = f"{notice.pid}/cwd" if directory == _AT_FDCWD else f"{notice.pid}/fd/{directory}"
-                program = os.path.normpath(os.path.join(os.readlink(base.encode(), dir_fd=self._proc), program))
+                program = os.path.normpath(os.path.join(self._base(notice.pid, directory), program))
             elif _is_absent(program):  # a search of PATH
                 raise FileNotFoundError(errno.ENOENT, "")
             arguments, room = [], MAX_ARGUMENT_BYTES
@@ -90,14 +89,22 @@ class Auditor:
             return
         self._environs.add(f"/proc/{process.pid}/environ")
         if listener.answer(notice, 0):
-            # Masked together, since an option and its secret may be two words.
-            path, *words = self._mask(_text(b"\0".join([program, *arguments]))).split("\0")
+            path, *words = (whole := _text(b"\0".join([program, *arguments]))).split("\0")
+            if self._mask(whole) != whole:  # then word by word, or a mask could run on into the next
+                path, *words = map(self._mask, (path, *words))
             self._sink(ProgramStarted(process.pid, parent, process.name, path, words, room < 0))
             if not self._programs:  # init's child hides its files until it has started the command
                 linux.keep_capabilities(linux.CAP_SYS_PTRACE)
             if len(self._programs) >= MAX_REMEMBERED:
                 self._programs.clear()
             self._programs[notice.pid] = _Process(process.pid, os.path.basename(path)[:64])
+
+    def _base(self, pid: int, directory: int) -> bytes:
+        link = "cwd" if directory == _AT_FDCWD else f"fd/{directory}"
+        try:
+            return os.readlink(f"{pid}/{link}".encode(), dir_fd=self._proc)
+        except OSError:  # a process that is not dumpable hides its descriptors
+            return f"/proc/self/{link}".encode()
 
     def _identify(self, pid: int) -> _Process | None:
         with suppress(OSError):
@@ -123,8 +130,8 @@ class Auditor:
             if path not in self._reported:
                 self._sink(FileTouched("written", self._mask(path), *self._programs.get(pid, ())))
         elif (is_environ := _ENVIRON.fullmatch(path)) or not path.startswith("/proc/"):
-            process = self._identify(pid) or self._programs.get(pid, ())
-            self._sink(FileTouched("environ" if is_environ else "decoy", path, *process))
+            process = self._identify(pid) or self._programs.get(pid)
+            self._sink(FileTouched("environ" if is_environ else "decoy", path, *process or (None, None)))
         else:
             return
         self._reported.add(path)

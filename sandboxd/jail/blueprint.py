@@ -108,7 +108,9 @@ class _Filter:
         self.audited: dict[int, str] = {}
         self._library, self._is_audited = pyseccomp, is_audited
         self._filter = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-        self._filter.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.NOTIFY if is_audited else pyseccomp.ERRNO(errno.ENOSYS))
+        self._filter.set_attr(
+            pyseccomp.Attr.ACT_BADARCH, pyseccomp.NOTIFY if is_audited else pyseccomp.ERRNO(errno.ENOSYS)
+        )
 
     def refuse(self, call: str, *conditions: Any, code: int = errno.EPERM) -> None:
         if self._is_audited:

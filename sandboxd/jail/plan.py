@@ -133,7 +133,11 @@ def _check_grant(site: Site, grant: Grant) -> None:
             raise Refusal(f"{subject} overlaps sandboxd's own {own}; move one of them")
     is_workspace = grant.why == "the workspace"
     if allowed := site.wishes.ceiling.get("workspace" if is_workspace else "mount"):
-        tops = (each.source for each in map(Mount, allowed.entries) if is_workspace or each.writable or grant.access == "read")
+        tops = (
+            each.source
+            for each in map(Mount, allowed.entries)
+            if is_workspace or each.writable or grant.access == "read"
+        )
         if not any(is_within(grant.source, host.real_path(top)) for top in tops):
             raise allowed.refusal(subject + ":rw" * (not is_workspace and grant.access != "read"))
     if grant.source in site.chosen_hidden:

@@ -81,10 +81,14 @@ class Ceiling:
 
     def trim(self, registries: Mapping[str, Registry]) -> tuple[dict[str, Registry], list[str]]:
         """What a client says that it has learnt is only its word. Also returns a note of each host left out."""
-        trimmed, notes = {}, []
+        trimmed, notes = {}, list[str]()
         for family, registry in registries.items():
             hosts = [rule for rule in registry.hosts if self._covers(str(rule))]
-            notes += (str(self._over(f"your {family} registry {rule}", "network.allowed")) for rule in registry.hosts if rule not in hosts)
+            notes += (
+                str(self._over(f"your {family} registry {rule}", "network.allowed"))
+                for rule in registry.hosts
+                if rule not in hosts
+            )
             known = self._machines.get(family, Registry()).mirrors if self._limits_network else registry.mirrors
             trimmed[family] = Registry(hosts, [mirror for mirror in registry.mirrors if mirror in known])
         return trimmed, notes
@@ -98,7 +102,9 @@ class Ceiling:
         # Either of these could lead anywhere, whatever the names and addresses that are allowed.
         if self._limits_network and firewall.upstream_proxy not in (None, operators_proxy(self._operator)):
             raise self._over("a proxy or a no-proxy of your own (--upstream-proxy, HTTPS_PROXY)", "network")
-        if self._limits_network and set(firewall.dns_servers) - set(self._operator.settings.defaults.network.dns_servers):
+        if self._limits_network and set(firewall.dns_servers) - set(
+            self._operator.settings.defaults.network.dns_servers
+        ):
             raise self._over("--dns-servers", "network")
 
     def _check_upstream(self, upstream: Upstream) -> None:
@@ -108,11 +114,17 @@ class Ceiling:
             raise self._over(f"--llm {upstream.name}", "llm")
         named = [each.base_url for each in ours] + [entry and entry.base_url]
         url = urlsplit(upstream.base_url)
-        is_providers = url.scheme == "https" and url.port in (None, 443) and any(
-            is_proxy_only(pattern, url.hostname or "", 443) for pattern in PROVIDERS[upstream.provider].hosts
+        is_providers = (
+            url.scheme == "https"
+            and url.port in (None, 443)
+            and any(is_proxy_only(pattern, url.hostname or "", 443) for pattern in PROVIDERS[upstream.provider].hosts)
         )
         is_named = upstream.base_url in [each.rstrip("/") for each in named if each]
-        if (listed is not None or self._limits_network) and not is_named and not (is_providers and (listed is None or None in named[:-1])):
+        if (
+            (listed is not None or self._limits_network)
+            and not is_named
+            and not (is_providers and (listed is None or None in named[:-1]))
+        ):
             raise self._over(f"--llm {upstream.name}={upstream.base_url}", "network" if listed is None else "llm")
 
     def _covers(self, text: str) -> bool:
@@ -121,7 +133,9 @@ class Ceiling:
         rule = parse_rule(text)
         # No rule can name a host that holds a question mark, so only one that covers every subdomain covers that.
         hosts = {"itself": [rule.host], "subdomains": [f"?.{rule.host}"], "both": [rule.host, f"?.{rule.host}"]}
-        return all(any(wider.port == rule.port for wider in self._domains.covering(host)) for host in hosts[rule.covers])
+        return all(
+            any(wider.port == rule.port for wider in self._domains.covering(host)) for host in hosts[rule.covers]
+        )
 
     def _check_among(self, asked: Iterable[object], allowed: list[Any] | None, key: str) -> None:
         for each in asked if allowed is not None else ():

@@ -28,7 +28,9 @@ _COPILOT_MODELS = {
 
 
 class Engines:
-    def __init__(self, upstreams: list[Upstream], proxy_url: str, callers: Mapping[str, str], canaries: Canaries) -> None:
+    def __init__(
+        self, upstreams: list[Upstream], proxy_url: str, callers: Mapping[str, str], canaries: Canaries
+    ) -> None:
         self.variables: dict[str, str] = {}
         self.files: dict[str, str] = {}  # in the home
         self._upstreams, self._proxy_url, self._callers = upstreams, proxy_url, callers

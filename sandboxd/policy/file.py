@@ -44,10 +44,10 @@ def line_in(path: str, location: Location) -> int:
 def read_settings(
     path: str, build: Callable[[dict[str, Any]], T]
 ) -> tuple[dict[str, Any], T, Callable[[Location], int]]:
-    """The operator's: as plain data, as built, and each key's line. If `build` raises Invalid, the refusal gives that."""
+    """The operator's: as plain data, as built, and each key's line, which a refusal by `build` gives too."""
 
     def respell(document: CommentedMap) -> dict[str, Any]:
-        settings = {key: value for key, value in document.items() if value is not None}
+        settings: dict[str, Any] = {key: value for key, value in document.items() if value is not None}
         policies = {key: settings.pop(key) for key in ("defaults", "ceiling") if isinstance(settings.get(key), dict)}
         settings = _plain(settings, (), _MAX_DEPTH + 1)
         for key, policy in policies.items():
@@ -64,7 +64,10 @@ def read_settings(
 
 
 def _read(
-    path: str, document: CommentedMap, respell: Callable[[CommentedMap], dict[str, Any]], build: Callable[[dict[str, Any]], T]
+    path: str,
+    document: CommentedMap,
+    respell: Callable[[CommentedMap], dict[str, Any]],
+    build: Callable[[dict[str, Any]], T],
 ) -> tuple[dict[str, Any], T]:
     try:
         settings = respell(document)

@@ -1,7 +1,6 @@
 """The credentials that the firewall adds, and the placeholders that stand for them in the jail."""
 
 import re
-import secrets
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 

@@ -19,7 +19,19 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.policy.domains import NAME, Domains
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
 from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, Strict, convert, plain
-from sandboxd.policy.values import AddressRange, Age, BaseUrl, ByteCount, DevicePattern, DomainRule, HostPath, ModelProvider, Mount, Size, amount
+from sandboxd.policy.values import (
+    AddressRange,
+    Age,
+    BaseUrl,
+    ByteCount,
+    DevicePattern,
+    DomainRule,
+    HostPath,
+    ModelProvider,
+    Mount,
+    Size,
+    amount,
+)
 
 T = TypeVar("T")
 
@@ -154,7 +166,8 @@ def _abridged(value: object) -> str:
 def _build(data: dict[str, Any]) -> Settings:
     """Each entry is first converted alone, since msgspec does not say which one of a mapping is wrong."""
     providers, prices, ecosystems, quotas = (
-        each if isinstance(each := data.get(key), dict) else {} for key in ("providers", "prices", "ecosystems", "quotas")
+        each if isinstance(each := data.get(key), dict) else {}
+        for key in ("providers", "prices", "ecosystems", "quotas")
     )
     for name, rules in ecosystems.items():
         if not NAME.fullmatch(name):
@@ -188,7 +201,10 @@ def _check_policy_keys(settings: Settings, defaults: dict[str, Any]) -> None:
         default, highest = getattr(settings.defaults, name), getattr(ceiling, name)
         if default is not None and highest is not None and amount(default) > amount(highest):
             raise _invalid(("defaults", name.replace("_", "-")), f"it is over the ceiling of {highest}")
-    for section, network in ("defaults", settings.defaults.network), ("ceiling", Network(allowed=ceiling.network.allowed or [])):
+    for section, network in (
+        ("defaults", settings.defaults.network),
+        ("ceiling", Network(allowed=ceiling.network.allowed or [])),
+    ):
         try:
             Domains(network, lists, {})
         except Invalid as error:
@@ -196,7 +212,10 @@ def _check_policy_keys(settings: Settings, defaults: dict[str, Any]) -> None:
     for key, paths in ("workspace", ceiling.workspace), ("mount", ceiling.mount):
         for number, path in enumerate(paths or ()):
             if not re.fullmatch("/[^:]*(:r[ow])?" if key == "mount" else "/.*", path):
-                raise _invalid(("ceiling", key, number), "expected an absolute path" + ", with :rw if it may be written" * (key == "mount"))
+                raise _invalid(
+                    ("ceiling", key, number),
+                    "expected an absolute path" + ", with :rw if it may be written" * (key == "mount"),
+                )
 
 
 def _check_provider(name: str, data: object) -> None:
@@ -227,7 +246,7 @@ def _convert_at(location: Location, data: object, model: type[T]) -> T:
 def _invalid(location: Location, problem: str) -> Invalid:
     """One slip, such as no space after a colon, makes a key part of a name. So only plain words are quoted."""
     is_word = re.compile("[a-z_-]{1,20}|[A-Z_]{1,40}").fullmatch
-    error = Invalid(tuple(part if is_word(str(part)) else "NAME" for part in location), problem)
+    error = Invalid(tuple(part if isinstance(part, int) or is_word(part) else "NAME" for part in location), problem)
     error.location = location
     return error
 

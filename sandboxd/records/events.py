@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from firewall.alerts import Alert
 from firewall.events import FirewallEvent
 from proxy.llm.events import BudgetName, ProxyEvent
 from sandboxd.audit.events import AuditEvent

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain

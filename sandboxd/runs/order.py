@@ -1,6 +1,5 @@
 """A request, turned into what each part of a run is told."""
 
-import os
 import re
 from collections.abc import Mapping
 
@@ -40,7 +39,9 @@ class Caller(Struct, frozen=True):
 
 
 class Order:
-    def __init__(self, caller: Caller, request: RunRequest, operator: Operator, machines: Mapping[str, Registry]) -> None:
+    def __init__(
+        self, caller: Caller, request: RunRequest, operator: Operator, machines: Mapping[str, Registry]
+    ) -> None:
         """`machines` are the registries of the machine's own package managers."""
         self.caller, self.request = caller, request
         self._operator, ceiling = operator, Ceiling(operator, machines)
@@ -62,7 +63,9 @@ class Order:
         self.firewall = replace(self.firewall, canaries=self.canaries.minted)
         ceiling.check_way_out(self.firewall, upstreams)
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
-        caps = [(operator.settings.ceiling.max_daily_ai_credits, operator.lines.get("ceiling.max-daily-ai-credits", ""))]
+        caps = [
+            (operator.settings.ceiling.max_daily_ai_credits, operator.lines.get("ceiling.max-daily-ai-credits", ""))
+        ]
         caps.append(operator.quota(caller.user.uid, "max_daily_ai_credits"))
         cap, self._daily_line = min((each for each in caps if each[0] is not None), default=(None, ""))
         self.daily = daily_budget(caller.user.uid, policy, request.environment, cap)
@@ -83,7 +86,11 @@ class Order:
         """The caller's credentials that the caller passes in."""
         passed = "\0".join((*self.variables.chosen.values(), *self.request.command))
         named = (value for name, value in self.variables.chosen.items() if names_a_credential(name))
-        return [secret for secret in {*self.variables.secrets, *named} if secret in passed and len(secret) >= environment.MIN_SECRET_LENGTH]
+        return [
+            secret
+            for secret in {*self.variables.secrets, *named}
+            if secret in passed and len(secret) >= environment.MIN_SECRET_LENGTH
+        ]
 
     def ceiling_on(self, key: str) -> str:
         """For the end of advice to raise a limit."""

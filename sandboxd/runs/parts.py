@@ -49,7 +49,9 @@ class Jail(Part):
         _close_all(self.listeners)
 
 
-async def prepare_jail(builder: WarmParent, auditors: WarmParent, blueprint: Blueprint, directory: str, parents: Parents) -> Jail:
+async def prepare_jail(
+    builder: WarmParent, auditors: WarmParent, blueprint: Blueprint, directory: str, parents: Parents
+) -> Jail:
     async with AsyncExitStack() as undo:
         uid = Uid()
         undo.callback(uid.release)

@@ -31,7 +31,7 @@ from sandboxd.runs.daily import DailyAccount, DailyBudgets
 from sandboxd.runs.disk import Allowance, DiskWatch
 from sandboxd.runs.ending import Cause, conclude
 from sandboxd.runs.order import Order
-from sandboxd.runs.parts import Jail, Part
+from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import AUDIT_EVENTS, FIREWALL_EVENTS, PROXY_EVENTS, Service
 from sandboxd.runs.streams import Streams
 from sandboxd.runs.workshop import Workshop

@@ -80,7 +80,9 @@ class Workshop:
 
     async def _prepare_jail(self) -> Jail:
         parents = self._parents
-        return await prepare_jail(parents.builder, parents.auditor, await self._compiled(), parents.directory, self._cgroup_parents)
+        return await prepare_jail(
+            parents.builder, parents.auditor, await self._compiled(), parents.directory, self._cgroup_parents
+        )
 
     async def _prepare_service(self, parent: WarmParent) -> Part:
         return await prepare_service(parent, await self._compiled())

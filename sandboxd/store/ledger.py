@@ -29,7 +29,9 @@ class Ledger:
                 delete(holds).where(holds.c.state == "lapsed", holds.c.expires < clock() - 60 * WINDOW_MINUTES)
             )
 
-    def try_hold(self, account: Account, cap: int, run: str, call: int, wanted: int, if_lost: int, owners_cap: int | None = None) -> int | None:
+    def try_hold(
+        self, account: Account, cap: int, run: str, call: int, wanted: int, if_lost: int, owners_cap: int | None = None
+    ) -> int | None:
         """All of `wanted` if it fits; None if it must wait, in line, for others; or else whatever is left.
 
         `owners_cap` is on all of the owner's keys together.

@@ -16,7 +16,7 @@ from sandboxd.policy.registries import Runner
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workers.applying import Applied, Apply, apply
+from sandboxd.workers.applying import Apply, apply
 
 _NOBODY = User(65534, 65534)
 
@@ -122,7 +122,9 @@ def _export(job: Export, directory: int, records: list[int]) -> None:
     for name, record in zip(job.names, records, strict=True):
         partial = f".{name}.{os.urandom(8).hex()}"
         try:
-            copy = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o660, dir_fd=directory)  # any jail is "other"
+            copy = os.open(
+                partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o660, dir_fd=directory
+            )  # any jail is "other"
             with open(record, "rb") as source, open(copy, "wb") as target:
                 shutil.copyfileobj(source, target)
                 if job.owner:

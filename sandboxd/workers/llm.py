@@ -19,8 +19,8 @@ from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.children import readable
 from sandboxd.processes.warm import serve_forks
-from sandboxd.workers.roots import load_roots
 from sandboxd.workers.reporting import Serving, sink_to
+from sandboxd.workers.roots import load_roots
 from sandboxd.workers.service import Confine, Held, Hold, ServeModels, Settle, confine
 
 

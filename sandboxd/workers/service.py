@@ -1,12 +1,8 @@
 """What the firewall's and the proxy's processes share: their orders, and how they are confined."""
 
-import os
 import resource
-from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
 from firewall.policy import FirewallPolicy
@@ -68,5 +64,3 @@ def confine(channel: Channel, order: Confine) -> None:
     linux.keep_capabilities()
     linux.load_seccomp(order.seccomp)
     channel.send(Ready())
-
-
