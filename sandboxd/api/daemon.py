@@ -85,12 +85,11 @@ def _run(
     from sandboxd.policy.operator import read_operator
 
     try:
-        operator = read_operator(config)
+        uvloop.run(serve(listener, parents, cgroup_parents, read_operator(config), lifeline, metrics))
     except Refusal:
         parents.stop()
         remove_tree(parents.directory)
         raise
-    uvloop.run(serve(listener, parents, cgroup_parents, operator, lifeline, metrics))
     remove_tree(parents.directory)
 
 
