@@ -85,6 +85,7 @@ class Result(Struct, kw_only=True):
     changes: list[WorkspaceSettled] = []
     events: int = 0
     last_hash: str = ""
+    signature: str | None = None  # of all that comes before it in result.json, so it stays the last field
 
     def count(self, time: datetime, event: Event) -> None:
         network, llm = self.network, self.llm

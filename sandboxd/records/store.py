@@ -2,17 +2,19 @@
 
 import os
 import re
+import threading
 import time
 from contextlib import suppress
 from datetime import datetime
 
 import msgspec
 
-from sandboxd.records.events import RunStarted
-from sandboxd.records.record import Record
+from sandboxd.records.record import EVENTS, UNFINISHED, Record, decode_event, read_result
 from sandboxd.records.result import Result
+from sandboxd.records.signing import Key
 
-_RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}")
+RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{8}")
+_TAIL_BYTES = 64 << 10
 
 
 class _Timed(msgspec.Struct):
@@ -29,14 +31,42 @@ def new_run_id() -> str:
 
 class Store:
     def __init__(self, state: str) -> None:
-        self._top = f"{state}/runs"
+        self.key = Key(state)
+        self._state, self._top = state, f"{state}/runs"
+        self._loading: threading.Thread | None = None
 
     def directory(self, uid: int, run_id: str) -> str:
         return f"{self._top}/{uid}/{run_id}"
 
     def create(self, uid: int, run_id: str) -> Record:
         os.makedirs(directory := self.directory(uid, run_id), 0o700)
-        return Record(directory)
+        record = Record(directory, self.key)
+        record.companions += [self.key.path, self._state, self._top, os.path.dirname(directory)]
+        record.begin()
+        if not self._loading:  # while the command runs
+            self._loading = threading.Thread(target=self._load_key)
+            self._loading.start()
+        return record
+
+    def _load_key(self) -> None:
+        with suppress(OSError):  # the first signature will say why
+            _ = self.key.public
+
+    def reopen(self, uid: int, run_id: str) -> Record:
+        """Blocks."""
+        record = Record.reopen(self.directory(uid, run_id), self.key)
+        record.companions += [self.key.path, self._state]
+        return record
+
+    def unfinished(self) -> list[tuple[int, str]]:
+        """The owner and id of each run that is going, or whose end may not have reached the disk. Blocks."""
+        return [
+            (uid, run_id)
+            for uid in map(int, filter(str.isdecimal, os.listdir(self._top)))
+            for run_id in filter(RUN_ID.fullmatch, self.ids(uid))
+            if os.path.exists(f"{self.directory(uid, run_id)}/{UNFINISHED}")
+            or not read_result(self.directory(uid, run_id))
+        ]
 
     def ids(self, uid: int) -> list[str]:
         """Newest first."""
@@ -46,14 +76,20 @@ class Store:
             return []
 
     def read(self, uid: int, run_id: str) -> Result | None:
-        """Of a run that has not ended, only what its first event says."""
-        if not _RUN_ID.fullmatch(run_id):
+        """With no result.json, only what the first and last events say."""
+        if not RUN_ID.fullmatch(run_id):
             return None
-        directory = self.directory(uid, run_id)
-        with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{directory}/result.json", "rb") as file:
-            return msgspec.json.decode(file.read(), type=Result)
-        with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{directory}/events.jsonl", "rb") as file:
-            line, result = file.readline(), Result()
-            result.count(msgspec.json.decode(line, type=_Timed).time, msgspec.json.decode(line, type=RunStarted))
+        if result := read_result(directory := self.directory(uid, run_id)):
             return result
-        return None
+        try:
+            with open(f"{directory}/{EVENTS}", "rb") as file:
+                first = file.readline()
+                file.seek(max(len(first), os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+                last = file.read(_TAIL_BYTES).splitlines()
+        except FileNotFoundError:
+            return None
+        result = Result(id=run_id, caller=uid)
+        for line in (first, *(line for line in last if b'"type":"run.ended"' in line)):
+            with suppress(ValueError):
+                result.count(msgspec.json.decode(line, type=_Timed).time, decode_event(line))
+        return result if first else None

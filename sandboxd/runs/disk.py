@@ -16,6 +16,9 @@ POLL_SECONDS = 0.05
 REMEASURE_SECONDS = 5  # in any case, since others' deletions can hide a jail's growth
 FLOOR_BYTES = 256 << 20  # or a twentieth of a small disk
 FLOOR_INODES = 1000
+FULL_BYTES = 1 << 20  # or a hundredth of a small disk. With less than this left, writes are failing
+FULL_INODES = 16
+RELIEF_SECONDS = 2  # for the space of a run that was ended to come back
 _NOT_A_WRITER = 1 << 20
 
 
@@ -35,14 +38,22 @@ class DiskWatch:
         self._directory = directory
         self._allowances: set[Allowance] = set()
         self._free = 0
+        self._relief_due = 0.0
+        self.full_message = f"the disk of {directory} is full; free some space there"
         self._watching: asyncio.Task[None] | None = None
 
     def check_room(self) -> None:
         if self._is_low():
             raise Refusal(f"the disk of {self._directory} is almost full; free some space there")
 
+    def is_full(self) -> bool:
+        disk = os.statvfs(self._directory)
+        least = min(FULL_BYTES, disk.f_blocks * disk.f_frsize // 100)
+        return disk.f_bavail * disk.f_frsize < least or (disk.f_files > 0 and disk.f_ffree < FULL_INODES)
+
     def add(self, allowance: Allowance) -> None:
-        self._is_low()
+        if not self._is_low():
+            self._relief_due = 0
         self._allowances.add(allowance)
         if not self._watching or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
@@ -55,6 +66,8 @@ class DiskWatch:
             await allowance.measuring
         if allowance.measured + allowance.growth >= allowance.limit:
             await self._measure(allowance)
+        if self.is_full() and time.monotonic() > self._relief_due:
+            allowance.exceeded(self.full_message)
 
     def _is_low(self) -> bool:
         disk = os.statvfs(self._directory)
@@ -74,10 +87,26 @@ class DiskWatch:
                 if is_due and (not each.measuring or each.measuring.done()):
                     each.measuring = asyncio.create_task(self._measure(each))
             if is_low:
+                before = {each: each.measured for each in self._allowances}
                 await asyncio.gather(*(each.measuring for each in self._allowances if each.measuring))
-                largest = max(self._allowances, key=lambda each: each.measured, default=None)
-                if largest and largest.measured > _NOT_A_WRITER:
-                    largest.exceeded("the disk is almost full, and this run has written the most")
+                self._relieve(before)
+            else:
+                self._relief_due = 0
+
+    def _relieve(self, before: dict[Allowance, int]) -> None:
+        """Ends the largest writer. If that frees nothing, or there is none, a full disk ends every run."""
+        is_waiting = time.monotonic() < self._relief_due
+        # While space is on its way back, only a run that keeps writing is in the way.
+        writers = [
+            each for each in self._allowances if each.measured - is_waiting * before.get(each, 0) > _NOT_A_WRITER
+        ]
+        if not is_waiting and (self._relief_due or not writers) and self.is_full():
+            for each in self._allowances:
+                each.exceeded(self.full_message)
+        elif writers:
+            largest = max(writers, key=lambda each: each.measured)
+            largest.exceeded("the disk is almost full, and this run has written the most")
+            self._relief_due = time.monotonic() + RELIEF_SECONDS
 
     async def _measure(self, allowance: Allowance) -> None:
         began, allowance.growth = time.monotonic(), 0

@@ -1,5 +1,6 @@
 """The state directory, which several daemons may share.
 
+signing.key            signs the records
 runs/UID/RUN/          the record, and any changes that wait to be applied
 daemons/NAME/          locked for as long as that daemon or its builder lives
 daemons/NAME/JAIL/     one jail's scratch space

@@ -21,6 +21,7 @@ def open_database(path: str) -> Engine:
     def leave_transactions_to_us(connection: Any, _record: object) -> None:
         connection.isolation_level = None
         connection.execute("PRAGMA journal_mode = PERSIST")  # WAL cannot be switched on while another daemon starts
+        connection.execute("PRAGMA synchronous = FULL")  # a charge outlives a power cut, however SQLite was built
 
     @event.listens_for(engine, "begin")
     def lock(connection: Connection) -> None:
