@@ -22,7 +22,6 @@ from sandboxd.policy.operator import Operator
 from sandboxd.policy.registries import FAMILIES
 from sandboxd.processes.uids import RESERVED
 from sandboxd.records.events import Reason, WorkspaceSettled
-from sandboxd.records.record import Record
 from sandboxd.records.result import Result
 from sandboxd.runs import staging
 from sandboxd.runs.order import Caller, Order
@@ -178,7 +177,7 @@ class Runs:
             return await self._decide(claim, kept, apply, force)
 
     async def _decide(self, claim: staging.Claim, kept: str, apply: bool, force: bool) -> Result:
-        record = await asyncio.to_thread(Record.reopen, os.path.dirname(kept))
+        record = await asyncio.to_thread(self.store.reopen, claim.caller.uid, claim.run_id)
         try:
             for tree in staging.changed_trees(claim, kept):
                 outcome = WorkspaceSettled(tree.path, "discarded")
@@ -189,6 +188,7 @@ class Runs:
                     # In one step: half a layer would read as other changes than the whole.
                     os.rename(f"{kept}/{tree.layer}", f"{kept}/{tree.layer}.done")
             record.write_result()
+            await asyncio.to_thread(record.finish)
             if not staging.changed_trees(claim, kept):
                 await asyncio.to_thread(remove_tree, kept)
             return record.result

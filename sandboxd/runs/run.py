@@ -101,7 +101,7 @@ class Run:
         """The first cause is the one reported."""
         if self._has_exited and reason in ("stopped", "client-gone", "interrupted"):
             return
-        self._cause = self._cause or Cause(reason, message)
+        self._cause = self._cause or self._blame(reason, message)
         if self._is_running and grace:
             self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
             self._timers.append(asyncio.get_running_loop().call_later(grace, self._jail.process.kill))
@@ -125,9 +125,11 @@ class Run:
         claim = staging.Claim(
             self.id, order.caller.user, jail.uid, time.time_ns(), plan.staged, order.policy.stage, shared.socket
         )
-        claim.write(jail.scratch)
+        claim_file = claim.write(jail.scratch)
         self._record = record = shared.store.create(self.owner, self.id)
         undo.callback(record.close)
+        undo.push_async_callback(asyncio.to_thread, record.finish)  # after the reply, and before the claim goes
+        record.companions += [claim_file, jail.scratch]
         record.listeners.append(shared.telemetry.watch(self.id, order.request.environment))
         record.add(order.first_event(self.id, jail.uid, launch, plan))
         self.result = record.result
@@ -146,8 +148,7 @@ class Run:
         used = Consumption(
             round(self._began - self._asked, 6), exited.cpu_seconds if exited else None, jail.cgroup.peak_memory()
         )
-        record.add(conclude(order, self._cause, exited, jail.cgroup.limits_hit(), record.result, used))
-        record.write_result()
+        record.end(conclude(order, self._cause, exited, jail.cgroup.limits_hit(), record.result, used))
         if audit:
             await self._export(audit[0])
 
@@ -253,10 +254,18 @@ class Run:
     def _fail(self, message: str) -> None:
         self.end("failed", message)
 
+    def _blame(self, reason: Reason, message: str) -> Cause:
+        """Any part can be the first to fail on a full disk."""
+        if reason == "failed" and self._shared.disk.is_full():
+            return Cause("disk", f"{self._shared.disk.full_message} ({message})")
+        return Cause(reason, message)
+
     def _fail_outright(self, message: str) -> None:
         if self.result.started is None:
             self.refusal = message
             return
+        reason, message = self._blame("failed", message)
         with suppress(OSError):
-            self._record.add(RunEnded("failed", EXIT_FAILED, message))
-            self._record.write_result()
+            self._record.charge_open_calls()
+        with suppress(OSError):
+            self._record.end(RunEnded(reason, EXIT_FAILED, message))

@@ -34,8 +34,9 @@ class Claim(Struct, frozen=True):
     socket: str  # of the daemon that has the run
     version: int = 1
 
-    def write(self, directory: str) -> None:
-        replace_file(f"{directory}/{_CLAIM}", encode(self))
+    def write(self, directory: str) -> str:
+        replace_file(path := f"{directory}/{_CLAIM}", encode(self))
+        return path
 
     @classmethod
     def read(cls, directory: str) -> Self | None:

@@ -51,7 +51,8 @@ class Workshop:
         self._parents, self._cgroup_parents, self._stock = parents, cgroup_parents, stock
         self._blueprint: Blueprint | None = None
         self._compiling = asyncio.Lock()
-        replace_file(f"{parents.directory}/cgroups.json", json.dumps(cgroup_parents).encode())
+        if cgroup_parents:  # a daemon that only reads records must start on a full disk
+            replace_file(f"{parents.directory}/cgroups.json", json.dumps(cgroup_parents).encode())
 
     def stock_up(self) -> None:
         for spares in self._all_spares():
