@@ -1,32 +1,132 @@
-"""The commands that read a run's record."""
+"""The commands that read a run's record. Each imports its own code, which other commands need not wait for."""
 
-import json
+import os
 from contextlib import closing
 
 import click
 
 from sandboxd.cli import views
-from sandboxd.cli.arguments import run_argument
 from sandboxd.cli.client import Daemon
-from sandboxd.cli.output import write_all, write_lines
+from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
+from sandboxd.errors import Refusal
+
+EXIT_UNVERIFIED = 1
+_source = click.argument("source", metavar="RUN|EVENTS_FILE")
+
+
+def _listed(values: tuple[str, ...]) -> list[str]:
+    return [name for value in values for part in value.lower().split(",") if (name := part.strip(" .*"))]
 
 
 @click.command()
-@run_argument
+@_source
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
-@click.option("--json", "as_json", is_flag=True, help="Print events.jsonl itself.")
+@click.option("--json", "as_json", is_flag=True, help="Print the lines of events.jsonl itself.")
 @click.option("--transcripts", is_flag=True, help="Print transcripts.jsonl instead.")
-def logs(path: str, follow: bool, as_json: bool, transcripts: bool) -> None:
+@click.option("--type", "types", multiple=True, metavar="A,B", help="Types or families, as in llm.call,network.")
+@click.option("--verdict", type=click.Choice(["allowed", "denied"], False), help="Only what was allowed, or denied.")
+@click.option("--host", "hosts", multiple=True, metavar="A,B", help="These hosts and their subdomains.")
+@click.option("--since", metavar="TIME", help="14:05:30 or 2026-03-01T14:05, in UTC, or 10m for that long ago.")
+@click.option("--until", metavar="TIME", help="Likewise.")
+@click.option("--grep", metavar="TEXT", help="Events that hold this text, in either case.")
+def logs(
+    source: str,
+    follow: bool,
+    as_json: bool,
+    transcripts: bool,
+    types: tuple[str, ...],
+    verdict: str | None,
+    hosts: tuple[str, ...],
+    since: str | None,
+    until: str | None,
+    grep: str | None,
+) -> None:
     """Print a run's record."""
-    path += f"/{'transcripts' if transcripts else 'events'}?follow={int(follow)}"
-    with closing(Daemon()) as daemon, daemon.open("GET", path) as events:
-        partial = b""
-        while data := events.read1(1 << 20):
-            whole, newline, partial = (partial + data).rpartition(b"\n")
-            if as_json or transcripts:
-                write_all(1, (whole + newline).replace(b"##[", rb"#\u0023["))  # the same JSON, and no workflow command
-            else:
-                write_lines(1, [views.event_line(json.loads(line)) for line in whole.splitlines()])
+    from sandboxd.cli.filters import Filter, parse_time
+    from sandboxd.cli.sources import open_lines, parse_event
+
+    times = parse_time("--since", since), parse_time("--until", until)
+    wanted = Filter(_listed(types), verdict, _listed(hosts), *times, grep)
+    if wanted and transcripts:
+        raise Refusal("filters select events; leave them out with --transcripts")
+    is_raw, is_for_eyes = as_json or transcripts, os.isatty(1) or reaches_actions_log(1)
+    total = shown = unreadable = 0
+    with open_lines(source, "transcripts" if transcripts else "events", follow) as lines:
+        for line in lines:
+            total += 1
+            if wanted or not is_raw:
+                if not (event := parse_event(line)):
+                    unreadable += 1
+                if not event or not wanted.passes(event):
+                    continue
+                if not is_raw:
+                    write_lines(1, [views.event_line(event)])
+            if is_raw:
+                write_all(1, views.inert_json(line) if is_for_eyes else line)
+            shown += 1
+    if unreadable:
+        say(f"{unreadable:,} of {total:,} lines are not events; `sandboxd verify` names the first")
+    elif wanted and not shown:
+        say(f"none of the {total:,} events matches")
 
 
-COMMANDS = [logs]
+@click.command()
+@_source
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "markdown", "json", "html"], False),
+    help="Default: by the ending of --output, or else text.",
+)
+@click.option("-o", "--output", metavar="FILE", help="Write there, not to stdout.")
+def report(source: str, form: str | None, output: str | None) -> None:
+    """Show a run's alerts, a summary, and one timeline of all that it did."""
+    from sandboxd.cli.reports.formats import FORMATS, SUFFIXES
+    from sandboxd.cli.reports.gather import gather
+    from sandboxd.cli.sources import file_named, open_lines
+
+    if output and os.path.exists(output) and (path := file_named(source)) and os.path.samefile(path, output):
+        raise Refusal(f"{output} is the record itself; choose another --output")
+    with open_lines(source) as lines:
+        gathered = gather(lines)
+    if not gathered.events:
+        raise Refusal(f"{source} holds no events; give a run's id or its events.jsonl")
+    rendered = FORMATS[form or SUFFIXES.get(os.path.splitext(output or "")[1].lower(), "text")](gathered)
+    if output in (None, "-"):
+        write_lines(1, rendered)
+    else:
+        with open(str(output), "w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in rendered)
+
+
+@click.command()
+@_source
+@click.option(
+    "--key", metavar="KEY|FILE", help="Trust this public key. Default: ask this machine's daemon for its own."
+)
+@click.option("--run", "run_id", metavar="RUN", help="The run that the file must be the record of.")
+def verify(source: str, key: str | None, run_id: str | None) -> int:
+    """Check that a record is whole, and as the daemon signed it. The status is 1 if it is not."""
+    from sandboxd.cli.sources import file_named
+    from sandboxd.cli.verify import read_key, verify_file, verify_run
+    from sandboxd.records.verification import Unverified
+
+    key, path = None if key is None else read_key(key), file_named(source)
+    if run_id and not path:
+        raise Refusal("--run is for checking a file; leave it out with a run's id")
+    try:
+        write_lines(1, verify_file(path, key, run_id) if path else verify_run(source, key))
+    except Unverified as error:
+        write_lines(1, [f"NOT VERIFIED: {error}"])
+        return EXIT_UNVERIFIED
+    return 0
+
+
+@click.command()
+def key() -> None:
+    """Print the public key with which `verify --key` checks this machine's records elsewhere."""
+    with closing(Daemon()) as daemon:
+        write_lines(1, [daemon.call("GET", "/v1/key")["key"]])
+
+
+COMMANDS = [logs, report, verify, key]

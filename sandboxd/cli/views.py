@@ -1,8 +1,12 @@
 """Plans, runs and events as lines for people."""
 
+import json
 import shlex
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
+ENVELOPE = ("v", "seq", "time", "prev", "type", "mac", "signer", "signature")
 _COMMAND_WIDTH = 60
 _LIMITS = """
     timeout memory cpus pids disk max-ai-credits max-daily-ai-credits max-turns rate-limit-rpm rate-limit-rph
@@ -78,11 +82,45 @@ def run_lines(runs: list[dict[str, Any]]) -> list[str]:
     return table(rows)
 
 
+def inert_json(line: bytes) -> bytes:
+    """The same JSON, with nothing that a terminal or the Actions runner would act on."""
+    text = line.decode(errors="replace").removesuffix("\n").replace("##[", r"#\u0023[")
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    return f"{text}\n".encode()
+
+
+def time_of(event: dict[str, Any]) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(event["time"])
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return None
+
+
+def verdict_of(event: dict[str, Any]) -> str | None:
+    """By conventions that a newer type of event can follow."""
+    if event.get("allowed") is False or event["type"].endswith(".refused"):
+        return "denied"
+    return "allowed" if event.get("allowed") is True or event["type"] == "llm.request" else None
+
+
 def event_line(event: dict[str, Any]) -> str:
-    return f"{event['time'][11:23].rstrip('Z'):12}  {event['type']:17}  {_details(event)}"
+    return f"{event['time'][11:23].rstrip('Z'):12}  {event['type']:17}  {details(event)}"
 
 
-def _details(event: dict[str, Any]) -> str:
+def details(event: dict[str, Any]) -> str:
+    """An event of a type or a shape that this version does not know shows its fields."""
+    with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        if text := _known_details(event):
+            return text
+    return "  ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for name, value in event.items()
+        if name not in ENVELOPE and value is not None
+    )
+
+
+def _known_details(event: dict[str, Any]) -> str | None:
     where = ":".join(str(event[part]) for part in ("host", "port") if event.get(part))
     match event["type"]:
         case "run.started":
@@ -115,5 +153,37 @@ def _details(event: dict[str, Any]) -> str:
             counts = [f"{report[name]:,} {name}" for name in ("written", "deleted") if report]
             withheld = [f"withheld {item['path']}" for item in report.get("withheld", ())]
             return f"{event['state']} {event['path']}  " + (event["error"] or ", ".join([*counts, *withheld]))
-    envelope = ("v", "seq", "time", "prev", "type")
-    return "  ".join(str(value) for name, value in event.items() if name not in envelope and value is not None)
+        case "network.lookup":
+            return where
+        case "llm.refused":
+            return f"DENY  {event['endpoint']}: {event['reason']}"
+        case "budget.daily":
+            limit = "" if event["limit"] is None else f" of {event['limit']:g}"
+            return f"{event['key']}: {event['credits']:.4f}{limit} credits in 24 hours"
+        case "jail.omitted":
+            return f"{event['path']}: {event['reason']}"
+        case "run.signal":
+            return str(event["signal"])
+        case "process.started":
+            # The first argument is whatever the caller liked, so the file that was run takes its place.
+            program, (name, *arguments) = event["program"], event["arguments"] or [event["program"]]
+            alias = "" if name.rpartition("/")[2] == program.rpartition("/")[2] else f", as {shlex.quote(name)}"
+            command = shlex.join([program, *arguments]) + " ..." * bool(event.get("truncated"))
+            return f"{command}  (pid {event['pid']}, parent {event['parent']}, by {event['by']}{alias})"
+        case "file.touched":
+            verb = {"environ": "read the environment", "decoy": "read the decoy", "written": "wrote"}[event["kind"]]
+            return f"{verb} {event['path']}{_culprit(event)}"
+        case "syscall.refused":
+            return f"DENY  {event['call']}{_culprit(event)}"
+        case "files.changed":
+            lists = [(verb, event[verb]) for verb in ("written", "deleted") if event.get(verb)]
+            totals = ", ".join(f"{len(paths):,} {verb}" for verb, paths in lists)
+            return f"{event['tree']}: {totals}" + "".join(f"; {verb}: {shlex.join(paths)}" for verb, paths in lists)
+        case "alert":
+            return f"{event['kind']}: {event['message']}"
+    return None
+
+
+def _culprit(event: dict[str, Any]) -> str:
+    known = [f"{name} {event[name]}" for name in ("pid", "by") if event.get(name)]
+    return f"  ({', '.join(known)})" if known else ""

@@ -1,0 +1,57 @@
+"""Where a command's record comes from: a run that the daemon holds, or a file."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import IO, Any
+
+import msgspec
+
+from sandboxd.cli.client import Daemon
+from sandboxd.errors import Refusal
+from sandboxd.records.record import EVENTS
+from sandboxd.records.store import RUN_ID
+from sandboxd.records.verification import lines_of
+
+
+def file_named(source: str) -> str | None:
+    """None for a run. An id is never taken for a file, which an agent could have left under that name."""
+    if RUN_ID.fullmatch(source):
+        return None
+    if os.path.exists(source):
+        return os.path.join(source, EVENTS) if os.path.isdir(source) else source
+    if re.fullmatch(r"[\w-]{1,64}", source, re.ASCII):
+        return None
+    raise Refusal(f"{source!r} is no file, and is not a run's id; `sandboxd ps --all` lists them")
+
+
+@contextmanager
+def open_lines(source: str, part: str = "events", follow: bool = False) -> Iterator[Iterator[bytes]]:
+    if not (path := file_named(source)):
+        with closing(Daemon()) as daemon, daemon.open("GET", f"/v1/runs/{source}/{part}?follow={int(follow)}") as reply:
+            yield (line for line in (lines_of(reply) if part == "events" else reply) if line.endswith(b"\n"))
+    elif follow or part != "events":
+        raise Refusal("--follow and --transcripts need a run's id, not a file")
+    else:
+        with open(path, "rb") as file:
+            yield _saved_lines(path, file)
+
+
+def _saved_lines(path: str, file: IO[bytes]) -> Iterator[bytes]:
+    for line in lines_of(file):
+        if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise Refusal(f"{path} was saved as UTF-16; copy the original again, or convert it to UTF-8")
+        if line := line.removeprefix(codecs.BOM_UTF8).strip():
+            yield line + b"\n"
+
+
+def parse_event(line: bytes) -> dict[str, Any] | None:
+    """Of any type, known or not. None if the line is no event."""
+    try:
+        event = msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        return None
+    is_event = isinstance(event, dict) and isinstance(event.get("type"), str) and isinstance(event.get("time"), str)
+    return event if is_event else None
