@@ -90,7 +90,10 @@ async def settle(errands: Errands | None, claim: Claim, scratch: str, record_dir
 
 
 def _keep(claim: Claim, trees: list[StagedTree], scratch: str, directory: str) -> None:
-    os.makedirs(directory, 0o700, exist_ok=True)
+    try:
+        os.makedirs(directory, 0o700, exist_ok=True)
+    except OSError:  # a full disk has no block for a directory, but the dead jail has one to spare
+        os.rename(f"{scratch}/bench", directory)
     for tree in trees:
         os.rename(f"{scratch}/{tree.layer}", f"{directory}/{tree.layer}")
     os.link(f"{scratch}/{_CLAIM}", f"{directory}/{_CLAIM}")  # a link, since the disk may be full
