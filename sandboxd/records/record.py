@@ -95,12 +95,13 @@ class Record:
         self._is_finished = self._has_result = False
         self._fd = os.open(f"{directory}/{EVENTS}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
 
-    def begin(self) -> None:
-        """Marks the record for recovery, and takes room for its result. Neither is worth failing for."""
+    def begin(self) -> bool:
+        """Marks the record for recovery, and takes room for its result. False if the disk would not have it."""
         with suppress(OSError):
             os.close(os.open(f"{self.directory}/{UNFINISHED}", os.O_WRONLY | os.O_CREAT, 0o600))
             with linux.closing(self._open_draft()) as draft:
-                reserve(draft, 0, _ROOM_FOR_RESULT)
+                return reserve(draft, 0, _ROOM_FOR_RESULT)
+        return False
 
     @classmethod
     def reopen(cls, directory: str, key: Key | None = None) -> Self:
@@ -178,7 +179,7 @@ class Record:
         except OSError:
             self._lost += len(events)
             raise
-        result.events, result.last_hash = result.events + len(events), last_hash
+        result.events, result.last_hash, self._has_result = result.events + len(events), last_hash, False
         for time, event in events:
             self._count(time, event)
         _syncer.soon(self._sync_meanwhile)
@@ -220,6 +221,9 @@ class Record:
 
     def end(self, ending: RunEnded) -> None:
         """Adds the last event and writes the result. If it raises OSError, `result` has the ending all the same."""
+        if self.result.state == "ended" and not self.begin():  # a later failure must not spoil a whole record
+            self._count(datetime.now(UTC), ending)
+            return
         if self._lost:
             lost = f"events that could not be recorded: {self._lost:,}"
             ending = msgspec.structs.replace(ending, message="; ".join(filter(None, [ending.message, lost])))

@@ -133,8 +133,8 @@ def _summary(run: Result, changed: Counter[str]) -> dict[str, str]:
         "Files": _counts(("{:,} written", changed["written"]), ("{:,} deleted", changed["deleted"])),
         "Changes": ", ".join(f"{tree.state} {tree.path}" for tree in run.changes),
         "Used": _counts(
-            ("{:,.2f} s of CPU", used and used.cpu_seconds),
-            ("{:,} MiB of memory at most", used and (used.peak_memory_bytes or 0) >> 20),
+            ("{:,.2f} s of CPU", used.cpu_seconds if used else 0),
+            ("{:,} MiB of memory at most", (used.peak_memory_bytes or 0) >> 20 if used else 0),
         ),
         "Limits met": ", ".join(run.limits_hit),
         "Notes": "; ".join(run.notes),

@@ -16,7 +16,7 @@ from sandboxd.cli.output import printable
 
 MAX_TEXT = 1000  # characters of one event
 MAX_EXAMPLES = 10  # different events in a group that is not folded, and examples in one that is
-MAX_GROUPS = 100  # in a stretch. Beyond that, events are alike if their type and level are
+MAX_GROUPS = 100  # of each level in a stretch. Beyond that, events are alike if their type is
 MAX_ROWS = 10_000  # of each level
 MAX_CHARACTERS = 4 << 20  # likewise
 WINDOW = 20_000  # events that wait for earlier ones from another service's batch
@@ -69,7 +69,7 @@ class Timeline:
     def __init__(self) -> None:
         self.left_out: Counter[str] = Counter()  # events, by level
         self._waiting: list[tuple[datetime, int, str, Row]] = []
-        self._groups: dict[tuple[str, str, str], _Group] = {}
+        self._groups: dict[Level, dict[tuple[str, str], _Group]] = {level: {} for level in LEVELS}
         self._stretch: tuple[datetime, datetime] | None = None
         self._rows: dict[Level, list[Row]] = {level: [] for level in LEVELS}
         self._characters: Counter[str] = Counter()
@@ -96,22 +96,25 @@ class Timeline:
             self._end_stretch()
             began = row.time
         self._stretch = began, max(last, row.time)
-        if (row.type, row.level, subject) not in self._groups and len(self._groups) >= MAX_GROUPS:
+        groups = self._groups[row.level]
+        if (row.type, subject) not in groups and len(groups) >= MAX_GROUPS:
             subject = ""
-        if (key := (row.type, row.level, subject)) not in self._groups:
-            if len(self._groups) >= 10 * MAX_GROUPS:  # only endless types can do this
+        if (key := (row.type, subject)) not in groups:
+            if len(groups) >= 10 * MAX_GROUPS:  # only endless types can do this
                 self._end_stretch()
-            self._groups[key] = _Group(row, subject or "various")
-        self._groups[key].add(row)
+            groups[key] = _Group(row, subject or "various")
+        groups[key].add(row)
 
     def _end_stretch(self) -> None:
-        for row in in_order([row for group in self._groups.values() for row in group.rows()]):
+        ending = [group for groups in self._groups.values() for group in groups.values()]
+        for row in in_order([row for group in ending for row in group.rows()]):
             if len(self._rows[row.level]) < MAX_ROWS and self._characters[row.level] < MAX_CHARACTERS:
                 self._rows[row.level].append(row)
                 self._characters[row.level] += len(row.text) + sum(map(len, row.examples))
             else:
                 self.left_out[row.level] += row.count
-        self._groups.clear()
+        for groups in self._groups.values():
+            groups.clear()
 
 
 def in_order(rows: list[Row]) -> list[Row]:
