@@ -196,9 +196,10 @@ def kept_full(directory):
     """By something that takes every block as soon as it is free."""
 
     def fill():
-        with suppress(OSError):
-            while True:
-                os.write(fd, bytes(1 << 16))
+        for size in (1 << 20, 4096):
+            with suppress(OSError):
+                while True:
+                    os.posix_fallocate(fd, os.fstat(fd).st_size, size)
 
     def keep_filling():
         while not done.wait(0.001):
