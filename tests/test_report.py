@@ -238,7 +238,7 @@ def test_a_copy_that_an_editor_saved_or_a_crash_tore_is_still_reported(reader, v
     assert reader("report", varied) == said
     varied.write_bytes(data + b'[]\n{"time":"2026-03-01T14:00:02","type":"llm.call","usage":7}\n{"v":1,"se\0\0')
     said = reader("report", varied)
-    assert "were skipped: 2" in said and "usage=7" in said
+    assert "were skipped: 2" in said and "not summed up: 2" in said and "usage=7" in said
 
 
 def test_bad_input_names_the_cause(alice, varied):

@@ -124,6 +124,8 @@ def _footnotes(report: Report) -> list[str]:
     notes = [f"{report.events:,} events in {len(report.timeline):,} rows. `sandboxd logs` lists them all."]
     if report.left_out:
         notes.append(f"{report.left_out:,} events are left out of the timeline for its size; the summary counts them.")
+    if report.unknown_events:
+        notes.append(f"Events of an unknown type or shape, shown but not summed up: {report.unknown_events:,}.")
     if report.unreadable_lines:
         notes.append(f"Lines that are not events, and were skipped: {report.unreadable_lines:,}.")
     return [*notes, "A report does not check the record: `sandboxd verify` does."]

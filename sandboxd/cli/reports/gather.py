@@ -35,6 +35,7 @@ class Report(Struct, kw_only=True):
     timeline: list[Row]
     events: int
     left_out: int  # events that no row of the timeline stands for
+    unknown_events: int  # in the timeline and the rankings, but not in the summary
     unreadable_lines: int
     result: Result
 
@@ -56,6 +57,7 @@ class _Tally:
 
 def gather(lines: Iterable[bytes]) -> Report:
     result, timeline, unreadable, alert_count, last = Result(), Timeline(), 0, 0, b""
+    known = 0
     alerts: list[Row] = []
     changed: Counter[str] = Counter()
     tallies = {name: _Tally() for name in ("Denied", "Hosts allowed", "Programs", "Models", "Events")}
@@ -65,6 +67,7 @@ def gather(lines: Iterable[bytes]) -> Report:
             continue
         with suppress(ValueError, RecursionError):  # a type that only a newer sandboxd knows
             result.count(time, decode_event(line))
+            known += 1
             if event["type"] == "files.changed":
                 changed.update({verb: len(event.get(verb, ())) for verb in ("written", "deleted")})
         row, last = timeline.add(time, number, event), line
@@ -83,6 +86,7 @@ def gather(lines: Iterable[bytes]) -> Report:
         timeline=rows,
         events=result.events,
         left_out=timeline.left_out.total(),
+        unknown_events=result.events - known,
         unreadable_lines=unreadable,
         result=result,
     )
