@@ -36,8 +36,9 @@ class Claim(Struct, frozen=True):
     socket: str  # of the daemon that has the run
     version: int = 1
 
-    def write(self, directory: str) -> None:
-        replace_file(f"{directory}/{_CLAIM}", encode(self))
+    def write(self, directory: str) -> str:
+        replace_file(path := f"{directory}/{_CLAIM}", encode(self))
+        return path
 
     @classmethod
     def read(cls, directory: str) -> Self | None:
@@ -108,7 +109,10 @@ async def settle(errands: Errands | None, claim: Claim, scratch: str, record_dir
 
 
 def _keep(claim: Claim, trees: list[StagedTree], scratch: str, directory: str) -> None:
-    os.makedirs(directory, 0o700, exist_ok=True)
+    try:
+        os.makedirs(directory, 0o700, exist_ok=True)
+    except OSError:  # a full disk has no block for a directory, but the dead jail has one to spare
+        os.rename(f"{scratch}/bench", directory)
     for tree in trees:
         os.rename(f"{scratch}/{tree.layer}", f"{directory}/{tree.layer}")
     os.link(f"{scratch}/{_CLAIM}", f"{directory}/{_CLAIM}")  # a link, since the disk may be full
