@@ -31,6 +31,8 @@ def measure(setting: Setting) -> Iterator[Row]:
         """A spare jail has no command, and a spare service no socket that listens in a jail."""
         if process.name() in ("sandboxd-jail", "sleep"):
             return process.name() == "sleep" or bool(process.children())
+        if process.name() == "sandboxd-audit":
+            return not os.path.samefile(f"/proc/{process.pid}/root", "/")
         held = {os.readlink(fd) for fd in glob.glob(f"/proc/{process.pid}/fd/*")}
         return bool(held & listeners)
 
@@ -44,9 +46,17 @@ def measure(setting: Setting) -> Iterator[Row]:
         idle_run()
         listeners = sockets_in_jail()
         own = [process for process in daemon.settled_processes() if is_in_use(process)]
-        if sorted(process.name() for process in own) != ["sandboxd-fw", "sandboxd-jail", "sandboxd-llm", "sleep"]:
+        if sorted(process.name() for process in own) != [
+            "sandboxd-audit",
+            "sandboxd-fw",
+            "sandboxd-jail",
+            "sandboxd-llm",
+            "sleep",
+        ]:
             raise SystemExit(f"cannot tell the run's processes from spares: {own}")
-        yield Row("memory of one idle run: firewall, proxy, init, command", "MB PSS", _megabytes(own), at_most=40)
+        yield Row(
+            "memory of one idle run: firewall, proxy, auditor, init, command", "MB PSS", _megabytes(own), at_most=40
+        )
         for _ in range(19):
             idle_run()
         yield Row("memory added by each of 20 idle runs", "MB PSS", (everything() - at_rest) / 20)

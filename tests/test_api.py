@@ -48,7 +48,7 @@ def test_a_run_from_start_to_end(api, alice):
         end = 5 + int.from_bytes(stream[1:5])
         frames[stream[0]], stream = stream[5:end], stream[end:]
     assert (frames[1], frames[2], json.loads(frames[4])["reason"]) == (b"ABC", b"e\n", "exited")
-    assert api(alice, "GET", f"{path}/events")[1].count(b"\n") == 2
+    assert api(alice, "GET", f"{path}/events")[1].count(b"\n") == 4  # the start, sh, tr and the end
     assert api(alice, "GET", "/v1/runs")[1] == []
 
 

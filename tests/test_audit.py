@@ -95,10 +95,10 @@ def test_every_read_of_an_environment_is_seen_however_brief_its_process(anyone):
         "for i in $(seq 300); do cat /proc/self/environ /proc/self/maps; done; cat /proc/$$/environ /proc/meminfo"
     )
     reads = touched(anyone, "environ")
-    assert len({event["path"] for event in reads}) == 301 and (reads[-1]["path"], reads[-1]["by"]) == (
-        "/proc/2/environ",
-        "cat",
-    )
+    shells = f"/proc/{anyone.events('process.started')[0]['pid']}/environ"
+    assert len({event["path"] for event in reads}) == 301 and shells in [event["path"] for event in reads]
+    anyone.output("tr a b < /proc/self/environ")
+    assert touched(anyone, "environ")[0]["by"] == "sh"
 
 
 def test_reading_a_decoy_is_recorded_and_each_run_has_its_own(anyone):

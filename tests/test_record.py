@@ -90,7 +90,7 @@ with socket.create_connection(("127.0.0.1", int(os.environ["HTTP_PROXY"].rpartit
     s.sendall(b"CONNECT data.listed.test:443 HTTP/1.1\\r\\n\\r\\n"); time.sleep(0.2)
 """
     root.python(code, "--allow-domains", "listed.test")
-    assert [(event["type"], event["host"]) for event in root.events()[1:-1]] == [
+    assert [(event["type"], event["host"]) for event in root.events() if "host" in event] == [
         ("network.asked", "data.listed.test"),
         ("network.lookup", "data.listed.test"),
         ("network.verdict", "data.listed.test"),

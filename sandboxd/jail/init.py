@@ -60,7 +60,8 @@ def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitte
     with suppress(ChildProcessError):
         while True:
             os.waitpid(-1, _ALL_CHILDREN)
-    return channel.send(Exited(status, cpu_seconds=round(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), 3)))
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return channel.send(Exited(status, None, round(used.ru_utime + used.ru_stime, 3), 512 * used.ru_oublock))
 
 
 def _reap(command: int) -> int | None:

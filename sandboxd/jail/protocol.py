@@ -82,3 +82,4 @@ class Exited(Message, frozen=True):
     status: int
     problem: str | None = None  # why the command could not be started
     cpu_seconds: float = 0
+    written_bytes: int = 0

@@ -22,7 +22,8 @@ _SHAPE = re.compile(
       | (?i:Bearer|Basic)\ (?=[\w.~+/=-]{0,200}[0-9=])[\w.~+/=-]{16,}
       | (?i:password|passwd|pwd|secret|token|api_?key|accountkey|sig)"?\s?[=:]\s?"?[^\s;&"/$][^\s;&"]{5,}
     )
-    | -----BEGIN\ [A-Z ]{0,30}PRIVATE\ KEY(?:\ BLOCK)?-*+(?:\s|\\[nr]|[\w+/=:,-]{16,}+|[\w+/=]++(?=(?:\s|\\[nr])*+(?:-----END|\Z)))*+
+    | -----BEGIN\ [A-Z ]{0,30}PRIVATE\ KEY(?:\ BLOCK)?-*+
+        (?:\s|\\[nr]|[\w+/=:,-]{16,}+|[\w+/=]++(?=(?:\s|\\[nr])*+(?:-----END|\Z)))*+
     | (?<=://)[^\s/@:]*+:[^\s/@]++(?=@)
     | (?:(?<=http://)|(?<=https://))[^\s/@:]{8,}+(?=@)
     | hooks\.slack\.com/services/[\w/]+

@@ -7,6 +7,8 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from sandboxd.records.record import EVENTS, UNFINISHED
+
 
 class _Kept(NamedTuple):
     ended: float
@@ -33,7 +35,7 @@ def _removable(caller: str) -> list[_Kept]:
         for run in os.scandir(caller):
             with suppress(OSError, KeyError):
                 files = {entry.name: entry for entry in os.scandir(run.path)}
-                if not any(entry.is_dir() for entry in files.values()):
+                if UNFINISHED not in files and not any(entry.is_dir() for entry in files.values()):
                     size = run.stat().st_blocks + sum(entry.stat().st_blocks for entry in files.values())
                     found.append(_Kept(files["result.json"].stat().st_mtime, 512 * size, run.path))
     return found
@@ -41,5 +43,5 @@ def _removable(caller: str) -> list[_Kept]:
 
 def _remove(record: _Kept) -> None:
     with suppress(OSError):
-        os.unlink(f"{record.directory}/events.jsonl")  # first, so that what a crash leaves is still removable
+        os.unlink(f"{record.directory}/{EVENTS}")  # first, so that what a crash leaves is still removable
     shutil.rmtree(record.directory, ignore_errors=True)

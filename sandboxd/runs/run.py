@@ -21,7 +21,7 @@ from sandboxd.jail.protocol import Exited, Launch, Signal, Started
 from sandboxd.policy.operator import Operator
 from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Child, Died
-from sandboxd.records.events import Consumption, Event, MountOmitted, Reason, RunEnded, Signalled
+from sandboxd.records.events import Consumption, Event, FilesChanged, MountOmitted, Reason, RunEnded, Signalled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result
 from sandboxd.records.store import Store, new_run_id
@@ -147,6 +147,7 @@ class Run:
         shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
         exited = await self._run_command(launch)
         self._has_exited = True
+        allowance.growth = max(allowance.growth, exited.written_bytes if exited else 0)  # others' deletions hide it
         self.streams.finish()
         # Calls still in flight get a few seconds to report their usage, while the changes are applied.
         await asyncio.gather(self._settle_changes(claim, allowance), *(each.finish() for each in self._services))
@@ -164,7 +165,7 @@ class Run:
         await self._shared.disk.settle(allowance)
         errands, record = self._shared.workshop.errands, self._record
         for outcome in await staging.settle(errands, claim, self._jail.scratch, record.directory):
-            record.add(outcome)
+            (self._note if isinstance(outcome, FilesChanged) else record.add)(outcome)  # `add` may use reserved room
 
     async def _prepare(self, undo: AsyncExitStack) -> tuple[Plan, list[int]]:
         """The services take their orders while the plan is made."""
