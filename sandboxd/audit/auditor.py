@@ -15,7 +15,6 @@ from sandboxd.audit.events import AuditEvent, CallRefused, FileTouched, ProgramS
 MAX_ARGUMENT_BYTES = 128 << 10
 MAX_PATH_BYTES = 4096
 MAX_REMEMBERED = 1 << 16
-WATCHED_ENVIRONS = 64
 
 _ENVIRON = re.compile(r"/proc/([0-9]+)/(?:task/[0-9]+/)?environ")
 _STATUS = re.compile(rb"Name:\t(.*)(?s:.*?)\nNStgid:.*\t([0-9]+)\n")
@@ -36,7 +35,7 @@ class Auditor:
     ) -> None:
         self._proc, self._calls, self._mask, self._sink = proc, calls, mask, sink
         self._architecture = _OWN_ARCHITECTURE[os.uname().machine]
-        self._environs = kernel.OpenWatches(WATCHED_ENVIRONS)
+        self._environs = kernel.OpenWatches()
         self._programs: dict[int, _Process] = {}
         self._reported: set[str] = set()
 

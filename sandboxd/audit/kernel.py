@@ -22,6 +22,7 @@ _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _NOTICE, _ANSWER = struct.Struct("QI4xiI8x3Q24x"), struct.Struct("QqiI")
 _CONTINUE = _WAKE_ON_THIS_CPU = 1
 _PAGE = 4096
+_FEW_WATCHES = 64
 
 
 class Notice(NamedTuple):
@@ -117,22 +118,24 @@ def fanotify_events(fanotify: int) -> list[tuple[int, int, int]] | None:
 
 
 class OpenWatches:
-    """inotify, for the newest few files. Unlike fanotify, it tells of one that is gone, but not who opened it."""
+    """inotify. Unlike fanotify, it tells of a file that has since gone, but not who opened it."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self) -> None:
         self._fd = checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "start inotify")
-        self._most = most
+        self._sweep_at = _FEW_WATCHES
         self._paths: dict[int, str] = {}
         self._opened: list[str] = []
 
     def add(self, path: str) -> None:
         if (number := libc.inotify_add_watch(self._fd, path.encode(), ctypes.c_uint32(_IN_OPEN | _IN_ONESHOT))) >= 0:
             self._paths[number] = path
-        if len(self._paths) > 2 * self._most:
+        if len(self._paths) > self._sweep_at:
+            gone = [number for number, path in self._paths.items() if not os.access(path, os.F_OK)]
             self._opened = self.opened()
-            for number in list(self._paths)[: -self._most]:
+            for number in gone:
                 libc.inotify_rm_watch(self._fd, number)
                 del self._paths[number]
+            self._sweep_at = 2 * len(self._paths) + _FEW_WATCHES
 
     def opened(self) -> list[str]:
         opened, self._opened = self._opened, []

@@ -49,7 +49,7 @@ def read_settings(
     def respell(document: CommentedMap) -> dict[str, Any]:
         settings: dict[str, Any] = {key: value for key, value in document.items() if value is not None}
         policies = {key: settings.pop(key) for key in ("defaults", "ceiling") if isinstance(settings.get(key), dict)}
-        settings = _plain(settings, (), _MAX_DEPTH + 1)
+        settings = dict(_plain(settings, (), _MAX_DEPTH + 1))
         for key, policy in policies.items():
             try:
                 settings[key] = _respell(policy, may_hold_a_password=True)
