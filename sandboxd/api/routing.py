@@ -8,11 +8,13 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from aiohttp import web
 from msgspec import Struct
 
+from sandboxd import __version__
+from sandboxd.api import SOCKET_HEADER, VERSION_HEADER, frames
 from sandboxd.errors import Refusal, explain
 from sandboxd.policy.model import Invalid, convert
 from sandboxd.processes.privileges import User
@@ -32,13 +34,29 @@ class Problem(Struct, omit_defaults=True):
     socket: str | None = None  # of the daemon to ask instead
 
 
+class Reloaded(Struct):
+    upgraded: bool  # a newly installed version has taken over
+
+
+class Daemon(Protocol):
+    runs: Runs
+    own_address: str | None  # if it can be replaced, a socket that stays its own
+    moved_to: str | None  # once another daemon has taken over, the socket that it serves
+
+    async def reload(self) -> Reloaded: ...
+
+
 @dataclass(frozen=True)
 class Call:
-    runs: Runs
+    daemon: Daemon
     caller: Caller
     request: web.Request
     body: Any
     query: Any
+
+    @property
+    def runs(self) -> Runs:
+        return self.daemon.runs
 
     @property
     def run_id(self) -> str:
@@ -59,6 +77,11 @@ class Operation:
     status: int = 200
     streams: dict[str, str] = field(default_factory=dict)  # other media types of the reply, described
     takes_bytes: bool = False
+    is_operators: bool = False  # root's alone
+
+    @property
+    def is_about_a_run(self) -> bool:
+        return "{run}" in self.path
 
 
 class _Forbidden(Refusal):
@@ -68,22 +91,44 @@ class _Forbidden(Refusal):
 _STATUSES = {_Forbidden: 403, NoSuchRun: 404, WrongState: 409, Busy: 429, Invalid: 400, Refusal: 422}
 
 
-def application(operations: list[Operation], runs: Runs, only_root: bool) -> web.Application:
+def application(operations: list[Operation], daemon: Daemon, only_root: bool) -> web.Application:
     def route(operation: Operation) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
             caller = _caller(request, only_root)
+            if operation.is_operators and caller.user.uid != 0:
+                raise _Forbidden("only root may do this; use sudo")
+            # A run outlives an upgrade, so it stays within reach of the old version and of the new.
+            if not operation.is_about_a_run:
+                if daemon.moved_to:
+                    raise Elsewhere(daemon.moved_to)
+                if not operation.is_operators:
+                    _check_fit(request.headers.get(VERSION_HEADER, __version__))
             body = operation.body and convert(await _read_json(request), operation.body)
             query = operation.query and convert(dict(request.query), operation.query)
-            reply = await operation.handler(Call(runs, caller, request, body, query))
+            reply = await operation.handler(Call(daemon, caller, request, body, query))
             if isinstance(reply, web.StreamResponse):
                 return reply
             return web.Response(status=204) if reply is None else _json(operation.status, reply)
 
         return web.route(operation.method, operation.path, handle)
 
+    async def name_own_socket(request: web.Request, response: web.StreamResponse) -> None:
+        if daemon.own_address and response.content_type == frames.MEDIA_TYPE:
+            response.headers[SOCKET_HEADER] = daemon.own_address
+
     app = web.Application(middlewares=[_explain_errors], client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(map(route, operations))
+    app.on_response_prepare.append(name_own_socket)
     return app
+
+
+def _check_fit(version: str) -> None:
+    """Releases that differ only in their third number speak the same API."""
+    if version.split(".")[:2] != __version__.split(".")[:2]:
+        raise Refusal(
+            f"this client is sandboxd {version[:40]}, which does not fit the daemon, {__version__}; use the "
+            "`sandboxd` that was installed with the daemon, or after an upgrade `sudo systemctl reload sandboxd`"
+        )
 
 
 @web.middleware

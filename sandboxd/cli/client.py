@@ -7,6 +7,8 @@ import os
 import socket
 import sys
 
+from sandboxd import __version__
+from sandboxd.api import SOCKET_HEADER, VERSION_HEADER
 from sandboxd.errors import Refusal, own_path
 
 TYPE_CHECKING = False
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
 DEFAULT_STATE_DIR = "/var/lib/sandboxd"
 _JOIN = "Join the group with `sudo groupadd -f sandboxd && sudo usermod -aG sandboxd $USER`"
+_MAX_REDIRECTS = 3
 _DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
@@ -29,10 +32,10 @@ class Refused(Refusal):
 class Daemon:
     """The daemon to talk to: the one named or installed, or else for root a private one, for this command."""
 
-    def __init__(self, needs: tuple[str, ...] = ()) -> None:
+    def __init__(self, needs: tuple[str, ...] = (), may_be_private: bool = True) -> None:
         """`needs` says what a private daemon should start loading at once."""
         named = os.environ.get("SANDBOXD_SOCKET")
-        self._address = named or DEFAULT_SOCKET
+        self._address = self._public = named or DEFAULT_SOCKET
         self._private: tuple[int, socket.socket] | None = None
         self._first: socket.socket | None = None
         try:
@@ -47,12 +50,20 @@ class Daemon:
                     f"no daemon answers at SANDBOXD_SOCKET={named} ({error.strerror or error}); start one with "
                     f"`sudo {own_path()} serve --socket {named}`, or unset the variable"
                 ) from None
+            if not may_be_private:
+                raise Refusal(
+                    f"no daemon answers at {self._address}; start it with `sudo systemctl start sandboxd`"
+                ) from None
             if os.geteuid() != 0:
                 raise Refusal(
                     f"no daemon answers at {self._address}. {_JOIN}, start one with `sudo {own_path()} serve`, and log "
                     f'in again. Or do without: `sudo --preserve-env=HOME,YOUR_KEY env PATH="$PATH" {own_path()} ...`'
                 ) from None
             self._start_private(needs)
+
+    @property
+    def is_private(self) -> bool:
+        return self._private is not None
 
     def close(self) -> None:
         """Waits until a private daemon has left nothing behind."""
@@ -62,26 +73,36 @@ class Daemon:
             os.waitpid(pid, 0)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        try:
-            with self.open(method, path, body) as reply:
-                return json.loads(reply.read() or b"null")
-        except Refused as refusal:
-            if not (other := refusal.problem.get("socket")) or other == self._address:
-                raise
-            self._address = other
-            return self.call(method, path, body)
+        with self.open(method, path, body) as reply:
+            return json.loads(reply.read() or b"null")
 
     def open(self, method: str, path: str, body: object = None, accept: str = "*/*") -> BufferedReader:
-        """The body of a successful reply. With HTTP/1.0 it is not chunked, and ends when the connection does."""
+        """The body of a successful reply, from whichever daemon this one says to ask."""
+        for _ in range(_MAX_REDIRECTS):
+            try:
+                return self._ask(method, path, body, accept)
+            except Refused as refusal:
+                if not (other := refusal.problem.get("socket")) or other == self._address:
+                    raise
+                self._address = other
+        return self._ask(method, path, body, accept)
+
+    def _ask(self, method: str, path: str, body: object, accept: str) -> BufferedReader:
+        """With HTTP/1.0 the reply is not chunked, and ends when the connection does."""
         content = b"" if body is None else json.dumps(body).encode()
-        head = f"{method} {path} HTTP/1.0\r\nAccept: {accept}\r\nContent-Length: {len(content)}\r\n\r\n"
+        head = (
+            f"{method} {path} HTTP/1.0\r\n{VERSION_HEADER}: {__version__}\r\n"
+            f"Accept: {accept}\r\nContent-Length: {len(content)}\r\n\r\n"
+        )
         try:
             with self.connect() as connection:
                 connection.sendall(head.encode() + content)
                 reply = connection.makefile("rb")
             status = reply.readline()
-            while reply.readline().strip():
-                pass
+            while header := reply.readline().strip():
+                name, _, value = os.fsdecode(header).partition(": ")
+                if name == SOCKET_HEADER:
+                    self._address = value
         except OSError:
             status = b""
         if not status:
@@ -94,7 +115,11 @@ class Daemon:
 
     def connect(self) -> socket.socket:
         first, self._first = self._first, None
-        return first or self._dial()
+        try:
+            return first or self._dial()
+        except FileNotFoundError:  # that daemon has finished, or this is a container with only the public socket
+            self._address = self._public
+            return self._dial()
 
     def lost(self) -> Refusal:
         last_word = b""
