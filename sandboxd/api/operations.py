@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from msgspec import Meta
 
-from sandboxd.api import forensics, frames
+from sandboxd.api import control, forensics, frames
 from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
@@ -217,6 +217,7 @@ OPERATIONS = [
     Operation("POST", f"{_RUN}/discard", discard_changes, reply=Result),
     Operation("POST", "/v1/plans", plan_run, body=RunRequest, reply=DryRun),
     *forensics.OPERATIONS,
+    *control.OPERATIONS,
     Operation("GET", "/v1/ecosystems", list_ecosystems, reply=dict[str, list[str]]),
     Operation("GET", "/v1/openapi.json", read_description, reply=dict[str, Any]),
 ]
