@@ -1,5 +1,5 @@
 # `make` builds .venv/bin/sandboxd. Every target says what it will install, then installs it.
-.PHONY: all demo test test-all lint bench pins clean
+.PHONY: all demo test test-all test-vm lint bench pins clean
 .DELETE_ON_ERROR:
 
 BIN := .venv/bin
@@ -9,6 +9,7 @@ LAB := $(BIN)/python -B -m lab
 
 all: .venv/base.done
 
+include install.mk
 include vm.mk
 include toolchains.mk
 include monitoring.mk
@@ -55,12 +56,13 @@ lint: .venv/all.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy installer/setup.py installer/bundle.py
 	$(BIN)/lint-imports
 
-# What `make test` leaves out.
-test-all: lint toolchains monitoring .tools/agents/done .tools/wheels/done .tools/vm/done
+# What `make test` and `make test-vm` leave out.
+test-all: lint toolchains monitoring .tools/agents/done .tools/wheels/done .tools/bundle/done .tools/actions/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid
-	@$(LAB) -m pytest -m heavy $(ARGS)
+	@$(LAB) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
 bench: .venv/test.done .tools/peers/done
 	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io

@@ -5,3 +5,7 @@
 	@echo "Installing into $(@D): a Debian 12 disk image (1 GB) with the packages in requirements/test.txt"
 	@$(BIN)/python -B -m lab.vm build
 	@touch $@
+
+test-vm: .venv/test.done .tools/vm/done .tools/bundle/done
+	@scripts/need ip=iproute2 git=git qemu-system-x86_64=qemu-system-x86
+	@$(LAB) -m pytest tests/test_vm.py $(ARGS)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from lab.places import CHECKOUT
@@ -92,12 +93,15 @@ def build() -> None:
         os.chown(path, owner.st_uid, owner.st_gid)
 
 
-def run(script: str, timeout: float) -> subprocess.CompletedProcess[str]:
-    """Boots a throw-away snapshot, and runs a shell script in a copy of the checkout, as root in a systemd unit."""
+def run(script: str, timeout: float, files: Mapping[str, Path]) -> subprocess.CompletedProcess[str]:
+    """Boots a throw-away snapshot, and runs a shell script in a copy of the checkout, as root in a systemd unit.
+
+    `files` are copied in, by their paths there.
+    """
     if not (IMAGE / "done").exists():
         raise RuntimeError("there is no VM image: run `make .tools/vm/done`")
     with tempfile.TemporaryDirectory() as scratch:
-        _pack_job(script, Path(scratch, "job.tar"))
+        _pack_job(script, files, Path(scratch, "job.tar"))
         command = [
             *("qemu-system-x86_64", "-accel", "tcg", "-m", "2G", "-smp", "2"),
             *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-snapshot"),
@@ -118,7 +122,7 @@ def run(script: str, timeout: float) -> subprocess.CompletedProcess[str]:
     return subprocess.CompletedProcess(script, int(status.split()[0]), output, console)
 
 
-def _pack_job(script: str, path: Path) -> None:
+def _pack_job(script: str, files: Mapping[str, Path], path: Path) -> None:
     """The checkout goes as it is now, with uncommitted work and without what git ignores."""
     git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
     names = _output(*git, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
@@ -126,6 +130,8 @@ def _pack_job(script: str, path: Path) -> None:
         for name in names:
             if name and os.path.lexists(CHECKOUT / name):
                 archive.add(CHECKOUT / name, f"{GUEST_CHECKOUT}/{name}", recursive=False)
+        for name, source in files.items():
+            archive.add(source, name)
         job = tarfile.TarInfo("job")
         job.size = len(script.encode())
         archive.addfile(job, io.BytesIO(script.encode()))

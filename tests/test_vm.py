@@ -3,6 +3,7 @@
 import pytest
 
 from lab import vm
+from lab.bundle import find_bundle
 
 SECONDS = 600  # several times what an idle machine needs
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(SECONDS + 30)]
@@ -37,14 +38,19 @@ KERNEL_TESTS = {
 }
 
 
-def passes_in_the_vm(command):
-    done = vm.run(PREAMBLE + command, SECONDS)
+def passes_in_the_vm(command, files=None):
+    done = vm.run(PREAMBLE + command, SECONDS, files or {})
     print(done.stdout)
     assert done.returncode == 0, f"see the captured output; the console said:\n{done.stderr}"
 
 
 def test_jails_among_systemds_cgroups():
     passes_in_the_vm("python -m pytest --tb=short lab/vm_systemd.py")
+
+
+def test_an_installation_from_first_to_last():
+    files = {"/root/bundle.tar.gz": find_bundle()}
+    passes_in_the_vm("python -m pytest --tb=short --exitfirst --durations=0 lab/vm_install.py", files)
 
 
 def test_the_promises_that_lean_on_the_kernel():

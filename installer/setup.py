@@ -1,0 +1,261 @@
+"""Installs, upgrades and removes sandboxd. It needs only the standard library.
+
+Each version is a virtual environment in TOP/versions that never changes, and TOP/current names one of them.
+A command's first line names its own version's Python, so a process keeps its code when `current` moves on.
+"""
+
+from __future__ import annotations  # an old Python must get far enough to be refused
+
+import argparse
+import ctypes
+import fcntl
+import grp
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from contextlib import suppress
+from pathlib import Path
+
+TOP = Path("/usr/local/lib/sandboxd")
+VERSIONS, CURRENT = TOP / "versions", TOP / "current"
+COMMAND = Path("/usr/local/bin/sandboxd")
+UNITS = Path("/usr/local/lib/systemd/system")
+CONFIG, STATE, RUNTIME = Path("/etc/sandboxd/config.yaml"), Path("/var/lib/sandboxd"), Path("/run/sandboxd")
+GROUP = "sandboxd"
+ENABLED = ("sandboxd.socket", "sandboxd-metrics.socket", "sandboxd.service", "sandboxd-prune.timer")
+_LAUNCHER = "from sandboxd.cli import main\n\nmain()\n"
+_ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+
+
+class Refusal(Exception):
+    """Its message names the cause and the fix."""
+
+
+def install(bundle: Path) -> None:
+    about = json.loads((bundle / "bundle.json").read_text())
+    python = Path(sys.executable).resolve()
+    _check_fit(about)
+    for path in (python, Path(os.__file__).resolve(), TOP.parent.resolve()):
+        _check_place(path)
+    _lock()
+    tree = Path(tempfile.mkdtemp(prefix=f"{about['version']}-", dir=VERSIONS))
+    try:
+        _build(tree, bundle, python)
+        _provide_for_the_daemon(bundle)
+        _switch_to(tree)
+    finally:
+        _remove_unused()
+    print(f"sandboxd {about['version']} is installed. Admit a user with: sudo usermod -aG {GROUP} NAME")
+
+
+def _check_fit(about: dict[str, str]) -> None:
+    needed = f"CPython {about['python']} on {about['machine']}"
+    here = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}{sys.abiflags}"
+    here += f" on {platform.machine()}"
+    other = "or build a bundle on a machine like this one with `make dist`"
+    if here != needed:
+        raise Refusal(f"this bundle is for {needed}, and this is {here}; name such a Python with PYTHON=..., {other}")
+    library, version = platform.libc_ver()
+    if about["glibc"] and (library != "glibc" or _numbers(version) < _numbers(about["glibc"])):
+        raise Refusal(f"this bundle needs glibc {about['glibc']} or newer; use a newer system, {other}")
+    try:
+        ctypes.CDLL("libseccomp.so.2")
+    except OSError:
+        raise Refusal("libseccomp is missing; install it, as in `sudo apt-get install libseccomp2`") from None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+def _check_place(path: Path) -> None:
+    """Every user runs what lies there, and so does root."""
+    fix = "" if path == TOP.parent.resolve() else "; use a Python under /usr, as in PYTHON=/usr/bin/python3"
+    for part in filter(Path.exists, (path, *path.parents)):
+        status = part.stat()
+        if not status.st_mode & (0o001 if part.is_dir() else 0o004):
+            raise Refusal(f"other users could not use {path}, since {part} is private{fix}")
+        if status.st_uid != 0 or status.st_mode & 0o002:
+            raise Refusal(f"root would run what lies in {path}, and others can change {part}{fix}")
+
+
+def _lock() -> None:
+    """Until this process ends."""
+    VERSIONS.mkdir(parents=True, exist_ok=True)
+    fcntl.flock(os.open(TOP / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+
+
+def _build(tree: Path, bundle: Path, python: Path) -> None:
+    venv.create(tree, symlinks=True)
+    [packages] = tree.glob("lib/python*/site-packages")
+    # Times are kept, since the bytecode is valid only for them.
+    _call("cp", "-RT", "--preserve=timestamps", bundle / "packages", packages)
+    _call("cp", "-R", bundle / "systemd", tree)
+    _write(tree / "bin/sandboxd", f"#!{tree}/bin/python -I\n{_LAUNCHER}", 0o755)
+    _write(tree / "bin/sandboxd-setup", f"#!{python} -I\n{Path(__file__).read_text()}", 0o755)
+    _call(tree / "bin/python", "-I", "-m", "compileall", "-q", packages)
+    _call("chmod", "-R", "u=rwX,go=rX", tree)
+    _call(tree / "bin/sandboxd", "--version")
+    _call("sync", "--file-system", tree)
+
+
+def _provide_for_the_daemon(bundle: Path) -> None:
+    try:
+        grp.getgrnam(GROUP)
+    except KeyError:
+        _call("groupadd", "--system", GROUP)
+    STATE.mkdir(0o700, parents=True, exist_ok=True)
+    if not os.path.lexists(CONFIG):
+        _write(CONFIG, (bundle / "config.yaml").read_text(), 0o600)
+
+
+def _switch_to(tree: Path) -> None:
+    """If a running daemon cannot hand over to it, the old version stays."""
+    previous = CURRENT.resolve() if CURRENT.exists() else None
+    is_serving = _has_systemd() and _systemctl_says("is-active", "sandboxd.service")
+    _activate(tree)
+    if previous and is_serving:
+        try:
+            _call(CURRENT / "bin/sandboxd", "reload")
+        except Refusal as refusal:
+            _activate(previous)
+            raise Refusal(f"nothing was upgraded: {refusal}") from None
+    if not previous and shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):  # later, that is the operator's choice
+        _call("systemctl", "enable", *ENABLED)
+    if not _has_systemd():
+        print("systemd is not running. If it will not at the next boot either, run `sandboxd serve` as root.")
+    elif not is_serving and _systemctl_says("is-enabled", "sandboxd.service"):
+        try:
+            _call("systemctl", "start", "sandboxd.service", "sandboxd-prune.timer")
+        except Refusal:
+            raise Refusal(
+                "it is installed, but did not start; see `journalctl -u sandboxd` and `sudo sandboxd doctor`"
+            ) from None
+
+
+def _activate(tree: Path) -> None:
+    _link(CURRENT, tree)
+    _link(COMMAND, CURRENT / "bin/sandboxd")
+    for unit in (tree / "systemd").iterdir():
+        _write(UNITS / unit.name, unit.read_text(), 0o644)
+    if _has_systemd():
+        _call("systemctl", "daemon-reload")
+
+
+def prune() -> None:
+    _lock()
+    _remove_unused()
+
+
+def _remove_unused() -> None:
+    kept = {CURRENT.resolve().name, *_users().values()}
+    for tree in VERSIONS.iterdir():
+        if tree.name not in kept:
+            shutil.rmtree(tree)
+
+
+def _users() -> dict[int, str]:
+    """Each process that runs a version's Python, with that version. Clients load code late too."""
+    users = {}
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError, ValueError, IndexError):
+            program = Path(os.fsdecode(file.read_bytes().partition(b"\0")[0]))
+            users[int(file.parent.name)] = program.relative_to(VERSIONS).parts[0]
+    return users
+
+
+def uninstall(purge: bool) -> None:
+    _lock()
+    units = sorted(UNITS.glob("sandboxd[.-]*"))
+    if units and _has_systemd():
+        _call("systemctl", "stop", *(unit.name for unit in units))
+    deadline = time.monotonic() + 10
+    while users := _users():
+        if time.monotonic() > deadline:
+            raise Refusal(f"sandboxd is still in use by process {min(users)}; let that end, and try again")
+        time.sleep(0.1)
+    if units and shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):
+        _call("systemctl", "disable", *ENABLED)
+    for path in (*units, COMMAND):
+        path.unlink(missing_ok=True)
+    if _has_systemd():
+        _call("systemctl", "daemon-reload")
+    shutil.rmtree(TOP)
+    if not purge:
+        print(f"sandboxd is removed. {CONFIG.parent}, the records in {STATE} and the group {GROUP} remain.")
+        return
+    _call("rm", "-rf", "--one-file-system", CONFIG.parent, RUNTIME)
+    if STATE.exists():
+        _call("find", f"{STATE}/", "-xdev", "-mindepth", "1", "-delete")
+        with suppress(OSError):  # it may be a volume of its own, or a link to one
+            STATE.rmdir()
+    with suppress(KeyError):
+        _call("groupdel", grp.getgrnam(GROUP).gr_name)
+    print("sandboxd is removed, with its configuration, its records and its group.")
+
+
+def _has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def _systemctl_says(question: str, unit: str) -> bool:
+    return subprocess.run(["systemctl", "--quiet", question, unit], env=_ENVIRONMENT, check=False).returncode == 0
+
+
+def _call(*command: str | Path) -> None:
+    done = subprocess.run(command, env=_ENVIRONMENT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise Refusal(f"`{' '.join(map(str, command))}` failed: {(done.stderr or done.stdout).strip()}")
+
+
+def _write(path: Path, text: str, mode: int) -> None:
+    new = _beside(path)
+    with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+        file.write(text)
+    new.replace(path)
+
+
+def _link(path: Path, target: Path) -> None:
+    (new := _beside(path)).symlink_to(target)
+    new.replace(path)
+
+
+def _beside(path: Path) -> Path:
+    """A free name from which one rename replaces `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (new := path.with_name(f".{path.name}.new")).unlink(missing_ok=True)
+    return new
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="sandboxd-setup")
+    actions = parser.add_subparsers(dest="action", required=True)
+    actions.add_parser("install", help="install or upgrade from the bundle in which this lies")
+    actions.add_parser("prune", help="remove old versions that nothing uses")
+    removal = actions.add_parser("uninstall", help="stop the daemon and remove sandboxd")
+    removal.add_argument("--purge", action="store_true", help="remove the configuration, records and group too")
+    arguments = parser.parse_args()
+    os.umask(0o022)
+    try:
+        if os.geteuid() != 0:
+            raise Refusal("this needs root; use sudo")
+        if arguments.action == "install":
+            install(Path(__file__).absolute().parent)
+        elif arguments.action == "prune":
+            prune()
+        else:
+            uninstall(arguments.purge)
+    except (Refusal, OSError) as error:
+        sys.exit(f"sandboxd: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""One installation under real systemd, in order. It changes the machine, so tests/test_vm.py runs it in the VM."""
+
+import json
+import os
+import pwd
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lab.bundle import relabel, unpack
+from lab.places import SANDBOXD
+from lab.vm import GUEST_NAME
+from sandboxd import __version__
+from tests.caller import Caller, eventually
+
+assert socket.gethostname() == GUEST_NAME, "these tests are only for the throw-away VM"
+
+pytestmark = pytest.mark.timeout(300)
+
+COMMAND, TOP = "/usr/local/bin/sandboxd", Path("/usr/local/lib/sandboxd")
+UNITS = Path("/usr/local/lib/systemd/system")
+CONFIG, STATE = Path("/etc/sandboxd/config.yaml"), Path("/var/lib/sandboxd")
+BUNDLE = Path("/root/bundle")
+CURL = "curl -sS --unix-socket /run/sandboxd/sandboxd.sock http://sandboxd/v1"
+OWN_LIST = "ecosystems: {company: [git.corp.test]}\n"
+
+
+class Account(Caller):
+    """A real one, with no capability, who types the installed command."""
+
+    def __init__(self, name: str, *options: str) -> None:
+        on_host("useradd", *options, name)
+        super().__init__(pwd.getpwnam(name).pw_uid, Path("/home", name), {"PATH": "/usr/local/bin:/usr/bin"})
+        self.name = name
+
+    def as_self(self, *command: str | Path) -> list[str]:
+        words = [COMMAND if word == SANDBOXD else os.fspath(word) for word in command]
+        return ["setpriv", f"--reuid={self.name}", f"--regid={self.name}", "--init-groups", *words]
+
+
+def attempt(*command: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, umask=0o077)
+
+
+def on_host(*command: str | Path) -> str:
+    done = attempt(*command)
+    assert done.returncode == 0, done.stdout + journal()
+    return done.stdout.strip()
+
+
+def service(name: str) -> str:
+    return on_host("systemctl", "show", "--value", f"--property={name}", "sandboxd.service")
+
+
+def journal(*options: str) -> str:
+    attempt("journalctl", "--sync")
+    return attempt("journalctl", "--unit=sandboxd.service", "--output=cat", *options).stdout
+
+
+def versions() -> list[str]:
+    return sorted(tree.name.partition("-")[0] for tree in (TOP / "versions").iterdir())
+
+
+def live_run(user: Caller) -> str:
+    return json.loads(user.on_host(f"{CURL}/runs"))[0]["id"]
+
+
+@pytest.fixture(scope="module")
+def member() -> Account:
+    unpack(Path("/root/bundle.tar.gz"), BUNDLE)
+    on_host(BUNDLE / "install")
+    return Account("runner", "--groups=sandboxd")
+
+
+def test_the_units_are_sound_and_start_at_boot(member: Account) -> None:
+    assert on_host("systemd-analyze", "verify", "--man=no", *UNITS.iterdir()) == ""
+    assert (service("ActiveState"), service("UnitFileState")) == ("active", "enabled")
+    assert service("StatusText").startswith("Serving")
+    assert "127.0.0.1:9464" in [
+        f"{each.laddr.ip}:{each.laddr.port}" for each in psutil.Process(int(service("MainPID"))).net_connections()
+    ]
+    assert CONFIG.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_member_of_the_group_runs_and_nobody_else(member: Account) -> None:
+    assert member.output("id -un | tee file") == "runner\n"
+    assert (member.workspace / "file").stat().st_uid == member.uid
+    done = Account("stranger").run("true")
+    assert (done.returncode, "usermod -aG sandboxd" in done.stderr) == (125, True)
+    assert f'started: caller={member.uid} program="sh"' in journal()
+    assert "ended: reason=exited status=0" in journal()
+
+
+def test_limits_end_the_run_and_not_the_daemon(member: Account) -> None:
+    daemon = service("MainPID")
+    done = member.run("exec tail /dev/zero", "--memory", "64M")
+    assert (done.returncode, "memory limit of 64M" in done.stderr) == (137, True)
+    assert "pids limit of 10" in member.run("for i in $(seq 20); do sleep 5 & done; wait", "--pids", "10").stderr
+    assert service("MainPID") == daemon
+
+
+def test_the_doctor_finds_nothing_wrong(member: Account) -> None:
+    said = on_host(COMMAND, "doctor")
+    assert "ok    a whole run" in said and "warn  mitmproxy" in said
+
+
+def test_a_reload_takes_a_good_file_and_fails_on_a_bad_one(member: Account) -> None:
+    CONFIG.write_text(OWN_LIST)
+    on_host("systemctl", "reload", "sandboxd")
+    CONFIG.write_text("ecosystms: {}\n")
+    assert attempt("systemctl", "reload", "sandboxd").returncode != 0
+    assert f"{CONFIG}:1" in journal("--priority=err")
+    assert "git.corp.test" in member.on_host(f"{CURL}/ecosystems")
+    CONFIG.write_text(OWN_LIST)
+
+
+def test_an_upgrade_lets_live_runs_finish(member: Account) -> None:
+    old, old_command = psutil.Process(int(service("MainPID"))), Path(COMMAND).resolve()
+    relabel(BUNDLE, "99.0.0")
+    script = "trap 'echo signalled; read line; echo $line > kept; exit 3' USR1; echo ready; sleep 600 & wait"
+    with member.running("echo ready; exec sleep 600") as stopped:
+        stopped_id = live_run(member)
+        with member.running(script) as client, member.popen("logs", "-f", live_run(member)) as follower:
+            on_host(BUNDLE / "install")
+            assert int(service("MainPID")) != old.pid and service("StatusText").endswith("99.0.0")
+            assert member.output("cat /sys/fs/cgroup/memory.max", "--memory", "64M") == f"{64 << 20}\n"
+            assert "does not fit the daemon, 99.0.0" in attempt(old_command, "run", "true").stdout
+            assert versions() == [__version__, "99.0.0"] and old.is_running()
+
+            assert member.sandboxd("stop", stopped_id).returncode == 0
+            assert stopped.wait(30) == 143
+            client.send_signal(signal.SIGUSR1)
+            assert (client.communicate("typed\n", timeout=60)[0], client.returncode) == ("signalled\n", 3)
+            assert "run.ended" in follower.communicate(timeout=60)[0]
+    assert (member.workspace / "kept").read_text() == "typed\n"
+    old.wait(60)
+    on_host("systemctl", "start", "sandboxd-prune.service")
+    assert (versions(), CONFIG.read_text(), service("NRestarts")) == (["99.0.0"], OWN_LIST, "0")
+    assert stopped_id in member.on_host(f"{CURL}/runs?all=true")
+
+
+def test_the_watchdog_replaces_a_daemon_that_hangs(member: Account) -> None:
+    (drop_in := Path("/etc/systemd/system/sandboxd.service.d")).mkdir()
+    (drop_in / "test.conf").write_text("[Service]\nWatchdogSec=8\nEnvironment=SANDBOXD_DRAIN=10s\nTimeoutStopSec=3\n")
+    on_host("systemctl", "daemon-reload")
+    on_host("systemctl", "stop", "sandboxd.service")
+    with member.running("echo ready; exec sleep 600") as client:  # the socket starts it
+        os.kill(int(service("MainPID")), signal.SIGSTOP)
+        assert client.wait(60) == 125
+    assert "Watchdog timeout" in journal()
+    assert json.loads(member.on_host(f"{CURL}/runs?all=true"))[0]["reason"] == "interrupted"
+
+
+def test_a_stop_lets_runs_finish_for_the_stated_time(member: Account) -> None:
+    with member.running("echo ready; read line") as brief, member.running("echo ready; exec sleep 600") as endless:
+        on_host("systemctl", "stop", "--no-block", "sandboxd.service")
+        eventually(lambda: service("StatusText").startswith("Stopping"))
+        brief.communicate("\n", timeout=30)
+        assert (brief.returncode, endless.poll()) == (0, None)
+        assert (endless.wait(60), "the daemon was stopped" in endless.stderr.read()) == (125, True)
+    eventually(lambda: service("ActiveState") != "deactivating", seconds=60)
+    assert (service("ActiveState"), service("Result")) == ("inactive", "success")
+
+
+def test_uninstalling_keeps_the_records(member: Account) -> None:
+    on_host(TOP / "current/bin/sandboxd-setup", "uninstall")
+    left = [TOP, COMMAND, "/run/sandboxd/sandboxd.sock", *UNITS.iterdir(), *Path("/etc/systemd").glob("*/*/sandboxd*")]
+    assert list(filter(os.path.lexists, left)) == []
+    assert on_host("systemctl", "list-units", "--all", "--no-legend", "sandboxd*") == ""
+    assert CONFIG.exists() and any(STATE.glob(f"runs/{member.uid}/*/events.jsonl"))
