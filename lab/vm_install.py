@@ -25,6 +25,7 @@ COMMAND, TOP = "/usr/local/bin/sandboxd", Path("/usr/local/lib/sandboxd")
 UNITS = Path("/usr/local/lib/systemd/system")
 CONFIG, STATE = Path("/etc/sandboxd/config.yaml"), Path("/var/lib/sandboxd")
 BUNDLE = Path("/root/bundle")
+SOCKETS = ("sandboxd.socket", "sandboxd-metrics.socket")
 CURL = "curl -sS --unix-socket /run/sandboxd/sandboxd.sock http://sandboxd/v1"
 OWN_LIST = "ecosystems: {company: [git.corp.test]}\n"
 
@@ -115,6 +116,14 @@ def test_a_reload_takes_a_good_file_and_fails_on_a_bad_one(member: Account) -> N
     assert attempt("systemctl", "reload", "sandboxd").returncode != 0
     assert f"{CONFIG}:1" in journal("--priority=err")
     assert "git.corp.test" in member.on_host(f"{CURL}/ecosystems")
+
+
+def test_an_upgrade_whose_daemon_cannot_start_changes_nothing(member: Account) -> None:
+    """The operator's file is still bad."""
+    before = service("MainPID"), Path(COMMAND).resolve()
+    done = attempt(BUNDLE / "install")
+    assert (done.returncode, f"{CONFIG}:1" in done.stdout) == (1, True)
+    assert (service("MainPID"), Path(COMMAND).resolve(), versions()) == (*before, [__version__])
     CONFIG.write_text(OWN_LIST)
 
 
@@ -157,13 +166,15 @@ def test_the_watchdog_replaces_a_daemon_that_hangs(member: Account) -> None:
 
 def test_a_stop_lets_runs_finish_for_the_stated_time(member: Account) -> None:
     with member.running("echo ready; read line") as brief, member.running("echo ready; exec sleep 600") as endless:
-        on_host("systemctl", "stop", "--no-block", "sandboxd.service")
+        on_host("systemctl", "stop", "--no-block", "sandboxd.socket")
         eventually(lambda: service("StatusText").startswith("Stopping"))
         brief.communicate("\n", timeout=30)
         assert (brief.returncode, endless.poll()) == (0, None)
         assert (endless.wait(60), "the daemon was stopped" in endless.stderr.read()) == (125, True)
     eventually(lambda: service("ActiveState") != "deactivating", seconds=60)
     assert (service("ActiveState"), service("Result")) == ("inactive", "success")
+    eventually(lambda: "active" not in attempt("systemctl", "is-active", *SOCKETS).stdout.split())
+    on_host("systemctl", "start", *SOCKETS)
 
 
 def test_uninstalling_keeps_the_records(member: Account) -> None:
