@@ -24,6 +24,7 @@ pytestmark = pytest.mark.timeout(300)
 COMMAND, TOP = "/usr/local/bin/sandboxd", Path("/usr/local/lib/sandboxd")
 UNITS = Path("/usr/local/lib/systemd/system")
 CONFIG, STATE = Path("/etc/sandboxd/config.yaml"), Path("/var/lib/sandboxd")
+DROP_INS = Path("/etc/systemd/system/sandboxd.service.d")
 BUNDLE = Path("/root/bundle")
 SOCKETS = ("sandboxd.socket", "sandboxd-metrics.socket")
 CURL = "curl -sS --unix-socket /run/sandboxd/sandboxd.sock http://sandboxd/v1"
@@ -73,6 +74,9 @@ def live_run(user: Caller) -> str:
 @pytest.fixture(scope="module")
 def member() -> Account:
     unpack(Path("/root/bundle.tar.gz"), BUNDLE)
+    DROP_INS.mkdir()
+    # Unless the daemon extends systemd's timeout, it is killed before its runs' time is up.
+    (DROP_INS / "stop.conf").write_text("[Service]\nEnvironment=SANDBOXD_DRAIN=10s\nTimeoutStopSec=5\n")
     on_host(BUNDLE / "install")
     return Account("runner", "--groups=sandboxd")
 
@@ -152,18 +156,6 @@ def test_an_upgrade_lets_live_runs_finish(member: Account) -> None:
     assert stopped_id in member.on_host(f"{CURL}/runs?all=true")
 
 
-def test_the_watchdog_replaces_a_daemon_that_hangs(member: Account) -> None:
-    (drop_in := Path("/etc/systemd/system/sandboxd.service.d")).mkdir()
-    (drop_in / "test.conf").write_text("[Service]\nWatchdogSec=8\nEnvironment=SANDBOXD_DRAIN=10s\nTimeoutStopSec=3\n")
-    on_host("systemctl", "daemon-reload")
-    on_host("systemctl", "stop", "sandboxd.service")
-    with member.running("echo ready; exec sleep 600") as client:  # the socket starts it
-        os.kill(int(service("MainPID")), signal.SIGSTOP)
-        assert client.wait(60) == 125
-    assert "Watchdog timeout" in journal()
-    assert json.loads(member.on_host(f"{CURL}/runs?all=true"))[0]["reason"] == "interrupted"
-
-
 def test_a_stop_lets_runs_finish_for_the_stated_time(member: Account) -> None:
     with member.running("echo ready; read line") as brief, member.running("echo ready; exec sleep 600") as endless:
         on_host("systemctl", "stop", "--no-block", "sandboxd.socket")
@@ -174,7 +166,20 @@ def test_a_stop_lets_runs_finish_for_the_stated_time(member: Account) -> None:
     eventually(lambda: service("ActiveState") != "deactivating", seconds=60)
     assert (service("ActiveState"), service("Result")) == ("inactive", "success")
     eventually(lambda: "active" not in attempt("systemctl", "is-active", *SOCKETS).stdout.split())
+
+
+def test_the_watchdog_replaces_a_daemon_that_hangs(member: Account) -> None:
+    (DROP_INS / "watchdog.conf").write_text("[Service]\nWatchdogSec=10\n")
+    on_host("systemctl", "daemon-reload")
     on_host("systemctl", "start", *SOCKETS)
+    with member.running("echo ready; exec sleep 600") as client:  # the socket starts it
+        first_ping = service("WatchdogTimestampMonotonic")
+        eventually(lambda: service("WatchdogTimestampMonotonic") != first_ping)
+        assert client.poll() is None
+        os.kill(int(service("MainPID")), signal.SIGSTOP)
+        assert client.wait(60) == 125
+    assert "Watchdog timeout" in journal()
+    assert json.loads(member.on_host(f"{CURL}/runs?all=true"))[0]["reason"] == "interrupted"
 
 
 def test_uninstalling_keeps_the_records(member: Account) -> None:

@@ -16,8 +16,8 @@ from firewall.alerts import Alert
 from lab.daemon import Daemon
 from lab.places import SANDBOXD
 from sandboxd import __version__
-from sandboxd.api import journal
-from tests.caller import eventually
+from sandboxd.api import frames, journal
+from sandboxd.cli.client import Daemon as Client
 
 WAITS = "echo ready; read line; echo $line"
 
@@ -160,19 +160,21 @@ def test_a_replaced_daemon_sends_new_runs_on(service, root, alice):
         assert json.loads(early.makefile().readlines()[-1])["socket"] == str(service.socket)
 
 
-def test_a_stream_names_the_socket_that_keeps_its_run(service, root, alice):
-    """stdin takes a second connection, and an upgrade may come between the two."""
-    request = json.dumps({"command": ["true"], "cwd": str(alice.workspace), "environment": {"PATH": "/usr/bin"}})
-    options = (
-        f"-o /dev/null -w '\"%header{{sandboxd-socket}}\"' -H 'Accept: application/vnd.sandboxd.stream' -d '{request}'"
-    )
-    own = curl(alice, "runs", options)
-    with alice.running(WAITS) as client:
-        run = alice.last_run()["id"]
-        service.upgrade(root)
-        assert curl(alice, f"runs/{run}/stop", "-X POST")["socket"] == own
-        assert client.poll() is None
-    eventually(lambda: not os.path.exists(own))
+def test_an_attached_client_keeps_to_its_runs_daemon(service, root, monkeypatch):
+    """stdin takes a second connection, which cannot be sent on, and an upgrade may come between the two."""
+    monkeypatch.setenv("SANDBOXD_SOCKET", str(service.socket))
+    daemon = Client()
+    request = {"command": ["cat"], "cwd": str(root.workspace), "environment": {"PATH": "/usr/bin"}, "stdin": True}
+    with daemon.open("POST", "/v1/runs", request, frames.MEDIA_TYPE) as stream:
+        run = root.last_run()["id"]
+        old = service.upgrade(root)
+        with daemon.connect() as second:
+            own = second.getpeername()
+            second.sendall(f"PUT /v1/runs/{run}/stdin HTTP/1.0\r\nContent-Length: 5\r\n\r\ntyped".encode())
+            assert b" 204 " in second.recv(99)
+        assert b"typed" in stream.read()
+    old.wait(30)
+    assert (os.path.exists(own), daemon.call("GET", f"/v1/runs/{run}")["exit_status"]) == (False, 0)
 
 
 def test_a_stop_reaches_the_runs_of_a_replaced_daemon(service, root, alice):

@@ -5,7 +5,7 @@ import pytest
 from lab import vm
 from lab.bundle import find_bundle
 
-SECONDS = 600  # several times what an idle machine needs
+SECONDS = 900  # several times what an idle machine needs
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(SECONDS + 30)]
 
 PREAMBLE = """
@@ -44,13 +44,10 @@ def passes_in_the_vm(command, files=None):
     assert done.returncode == 0, f"see the captured output; the console said:\n{done.stderr}"
 
 
-def test_jails_among_systemds_cgroups():
-    passes_in_the_vm("python -m pytest --tb=short lab/vm_systemd.py")
-
-
-def test_an_installation_from_first_to_last():
+def test_systemds_cgroups_and_an_installation_from_first_to_last():
+    """In one boot, since that is slow."""
     files = {"/root/bundle.tar.gz": find_bundle()}
-    passes_in_the_vm("python -m pytest --tb=short --exitfirst --durations=0 lab/vm_install.py", files)
+    passes_in_the_vm("python -m pytest --tb=short --exitfirst lab/vm_systemd.py lab/vm_install.py", files)
 
 
 def test_the_promises_that_lean_on_the_kernel():
