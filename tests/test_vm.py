@@ -1,5 +1,7 @@
 """The product on the oldest system that it supports, with systemd and cgroup v2, whatever this machine has."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from lab import vm
@@ -36,20 +38,24 @@ KERNEL_TESTS = {
     "llm_proxy": "each_call_is_recorded_with_its_usage",
     "no_secrets": "the_key_works_and_is_nowhere_in_the_jail_or_the_record[alice]",
 }
+_KERNEL_IDS = [f"'tests/test_{file}.py::test_{name}'" for file, names in KERNEL_TESTS.items() for name in names.split()]
+BOOTS = {
+    "systemd": "python -m pytest --tb=short --exitfirst lab/vm_systemd.py lab/vm_install.py",
+    "kernel": f"python -m lab -m pytest --tb=short {' '.join(_KERNEL_IDS)}",
+}
 
 
-def passes_in_the_vm(command, files=None):
-    done = vm.run(PREAMBLE + command, SECONDS, files or {})
+@pytest.fixture(scope="module")
+def booted(request):
+    """The selected ones run side by side, since each keeps only about one core busy."""
+    selected = [item.callspec.params["boot"] for item in request.session.items if item.module is request.module]
+    files = {"/root/bundle.tar.gz": find_bundle()}
+    with ThreadPoolExecutor() as pool:
+        yield {boot: pool.submit(vm.run, PREAMBLE + BOOTS[boot], SECONDS, files) for boot in selected}
+
+
+@pytest.mark.parametrize("boot", BOOTS)
+def test_in_the_vm(booted, boot):
+    done = booted[boot].result()
     print(done.stdout)
     assert done.returncode == 0, f"see the captured output; the console said:\n{done.stderr}"
-
-
-def test_systemds_cgroups_and_an_installation_from_first_to_last():
-    """In one boot, since that is slow."""
-    files = {"/root/bundle.tar.gz": find_bundle()}
-    passes_in_the_vm("python -m pytest --tb=short --exitfirst lab/vm_systemd.py lab/vm_install.py", files)
-
-
-def test_the_promises_that_lean_on_the_kernel():
-    tests = [f"'tests/test_{file}.py::test_{name}'" for file, names in KERNEL_TESTS.items() for name in names.split()]
-    passes_in_the_vm(f"python -m lab -m pytest --tb=short {' '.join(tests)}")
