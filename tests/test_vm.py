@@ -1,10 +1,13 @@
 """The product on the oldest system that it supports, with systemd and cgroup v2, whatever this machine has."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from lab import vm
+from lab.bundle import find_bundle
 
-SECONDS = 600  # several times what an idle machine needs
+SECONDS = 900  # several times what an idle machine needs
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(SECONDS + 30)]
 
 PREAMBLE = """
@@ -35,18 +38,24 @@ KERNEL_TESTS = {
     "llm_proxy": "each_call_is_recorded_with_its_usage",
     "no_secrets": "the_key_works_and_is_nowhere_in_the_jail_or_the_record[alice]",
 }
+_KERNEL_IDS = [f"'tests/test_{file}.py::test_{name}'" for file, names in KERNEL_TESTS.items() for name in names.split()]
+BOOTS = {
+    "systemd": "python -m pytest --tb=short --exitfirst lab/vm_systemd.py lab/vm_install.py",
+    "kernel": f"python -m lab -m pytest --tb=short {' '.join(_KERNEL_IDS)}",
+}
 
 
-def passes_in_the_vm(command):
-    done = vm.run(PREAMBLE + command, SECONDS)
+@pytest.fixture(scope="module")
+def booted(request):
+    """The selected ones run side by side, since each keeps only about one core busy."""
+    selected = [item.callspec.params["boot"] for item in request.session.items if item.module is request.module]
+    files = {"/root/bundle.tar.gz": find_bundle()}
+    with ThreadPoolExecutor() as pool:
+        yield {boot: pool.submit(vm.run, PREAMBLE + BOOTS[boot], SECONDS, files) for boot in selected}
+
+
+@pytest.mark.parametrize("boot", BOOTS)
+def test_in_the_vm(booted, boot):
+    done = booted[boot].result()
     print(done.stdout)
     assert done.returncode == 0, f"see the captured output; the console said:\n{done.stderr}"
-
-
-def test_jails_among_systemds_cgroups():
-    passes_in_the_vm("python -m pytest --tb=short lab/vm_systemd.py")
-
-
-def test_the_promises_that_lean_on_the_kernel():
-    tests = [f"'tests/test_{file}.py::test_{name}'" for file, names in KERNEL_TESTS.items() for name in names.split()]
-    passes_in_the_vm(f"python -m lab -m pytest --tb=short {' '.join(tests)}")
