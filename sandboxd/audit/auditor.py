@@ -11,14 +11,17 @@ from typing import NamedTuple
 from sandboxd import linux
 from sandboxd.audit import kernel
 from sandboxd.audit.events import AuditEvent, CallRefused, FileTouched, ProgramStarted
+from sandboxd.audit.priority import Priority
 
 MAX_ARGUMENT_BYTES = 128 << 10
 MAX_PATH_BYTES = 4096
 MAX_REMEMBERED = 1 << 16
 
 _ENVIRON = re.compile(r"/proc/([0-9]+)/(?:task/[0-9]+/)?environ")
+_HERE = re.compile(rb"^(?:\./+)+")
 _STATUS = re.compile(rb"Name:\t(.*)(?s:.*?)\nNStgid:.*\t([0-9]+)\n")
 _OWN_ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+_LONGEST_SECRET = 4096
 _AT_FDCWD = -100 & 0xFFFFFFFF
 
 
@@ -38,16 +41,18 @@ class Auditor:
         self._environs = kernel.OpenWatches()
         self._programs: dict[int, _Process] = {}
         self._reported: set[str] = set()
+        self._opened: list[str] = []
+        self._is_first_exec = True
 
-    def serve(self, listener: kernel.Listener, fanotify: int, until_readable: int) -> None:
+    def serve(self, listener: kernel.Listener, fanotify: int, until_readable: int, priority: Priority) -> None:
         watched = select.poll()  # unlike epoll, it keeps the kernel's hint to stay on one CPU
-        for fd in (fanotify, listener.fd, until_readable):
+        for fd in (listener.fd, fanotify, until_readable):
             watched.register(fd, select.POLLIN)
         while True:
             for fd, happened in watched.poll():
+                priority.review()
                 if fd != listener.fd:
-                    self._report_files(fanotify)
-                    if fd == until_readable:
+                    if self._report_files(fanotify) and fd == until_readable:
                         return
                 elif not happened & select.POLLIN:  # the jail has ended
                     watched.unregister(fd)
@@ -67,19 +72,13 @@ class Auditor:
 
     def _start(self, listener: kernel.Listener, notice: kernel.Notice, is_at: bool) -> None:
         """What cannot be recorded does not start."""
+        if self._is_first_exec:
+            self._meet_command(notice.pid)
         memory, directory = kernel.Memory(notice.pid), notice.first & 0xFFFFFFFF if is_at else _AT_FDCWD
         name, vector = (notice.second, notice.third) if is_at else (notice.first, notice.second)
         try:
-            program = memory.text(name, MAX_PATH_BYTES)
-            if not program.startswith(b"/"):
-                program = os.path.normpath(os.path.join(self._base(notice.pid, directory), program))
-            elif _is_absent(program):  # a search of PATH
-                raise FileNotFoundError(errno.ENOENT, "")
-            arguments, room = [], MAX_ARGUMENT_BYTES
-            for pointer in memory.pointers(vector):
-                arguments.append(argument := memory.text(pointer, room))
-                if (room := room - len(argument) - 1) < 0:
-                    break
+            program = self._locate(memory.text(name, MAX_PATH_BYTES), notice.pid, directory)
+            arguments, is_truncated = _arguments(memory, vector)
             if not (process := self._identify(notice.pid)):
                 raise ProcessLookupError(errno.ESRCH, "")
             parent = int(_read(f"/proc/{process.pid}/stat").rpartition(b")")[2].split(None, 2)[1])
@@ -87,16 +86,35 @@ class Auditor:
             listener.answer(notice, error.errno or errno.EPERM)
             return
         self._environs.add(f"/proc/{process.pid}/environ")
-        if listener.answer(notice, 0):
-            path, *words = (whole := _text(b"\0".join([program, *arguments]))).split("\0")
-            if self._mask(whole) != whole:  # then word by word, or a mask could run on into the next
-                path, *words = map(self._mask, (path, *words))
-            self._sink(ProgramStarted(process.pid, parent, process.name, path, words, room < 0))
-            if not self._programs:  # init's child hides its files until it has started the command
-                linux.keep_capabilities(linux.CAP_SYS_PTRACE)
-            if len(self._programs) >= MAX_REMEMBERED:
-                self._programs.clear()
-            self._programs[notice.pid] = _Process(process.pid, os.path.basename(path)[:64])
+        if not listener.answer(notice, 0):
+            return
+        path, *words = (whole := _text(b"\0".join([program, *arguments]))).split("\0")
+        if self._mask(whole) != whole:  # then word by word, or a mask could run on into the next
+            path, *words = map(self._mask, (path, *words))
+        if is_truncated:  # half a secret is not masked
+            words[-1] = words[-1][:-_LONGEST_SECRET]
+        self._sink(ProgramStarted(process.pid, parent, process.name, path, words, is_truncated))
+        if len(self._programs) >= MAX_REMEMBERED:
+            self._programs.clear()
+        self._programs[notice.pid] = _Process(process.pid, os.path.basename(path)[:64])
+
+    def _meet_command(self, pid: int) -> None:
+        """Init's child hides its environ. The right to pass that goes before any path of the jail's is looked up."""
+        self._is_first_exec = False
+        if process := self._identify(pid):
+            self._environs.add(f"/proc/{process.pid}/environ")
+        linux.keep_capabilities(linux.CAP_SYS_PTRACE)
+
+    def _locate(self, name: bytes, pid: int, directory: int) -> bytes:
+        """The whole path. It keeps each `..`, since what comes before one may be a link."""
+        base = b"/" if name.startswith(b"/") else self._base(pid, directory)
+        if not name:  # the descriptor is the program
+            return base
+        path = os.path.join(base, _HERE.sub(b"", name))
+        has_a_path = base.startswith(b"/") and not base.endswith(b" (deleted)")
+        if has_a_path and _is_absent(path):  # a search of PATH
+            raise FileNotFoundError(errno.ENOENT, "")
+        return path
 
     def _base(self, pid: int, directory: int) -> bytes:
         link = "cwd" if directory == _AT_FDCWD else f"fd/{directory}"
@@ -111,16 +129,25 @@ class Auditor:
                 return _Process(int(found[2]), _text(found[1]))
         return None
 
-    def _report_files(self, fanotify: int) -> None:
-        opened = self._environs.opened()
-        while (events := kernel.fanotify_events(fanotify)) is not None:
-            for kind, fd, pid in events:
-                with linux.closing(fd), suppress(OSError):
-                    path = _text(os.readlink(f"self/fd/{fd}".encode(), dir_fd=self._proc))
-                    self._report_file(path.removesuffix(" (deleted)"), kind, pid)
-        for path in opened:
+    def _report_files(self, fanotify: int) -> bool:
+        """One batch, so that no exec waits behind a flood. True when there are no more."""
+        self._opened += self._environs.opened()
+        for kind, fd, pid in kernel.fanotify_events(fanotify):
+            with linux.closing(fd):
+                self._report_file(self._path_of(fd), kind, pid)
+        if select.select([fanotify], [], [], 0)[0]:
+            return False
+        for path in self._opened:  # last, since fanotify also says who opened it
             if path not in self._reported:
                 self._sink(FileTouched("environ", path))
+        self._opened.clear()
+        return True
+
+    def _path_of(self, fd: int) -> str:
+        try:
+            return _text(os.readlink(f"self/fd/{fd}".encode(), dir_fd=self._proc)).removesuffix(" (deleted)")
+        except OSError:
+            return f"(inode {os.fstat(fd).st_ino}, whose path is too long)"
 
     def _report_file(self, path: str, kind: int, pid: int) -> None:
         if len(self._reported) >= MAX_REMEMBERED:
@@ -134,6 +161,16 @@ class Auditor:
         else:
             return
         self._reported.add(path)
+
+
+def _arguments(memory: kernel.Memory, vector: int) -> tuple[list[bytes], bool]:
+    """And whether they go on beyond these."""
+    arguments, room = [], MAX_ARGUMENT_BYTES
+    for pointer in memory.pointers(vector):
+        arguments.append(argument := memory.text(pointer, room))
+        if (room := room - len(argument) - 1) < 0:
+            return arguments, True
+    return arguments, False
 
 
 def _is_absent(path: bytes) -> bool:

@@ -107,13 +107,11 @@ def watch(fanotify: int, path: str, events: int, whole_mount: bool) -> None:
     checked(libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(events), -1, os.fsencode(path)), f"watch {path}")
 
 
-def fanotify_events(fanotify: int) -> list[tuple[int, int, int]] | None:
-    """Each one's kind, open file and process. None when there are no more."""
+def fanotify_events(fanotify: int) -> list[tuple[int, int, int]]:
+    """The next few: each one's kind, open file and process."""
     try:
         return [*_FAN_EVENT.iter_unpack(os.read(fanotify, 128 * _FAN_EVENT.size))]
-    except BlockingIOError:
-        return None
-    except OSError:  # the kernel opens each file anew, which fails for that of a process that has ended
+    except OSError:  # none waits, or the kernel cannot open anew the file of a process that has ended
         return []
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from sandboxd import linux
 from sandboxd.audit.auditor import Auditor
 from sandboxd.audit.kernel import Listener
+from sandboxd.audit.priority import Priority
 from sandboxd.policy.credentials import mask_credentials
 from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become_keeping
@@ -37,6 +38,7 @@ class Observe(Message, frozen=True):
 def serve(channel: Channel) -> None:
     attend, (init,) = channel.receive(Attend)
     proc = os.open("/proc", os.O_PATH)
+    priority = Priority()
     for_now = linux.CAP_SYS_CHROOT, linux.CAP_DAC_READ_SEARCH
     become_keeping(User(attend.uid, attend.uid), attend.jail_uid, linux.CAP_SYS_PTRACE, *for_now)
     linux.load_seccomp(attend.seccomp)
@@ -50,7 +52,7 @@ def serve(channel: Channel) -> None:
         listener, fanotify, root = fds
         os.fchdir(root)
         os.chroot(".")
-        auditor.serve(Listener(listener), fanotify, until_readable=channel.fileno())
+        auditor.serve(Listener(listener), fanotify, channel.fileno(), priority)
     select.select([channel.fileno()], [], [])
     channel.send(Ready())
 
