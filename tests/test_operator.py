@@ -137,6 +137,39 @@ def test_defaults_add_to_lists_and_give_way_in_values(alice, internet, operate):
     assert "timeout 5m" in plan and "pids 8192" in plan
 
 
+def test_a_request_may_repeat_a_default_mount_and_replace_an_alias(alice, internet, operate):
+    provider = internet.site("api.anthropic.com", ScriptedModel(KEY))
+    operate({"defaults": {"mount": "/usr/share:/m", "models": {"aliases": {"m": "operators"}}}}, alice)
+    (alice.workspace / "policy.yaml").write_text("mount: /usr/share:/m\nmodels: {aliases: {m: callers}}")
+    alice.output(CALL, "--llm=anthropic", "--policy=policy.yaml", env=KEYS)
+    assert json.loads(provider.requests[0].body)["model"] == "callers"
+
+
+def test_a_listed_provider_does_not_lead_to_another(alice, operate):
+    operate({"ceiling": {"llm": "copilot"}}, alice)
+    alice.output("true", "--llm=copilot", env={"COPILOT_GITHUB_TOKEN": KEY})
+    other = {"COPILOT_PROVIDER_BASE_URL": "https://api.openai.com/v1", "COPILOT_PROVIDER_API_KEY": KEY}
+    assert "over the operator's ceiling" in alice.run("true", "--llm=copilot", env=other).stderr
+
+
+def test_under_a_network_ceiling_a_model_is_at_its_own_address_or_the_operators(alice, operate):
+    entry = {"key": KEY, "variables": {"OPENAI_BASE_URL": "https://gateway.test/v1/"}}
+    operate({"ceiling": {"network": {"allowed": []}}, "providers": {"openai": entry}}, alice)
+    alice.output("true", "--llm=openai")
+    alice.output("true", "--llm=openai", env=KEYS)
+    for url in ("https://a.test", "http://api.openai.com", "https://api.openai.com:8443"):
+        assert "over the operator's ceiling" in alice.run("true", f"--llm=openai={url}", env=KEYS).stderr
+
+
+def test_a_file_with_a_password_among_its_variables_must_be_private(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("defaults: {env: {TZ: UTC, SSH_AUTH_SOCK: /x, GH_TOKEN: }}")
+    config.chmod(0o644)
+    read_operator(str(config))
+    config.write_text("defaults: {env: {DB_PASSWORD: made-up-word}}")
+    with pytest.raises(Refusal, match="must be private"):
+        read_operator(str(config))
+
+
 def test_a_quota_bounds_one_callers_runs(alice, bob, operate):
     operate(f"quotas:\n  default: {{runs: 2}}\n  {ALICE}:\n    runs: 1\n", alice, bob)
     with alice.running("echo ready; cat") as client, bob.running("echo ready; cat"):
@@ -228,8 +261,12 @@ def test_over_the_size_the_caller_with_most_loses_their_oldest(alice, bob, opera
         ("quotas:\n  nosuchuser: {runs: 1}", ":2: quotas.nosuchuser: no user has this name"),
         ("quotas:\n  default:\n    run: 1", ":3: quotas.default.run: unknown key"),
         ("retention:\n  age: soon", ":2: retention.age: 'soon' is not a time"),
+        ("retention: !forever yes", ":1: retention: YAML takes a word that starts with ! for a tag"),
+        ("defaults:\n  credentials: {}", ":2: defaults.credentials"),
+        ('providers:\n  openai:\n    key-file: "/\\0"', "key-file must be an absolute path"),
+        ("ceiling:\n  workspace: /srv/a:b", ":2: ceiling.workspace: expected an absolute path, with no colon"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_mistake_in_the_operators_file_is_located(tmp_path, text, said):
     (config := tmp_path / "config.yaml").write_bytes(("\ufeff" + text).replace("\n", "\r\n").encode())

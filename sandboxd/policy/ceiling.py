@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from msgspec import Struct
-from msgspec.structs import fields, replace
+from msgspec.structs import FieldInfo, fields, replace
 
 from firewall.inspection.urls import parse_url_rule
 from firewall.names import Destination, bracketed
@@ -23,24 +23,32 @@ from sandboxd.policy.way_out import operators_proxy
 
 S = TypeVar("S", bound=Struct)
 
-_NOT_ADDED_TO = ("llm", "dns_servers")
+_REPLACED_WHOLE = ("llm", "dns_servers")
+_LATER_WINS = ("env", "aliases")
 _CHOSEN_ELSEWHERE = ("upstream_proxy", "no_proxy")  # by way_out.py
 
 
 def with_defaults(asked: S, defaults: S) -> S:
     """A request adds to their lists and replaces their values."""
-    changes: dict[str, Any] = {}
-    for field in fields(asked):
-        own, default = getattr(asked, field.name), getattr(defaults, field.name)
-        if isinstance(own, Struct):
-            changes[field.name] = with_defaults(own, default)
-        elif field.name == "env":  # of two, the later wins
-            changes[field.name] = default + own
-        elif isinstance(own, list) and field.default is not None and field.name not in _NOT_ADDED_TO:
-            changes[field.name] = own + default if default else own
-        elif field.name not in _CHOSEN_ELSEWHERE and (own is None or own is False or field.name in _NOT_ADDED_TO):
-            changes[field.name] = own or default
-    return replace(asked, **changes)
+    merged = {
+        field.name: _merge(field, getattr(asked, field.name), getattr(defaults, field.name))
+        for field in fields(asked)
+        if field.name not in _CHOSEN_ELSEWHERE
+    }
+    return replace(asked, **merged)
+
+
+def _merge(field: FieldInfo, own: Any, default: Any) -> Any:
+    if isinstance(own, Struct):
+        return with_defaults(own, default)
+    if field.default is None:  # a single value, or models.allowed
+        return default if own is None else own
+    if isinstance(own, bool) or field.name in _REPLACED_WHOLE:
+        return own or default
+    if field.name in _LATER_WINS:
+        return default + own
+    repeated = set(own)  # a path may be mounted only once
+    return own + [each for each in default if each not in repeated]
 
 
 class Ceiling:
@@ -59,25 +67,31 @@ class Ceiling:
         policy, most = asked, self._most
         if self._operator.has_defaults:
             policy = with_defaults(asked, self._operator.settings.defaults)
-        limits = {}
-        for name in Limits.__struct_fields__:
-            value, highest = getattr(policy, name), getattr(most, name)
-            if value is not None and highest is not None and amount(value) > amount(highest):
-                raise self._over(f"--{name.replace('_', '-')} {value}", name.replace("_", "-"))
-            if value is None:
-                bounds = [each for each in (DEFAULTS.get(name), highest) if each is not None]
-                limits[name] = min(bounds, key=amount, default=None)
-        for name in ("live", "env_all"):
-            if getattr(policy, name) and not getattr(most, name):
-                raise self._over(f"--{name.replace('_', '-')}", name.replace("_", "-"))
+        limits = {name: self._limit(name, getattr(policy, name)) for name in Limits.__struct_fields__}
+        if policy.live and not most.live:
+            raise self._over("--live", "live")
+        if policy.env_all and not most.env_all:
+            raise self._over("--env-all", "env-all")
         self._check_among(policy.allow_provider_tools, most.allow_provider_tools, "allow-provider-tools")
         self._check_among(policy.network.allow_host_ports, most.network.allow_host_ports, "network.allow-host-ports")
-        if most.network.allow_addresses is not None:
-            ranges = [ip_network(str(each)) for each in most.network.allow_addresses]
-            for each in map(ip_network, plain(policy.network.allow_addresses)):
-                if not any(each[0] in wider and each[-1] in wider for wider in ranges):
-                    raise self._over(f"--allow-addresses {each}", "network.allow-addresses")
+        self._check_addresses(plain(policy.network.allow_addresses))
         return replace(policy, **limits)
+
+    def _limit(self, name: str, asked: Any) -> Any:
+        highest, key = getattr(self._most, name), name.replace("_", "-")
+        if asked is None:
+            return min((each for each in (DEFAULTS.get(name), highest) if each is not None), key=amount, default=None)
+        if highest is not None and amount(asked) > amount(highest):
+            raise self._over(f"--{key} {asked}", key)
+        return asked
+
+    def _check_addresses(self, asked: list[str]) -> None:
+        if self._most.network.allow_addresses is None:
+            return
+        ranges = [ip_network(str(each)) for each in self._most.network.allow_addresses]
+        for each in map(ip_network, asked):
+            if not any(each[0] in wider and each[-1] in wider for wider in ranges):
+                raise self._over(f"--allow-addresses {each}", "network.allow-addresses")
 
     def trim(self, registries: Mapping[str, Registry]) -> tuple[dict[str, Registry], list[str]]:
         """What a client says that it has learnt is only its word. Also returns a note of each host left out."""
@@ -99,33 +113,35 @@ class Ceiling:
                 raise self._over(f"the host {rule.removeprefix('=')}", "network.allowed")
         for upstream in upstreams:
             self._check_upstream(upstream)
+        if not self._limits_network:
+            return
         # Either of these could lead anywhere, whatever the names and addresses that are allowed.
-        if self._limits_network and firewall.upstream_proxy not in (None, operators_proxy(self._operator)):
+        if firewall.upstream_proxy not in (None, operators_proxy(self._operator)):
             raise self._over("a proxy or a no-proxy of your own (--upstream-proxy, HTTPS_PROXY)", "network")
-        if self._limits_network and set(firewall.dns_servers) - set(
-            self._operator.settings.defaults.network.dns_servers
-        ):
+        if set(firewall.dns_servers) - set(self._operator.settings.defaults.network.dns_servers):
             raise self._over("--dns-servers", "network")
 
     def _check_upstream(self, upstream: Upstream) -> None:
-        listed, entry = self._most.llm, self._operator.settings.providers.get(upstream.name)
-        ours = [each for each in listed or () if each.name == upstream.name]
-        if listed is not None and not ours:
+        listed, asked = self._most.llm, f"--llm {upstream.name}={upstream.base_url}"
+        if listed is None:
+            if self._limits_network and not self._is_usual_address(upstream):
+                raise self._over(asked, "network")
+            return
+        urls = {each.base_url and each.base_url.rstrip("/") for each in listed if each.name == upstream.name}
+        if not urls:
             raise self._over(f"--llm {upstream.name}", "llm")
-        named = [each.base_url for each in ours] + [entry and entry.base_url]
-        url = urlsplit(upstream.base_url)
-        is_providers = (
-            url.scheme == "https"
-            and url.port in (None, 443)
-            and any(is_proxy_only(pattern, url.hostname or "", 443) for pattern in PROVIDERS[upstream.provider].hosts)
-        )
-        is_named = upstream.base_url in [each.rstrip("/") for each in named if each]
-        if (
-            (listed is not None or self._limits_network)
-            and not is_named
-            and not (is_providers and (listed is None or None in named[:-1]))
-        ):
-            raise self._over(f"--llm {upstream.name}={upstream.base_url}", "network" if listed is None else "llm")
+        if upstream.base_url not in urls and not (None in urls and self._is_usual_address(upstream)):
+            raise self._over(asked, "llm")
+
+    def _is_usual_address(self, upstream: Upstream) -> bool:
+        """The operator's, or the provider's own. By its name: Copilot can stand in front of another provider."""
+        provider, url = PROVIDERS[upstream.name], urlsplit(upstream.base_url)
+        if entry := self._operator.settings.providers.get(upstream.name):
+            operators = entry.base_url or entry.variables.get(provider.url_variable, "")
+            if upstream.base_url == operators.strip().rstrip("/"):
+                return True
+        is_https = url.scheme == "https" and url.port in (None, 443)
+        return is_https and any(is_proxy_only(pattern, url.hostname or "", 443) for pattern in provider.hosts)
 
     def _covers(self, text: str) -> bool:
         if self._domains is None:
@@ -138,8 +154,8 @@ class Ceiling:
         )
 
     def _check_among(self, asked: Iterable[object], allowed: list[Any] | None, key: str) -> None:
-        for each in asked if allowed is not None else ():
-            if each not in (allowed or ()):
+        for each in asked:
+            if allowed is not None and each not in allowed:
                 raise self._over(f"--{key.rpartition('.')[2]} {each}", key)
 
     def _over(self, what: str, key: str) -> Refusal:

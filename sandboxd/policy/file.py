@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.comments import CommentedMap, CommentedSeq, TaggedScalar
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from sandboxd.errors import Refusal, explain
@@ -145,6 +145,8 @@ def _variable(name: str, value: object) -> str:
 
 
 def _plain(node: Any, location: Location, depth: int) -> Any:
+    if isinstance(node, TaggedScalar):
+        raise Invalid(location, "YAML takes a word that starts with ! for a tag; put the value in quotes")
     if isinstance(node, dict | list) and len(location) >= depth:
         raise Invalid(location, "expected a single value")
     if isinstance(node, dict):
@@ -165,7 +167,7 @@ def _plain(node: Any, location: Location, depth: int) -> Any:
 def _line_of(node: Any, location: Location) -> int:
     line = 0
     for key in location:
-        if isinstance(node, CommentedMap) and isinstance(key, int):
+        if isinstance(node, CommentedMap) and isinstance(key, int) and key < len(node):
             key = list(node)[key]
         if isinstance(node, CommentedMap):  # as it was written: a uid is a number, and a timeout may be in minutes
             key = next((each for each in node if str(each) in (key, f"{key}-minutes")), key)

@@ -16,10 +16,12 @@ from msgspec import Meta
 from proxy.llm.policy import Price, ProviderTool
 from proxy.llm.providers import NO_KEY, PROVIDERS, secrets_in
 from sandboxd.errors import Refusal, explain
+from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.policy.domains import NAME, Domains
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
 from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, Strict, convert, plain
 from sandboxd.policy.values import (
+    UNUSABLE,
     AddressRange,
     Age,
     BaseUrl,
@@ -50,7 +52,7 @@ class ProviderEntry(Strict, frozen=True):
     def __post_init__(self) -> None:
         if self.key and self.key_file:
             raise ValueError("give key or key-file, not both")
-        if self.key_file and not self.key_file.startswith("/"):
+        if self.key_file and (not self.key_file.startswith("/") or UNUSABLE.search(self.key_file)):
             raise ValueError("key-file must be an absolute path")
 
 
@@ -116,6 +118,12 @@ class Operator:
                 return value, self.lines[f"quotas.{owner}.{name.replace('_', '-')}"]
         return None, ""
 
+    def daily_cap(self, uid: int) -> tuple[float | None, str]:
+        """The lower of the ceiling and the caller's quota, and its line."""
+        ceiling = self.settings.ceiling.max_daily_ai_credits, self.lines.get("ceiling.max-daily-ai-credits", "")
+        caps = ceiling, self.quota(uid, "max_daily_ai_credits")
+        return min((cap for cap in caps if cap[0] is not None), default=(None, ""))
+
     def variables_for(self, name: str) -> dict[str, str]:
         """A key file is read for each run, so that it can be replaced at any time."""
         return _variables(name, self.settings.providers[name])
@@ -141,8 +149,7 @@ def read_operator(path: str) -> Operator:
 
     data, settings, line_of = read_settings(path := path or DEFAULT_PATH, _build)
     entries = settings.providers.values()
-    has_password = "@" in (settings.defaults.network.upstream_proxy or "")
-    _check_private(path, has_secrets=has_password or any(entry.key or entry.variables for entry in entries))
+    _check_private(path, _has_secrets(settings))
     files = [os.path.realpath(file) for file in (path, *(entry.key_file for entry in entries)) if file]
     lines = {
         ".".join(keys): f"{path}:{line_of(keys)}: {keys[-1]}: {_abridged(value)}"
@@ -150,6 +157,15 @@ def read_operator(path: str) -> Operator:
         for keys, value in _entries((section,), data.get(section, {}))
     }
     return Operator(settings, files, lines, "defaults" in data)
+
+
+def _has_secrets(settings: Settings) -> bool:
+    given = [(each.name, each.value) for each in settings.defaults.env if each.value and each.value[0] != "/"]
+    return (
+        "@" in (settings.defaults.network.upstream_proxy or "")
+        or any(entry.key or entry.variables for entry in settings.providers.values())
+        or any(names_a_credential(name) or holds_a_credential(value) for name, value in given)
+    )
 
 
 def _entries(keys: tuple[str, ...], value: object) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -209,13 +225,12 @@ def _check_policy_keys(settings: Settings, defaults: dict[str, Any]) -> None:
             Domains(network, lists, {})
         except Invalid as error:
             raise _invalid((section, *error.location[1:]), error.problem) from None
-    for key, paths in ("workspace", ceiling.workspace), ("mount", ceiling.mount):
-        for number, path in enumerate(paths or ()):
-            if not re.fullmatch("/[^:]*(:r[ow])?" if key == "mount" else "/.*", path):
-                raise _invalid(
-                    ("ceiling", key, number),
-                    "expected an absolute path" + ", with :rw if it may be written" * (key == "mount"),
-                )
+    for number, path in enumerate(ceiling.workspace or ()):
+        if not re.fullmatch("/[^:]*(:rw)?", path):
+            raise _invalid(("ceiling", "workspace", number), "expected an absolute path, with no colon")
+    for number, mount in enumerate(ceiling.mount or ()):
+        if not re.fullmatch("/[^:]*(:r[ow])?", mount):
+            raise _invalid(("ceiling", "mount", number), "expected an absolute path, with :rw if it may be written")
 
 
 def _check_provider(name: str, data: object) -> None:
