@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -73,12 +74,65 @@ for path in ("{public}/private/there", "{public}/private/not-there", "{public}/n
     except OSError as error: print(error.errno)
 """
     assert alice.python(code).split() == ["13", "13", "2", "20"]
+    for name in ("there", "not-there"):  # nor does the command itself
+        assert alice.sandboxd("run", "--", f"{public}/private/{name}").returncode == 126
+
+
+def test_a_relative_path_is_recorded_as_the_file_that_ran(root):
+    script = "mkdir -p a/b gone; ln -s a/b l; cp /bin/true a/t; ./none; PATH=x:y:a /usr/bin/env t; .//l/../t"
+    root.output(f"{script}; cd gone; rmdir ../gone; ../a/t")
+    programs = [event["program"] for event in root.events("process.started")]
+    ours = [each.removeprefix(f"{root.workspace}/") for each in programs if each.startswith(str(root.workspace))]
+    assert ours == ["a/t", "l/../t", "gone (deleted)/../a/t"]
+
+
+def test_an_exec_below_a_descriptor_that_is_no_directory_fails_as_usual(root):
+    code = LIBC + "print(libc.execveat(os.pipe()[0], b'x', None, None, 0), ctypes.get_errno())"
+    assert root.python(code, "--timeout=10") == "-1 20\n"
+
+
+def test_a_secret_is_not_cut_in_two_where_arguments_are_truncated(root):
+    secret = "made-up-" + "z" * 1500
+    code = "import os; os.execv('/bin/true', ['x' * 100_000, os.environ['PASSWORD'] * 80])"
+    root.python(code, "--env=PASSWORD", env={"PASSWORD": secret})
+    assert (last := root.events("process.started")[-1])["truncated"] and "made-up" not in last["arguments"][1]
+
+
+def test_a_write_is_listed_however_deep(root):
+    code = "import os\nfor _ in range(20): os.mkdir('d' * 250); os.chdir('d' * 250)\nopen('file', 'w').close()"
+    root.python(code, "--live")
+    assert "too long" in touched(root, "written")[0]["path"]
+
+
+def auditor_of(daemon, name):
+    [command] = eventually(lambda: [each for each in daemon.processes() if each.name() == name])
+    jail = os.stat(f"/proc/{command.pid}/root")
+    auditors = (each for each in daemon.processes() if each.name() == "sandboxd-audit")
+    [auditor] = [each for each in auditors if os.path.samestat(os.stat(f"/proc/{each.pid}/root"), jail)]
+    return auditor, command
+
+
+@pytest.mark.skipif(subprocess.call(["chrt", "--rr", "1", "true"]) != 0, reason="real time is forbidden here")
+def test_the_auditor_runs_ahead_of_its_jail_but_not_in_a_flood(root, daemon):
+    failures = root.output("for i in $(seq 300); do sh -c ': & exec /bin/true'; sleep 0.002; done 2>&1; true")
+    assert failures.count("Interrupted") <= 3  # at ordinary priority, dozens
+    flood = "import os\nwhile True:\n try: os.execv('/etc/passwd', ['x'] * 30_000)\n except OSError: pass"
+    with root.running('echo ready; read _; python3 -c "$FLOOD"', f"--env=FLOOD={flood}") as client:
+        auditor, _ = auditor_of(daemon, "sh")
+        assert os.sched_getscheduler(auditor.pid) == os.SCHED_RR
+        print(file=client.stdin, flush=True)
+        eventually(lambda: os.sched_getscheduler(auditor.pid) == os.SCHED_OTHER)
 
 
 def test_secrets_in_arguments_are_masked(root):
     script = 'env true "$PASSWORD" --token=ghp_$(echo Made0Up0Made0Up0Made0Up0) after; true'
     root.output(script, "--env=PASSWORD", env={"PASSWORD": "hunter2hunter2"})
     assert root.events("process.started")[-1]["arguments"] == ["true", "[masked]", "--[masked]", "after"]
+
+
+def test_a_secret_that_a_flag_spells_out_is_masked_in_the_command_too(root):
+    root.output("true hunter2hunter2", "--env=PASSWORD=hunter2hunter2")
+    assert "hunter2" not in json.dumps(root.events())
 
 
 def test_a_private_key_is_masked_but_hides_no_command():
@@ -244,10 +298,7 @@ def test_a_large_upload_raises_one_and_a_download_does_not(root, internet):
 
 def test_the_auditor_is_outside_the_jail_and_keeps_one_capability(root, daemon):
     with root.running("/bin/echo ready; exec sleep 9"):
-        [command] = eventually(lambda: [each for each in daemon.processes() if each.name() == "sleep"])
-        jail = os.stat(f"/proc/{command.pid}/root")
-        auditors = (each for each in daemon.processes() if each.name() == "sandboxd-audit")
-        [auditor] = [each for each in auditors if os.path.samestat(os.stat(f"/proc/{each.pid}/root"), jail)]
+        auditor, command = auditor_of(daemon, "sleep")
         status = open(f"/proc/{auditor.pid}/status").read()  # noqa: SIM115
         assert auditor.uids().real not in (0, command.uids().real)
         assert os.readlink(f"/proc/{auditor.pid}/ns/pid") != os.readlink(f"/proc/{command.pid}/ns/pid")

@@ -7,6 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from firewall.names import Destination
+from firewall.policy import Credential
+from proxy.llm.policy import Upstream
 from proxy.llm.providers import secrets_in
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
@@ -38,6 +40,19 @@ class Caller(Struct, frozen=True):
     pid: int
 
 
+def _held_outside(
+    upstreams: list[Upstream], credentials: list[Credential], callers: Mapping[str, str]
+) -> dict[str, str]:
+    """The secrets that the run's services hold, and what each is.
+
+    Not the operator's keys: a refusal would tell the caller that a guess was right.
+    """
+    known = " ".join(callers.values())
+    keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in known]
+    injected = {each.secret.rpartition(" ")[2]: f"the value of {each.variable}" for each in credentials}
+    return dict.fromkeys(keys, "the key for --llm") | injected
+
+
 class Order:
     def __init__(
         self, caller: Caller, request: RunRequest, operator: Operator, machines: Mapping[str, Registry]
@@ -63,23 +78,20 @@ class Order:
         self.firewall = replace(self.firewall, canaries=self.canaries.minted)
         ceiling.check_way_out(self.firewall, upstreams)
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
-        caps = [
-            (operator.settings.ceiling.max_daily_ai_credits, operator.lines.get("ceiling.max-daily-ai-credits", ""))
-        ]
-        caps.append(operator.quota(caller.user.uid, "max_daily_ai_credits"))
-        cap, self._daily_line = min((each for each in caps if each[0] is not None), default=(None, ""))
+        cap, self._daily_line = operator.daily_cap(caller.user.uid)
         self.daily = daily_budget(caller.user.uid, policy, request.environment, cap)
         self.proxy = replace(services.proxy_policy(policy, upstreams, operator, cap), canaries=self.canaries.minted)
-        # Not the operator's keys: a refusal would tell the caller that a guess was right.
-        callers = " ".join(request.environment.values())
-        keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in callers]
-        holders = dict.fromkeys(keys, "the key for --llm")
-        holders |= {each.secret.rpartition(" ")[2]: f"the value of {each.variable}" for each in credentials}
-        self.variables = environment.select(policy, request.environment, [*holders])
-        carriers = {f"--env {name}": value for name, value in self.variables.chosen.items()}
-        for carrier, text in (*carriers.items(), *(("the command", word) for word in request.command)):
-            for what in (what for key, what in holders.items() if key in text):
-                raise Refusal(f"{carrier} would take {what} into the jail, which has a placeholder for it")
+        held = _held_outside(upstreams, credentials, request.environment)
+        self.variables = environment.select(policy, request.environment, [*held])
+        self._keep_out(held)
+
+    def _keep_out(self, held: dict[str, str]) -> None:
+        carriers = [(f"--env {name}", value) for name, value in self.variables.chosen.items()]
+        carriers += (("the command", word) for word in self.request.command)
+        for carrier, text in carriers:
+            for secret, what in held.items():
+                if secret in text:
+                    raise Refusal(f"{carrier} would take {what} into the jail, which has a placeholder for it")
 
     @property
     def secrets_in_the_jail(self) -> list[str]:
@@ -162,7 +174,7 @@ class Order:
         )
 
     def first_event(self, run_id: str, run_uid: int, launch: Launch, plan: Plan) -> RunStarted:
-        secrets = self.variables.secrets
+        secrets = [*self.variables.secrets, *self.secrets_in_the_jail]
         policy = plain(self.policy)
         proxy = self.firewall.upstream_proxy
         policy["network"]["upstream-proxy"] = proxy and str(Destination(proxy.host, proxy.port))
