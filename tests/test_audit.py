@@ -6,12 +6,16 @@ import re
 import shutil
 import signal
 import subprocess
+from datetime import UTC, datetime
 
 import pytest
 
 from lab.internet import Reply
 from lab.models import ScriptedModel
+from sandboxd.audit.events import CallRefused
 from sandboxd.policy.credentials import mask_credentials
+from sandboxd.policy.operator import Alerts
+from sandboxd.runs.alerts import Patterns
 from tests.caller import KEY, NEEDS_MITMPROXY, eventually
 
 LLM = ("--llm=anthropic",)
@@ -209,6 +213,21 @@ def test_direct_writes_are_listed(anyone):
     assert sorted(paths) == sorted([f"{anyone.workspace}/a", *(f"/out/{n}" for n in range(1, 20001))])
 
 
+def test_file_events_wait_for_an_auditor_that_is_behind(root, daemon):
+    work = "echo ready; read _; : < /proc/self/environ; for n in $NAMES; do : > $n; done"
+    names = " ".join(map(str, range(17_000)))  # over the kernel's usual queue
+    with root.running(f"dash -c '{work}'; echo done", "--live", f"--env=NAMES={names}") as client:
+        auditor, _ = auditor_of(daemon, "dash")
+        auditor.suspend()
+        try:
+            print(file=client.stdin, flush=True)
+            assert client.stdout.readline() == "done\n"
+        finally:
+            auditor.resume()
+        client.communicate()
+    assert (len(touched(root, "environ")), len(touched(root, "written"))) == (1, 17_000)
+
+
 def test_a_flood_waits_for_a_stalled_record_and_none_is_dropped(root, daemon):
     code = LIBC + "print(flush=True); input()\nfor _ in range(50_000): libc.unshare(0x10000000)\nopen('/out/done', 'w')"
     (root.workspace / "flood.py").write_text(code)
@@ -285,6 +304,12 @@ def test_a_burst_of_refusals_raises_one_alert(root):
     assert alerts(root) == []
     root.run("curl -s 'http://no[1-200].test'")
     assert alerts(root) == ["30 refusals within 10 seconds"]
+
+
+@pytest.mark.parametrize(("call", "gap", "count"), [("bpf", 0.3, 1), ("bpf", 0.4, 0), ("io_uring_setup", 0, 0)])
+def test_slow_refusals_and_nodes_probe_are_no_burst(call, gap, count):
+    events = [(datetime.fromtimestamp(gap * n, UTC), CallRefused(call, 2, "node")) for n in range(100)]
+    assert len([*Patterns(Alerts()).alerts_in(events)]) == count
 
 
 def test_a_large_upload_raises_one_and_a_download_does_not(root, internet):

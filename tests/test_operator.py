@@ -9,6 +9,8 @@ import pytest
 from lab.models import ScriptedModel
 from sandboxd.errors import Refusal
 from sandboxd.policy.operator import read_operator
+from sandboxd.records.record import UNFINISHED
+from sandboxd.records.retention import sweep
 from tests.caller import ALICE, KEY, NEEDS_MITMPROXY, eventually
 from tests.test_ecosystems import pips_own_hosts
 
@@ -197,6 +199,15 @@ def test_changing_the_budget_key_does_not_pass_the_operators_cap(alice, bob, int
     assert "Hello" in bob.output(CALL, "--llm=anthropic", env=KEYS)
 
 
+def test_the_lower_of_the_ceiling_and_a_quota_is_the_budgets_cap(tmp_path):
+    quotas = {"default": {"max-daily-ai-credits": 9}, str(ALICE): {"max-daily-ai-credits": 0}}
+    (config := tmp_path / "config.yaml").write_text(
+        json.dumps({"ceiling": {"max-daily-ai-credits": 5}, "quotas": quotas})
+    )
+    config.chmod(0o600)
+    assert [read_operator(str(config)).daily_cap(uid)[0] for uid in (ALICE, 0)] == [0, 5]
+
+
 def test_jobs_that_share_a_uid_cannot_read_each_others_records_from_a_jail(anyone, public, daemon):
     os.chown(public, anyone.uid, anyone.uid)
     anyone.output("true first-jobs-word", f"--audit-dir={public}/audit")
@@ -237,6 +248,16 @@ def test_old_records_go_but_not_a_live_one_or_one_with_changes_waiting(alice, op
         assert "true" in kept(alice)
         eventually(lambda: "true" not in kept(alice))
         assert kept(alice) == ["echo ready; cat", "touch file"]
+
+
+def test_a_record_that_has_a_result_stays_until_it_is_finished(tmp_path):
+    (record := tmp_path / "0/run").mkdir(parents=True)
+    for name in ("result.json", UNFINISHED):
+        (record / name).write_text("{}")
+    sweep(str(tmp_path), 0, 0)
+    (record / UNFINISHED).unlink()
+    sweep(str(tmp_path), 0, 0)
+    assert not record.exists()
 
 
 def test_over_the_size_the_caller_with_most_loses_their_oldest(alice, bob, operate):
