@@ -201,3 +201,11 @@ def test_signing_is_cheap_and_not_loaded_at_start(tmp_path):
         key.seal(b"x" * 3000, False), key.seal(b"x" * 300, True), key.sign(b"x" * 2000)
         times.append(time.thread_time() - began)
     assert statistics.median(times) < 0.0005
+
+
+def test_a_file_named_like_the_key_does_not_replace_it(root, tmp_path):
+    run, honest = exported(root)
+    forged, key = write_record(tmp_path / "other", []), root.sandboxd("key").stdout.strip()
+    root.output(f"echo {Key(str(tmp_path / 'other')).public} > {key}")
+    assert fails(root, "signed by another key", forged, "--key", key)
+    assert verdict(root, honest, "--key", key, "--run", run)[0] == 0

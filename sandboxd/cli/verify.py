@@ -25,8 +25,9 @@ _MAX_KEY_FILE_CHARACTERS = 4096
 
 
 def read_key(given: str) -> str:
+    """A key is never taken for a file, which an agent could have left under that name."""
     text = given
-    if os.path.exists(given):
+    if not PUBLIC_KEY.fullmatch(given.strip()) and os.path.exists(given):
         with open(given, encoding="utf-8-sig", errors="replace") as file:
             text = file.read(_MAX_KEY_FILE_CHARACTERS)
     if not PUBLIC_KEY.fullmatch(text := text.strip()):
