@@ -1,5 +1,6 @@
 """After `kill -9`, a power cut or a full disk, the record tells what happened."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from lab.daemon import Daemon
 from lab.models import ScriptedModel
 from sandboxd.records.events import RunEnded, RunStarted
 from sandboxd.records.store import Store, new_run_id
+from sandboxd.runs import recovery
 from tests.caller import KEY, eventually
 from tests.records import START, fails, read_events, rechain, verdict
 
@@ -162,6 +164,48 @@ def test_an_ended_runs_empty_result_is_made_again(alone, tmp_path):
     (result := tmp_path / "state/runs/0" / ended["id"] / "result.json").write_bytes(b"")
     assert verdict(alone, ended["id"])[0] == 0
     assert json.loads(result.read_text()) == ended
+
+
+@pytest.mark.parametrize("moved", [[], ["layer"], ["layer", "claim"]], ids=["nothing", "the layer", "the claim too"])
+def test_changes_are_listed_and_kept_however_far_the_dead_daemon_had_moved_them(alone, tmp_path, moved):
+    kept = crash(alone, tmp_path / "state").with_name("staged")
+    [claim] = tmp_path.glob("state/daemons/*/*/claim.json")
+    if "layer" in moved:
+        layer = json.loads(claim.read_text())["trees"][0]["layer"]
+        kept.mkdir()
+        claim.with_name(layer).rename(kept / layer)
+    if "claim" in moved:
+        os.link(claim, kept / claim.name)
+    run = alone.last_run()
+    assert ([tree["state"] for tree in run["changes"]], os.listdir(alone.workspace)) == (["staged"], [])
+    assert [event["written"] for event in alone.events("files.changed")] == [["file"]]
+    assert alone.sandboxd("apply", run["id"]).returncode == 0
+    assert ((alone.workspace / "file").read_text(), verdict(alone, run["id"])[0]) == ("work\n", 0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--stage"]], ids=["applied", "staged"])
+def test_changes_that_are_on_record_are_not_settled_again(alone, tmp_path, flags):
+    """A call in flight holds the run's end back."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        upstream = f"anthropic=http://127.0.0.1:{silent.getsockname()[1]}"
+        with alone.running(f"echo work > file; {CALL} & echo ready; read x", "--llm", upstream, *flags) as client:
+            record_holding(tmp_path / "state", '"llm.request"')
+            client.stdin.close()
+            record_holding(tmp_path / "state", '"workspace.settled"')
+            with frozen_then_killed(client):
+                pass
+    assert alone.last_run()["reason"] == "interrupted"
+    assert [event["state"] for event in alone.events("workspace.settled")] == ["staged" if flags else "applied"]
+    assert (alone.sandboxd("apply", alone.last_run()["id"]).returncode == 0) == bool(flags)
+    assert (alone.workspace / "file").read_text() == "work\n"
+
+
+def test_changes_that_cannot_be_listed_in_time_are_kept_all_the_same(alone, tmp_path, monkeypatch):
+    run = crash(alone, tmp_path / "state").parent.name
+    monkeypatch.setattr(recovery, "LISTING_SECONDS", 0)
+    asyncio.run(recovery.reclaim_abandoned(str(tmp_path / "state")))
+    assert (alone.events("files.changed"), alone.sandboxd("apply", run).returncode) == ([], 0)
+    assert (alone.workspace / "file").read_text() == "work\n"
 
 
 FORGERIES = {
