@@ -12,7 +12,9 @@ from markdown_it import MarkdownIt
 
 from firewall.alerts import Alert
 from firewall.events import NetworkVerdict
+from lab.daemon import Daemon
 from lab.models import ScriptedModel
+from lab.places import SANDBOXD
 from proxy.llm.events import ModelCallEnded, ModelCallStarted, Usage
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
 from sandboxd.cli.reports import gather, timeline
@@ -254,3 +256,30 @@ def test_bad_input_names_the_cause(alice, varied):
     ]:
         done = alice.sandboxd(*arguments)
         assert (done.returncode, why in done.stderr) == (125, True), done.stderr
+
+
+def test_a_report_is_not_written_through_a_link_that_the_agent_left(alice):
+    alice.on_host("echo mine > ~/.profile")
+    alice.output("ln -s ~/.profile report.txt")
+    run = alice.last_run()["id"]
+    done = alice.sandboxd("report", run, "-o", "report.txt")
+    assert (done.returncode, "is a link" in done.stderr, alice.on_host("cat ~/.profile")) == (125, True, "mine\n")
+    assert alice.sandboxd("report", run, "-o", "other.txt").returncode == 0
+    assert f"Run {run}" in alice.on_host(f"{SANDBOXD} report {run} -o /dev/stdout | cat")
+
+
+def test_direct_writes_and_unlisted_changes_are_counted(reader, tmp_path):
+    events = [FileTouched("written", "/m/a"), FilesChanged("/work", ["a"]), FilesChanged("/work", unlisted=7000)]
+    path = write_record(tmp_path / "state", [*enumerate(events)])
+    assert "1 written, 7,000 more changed but not listed, 1 written in direct mounts" in reader("report", path)
+    assert "/work: 7,000 more changed but not listed" in reader("logs", path)
+
+
+def test_a_followed_log_that_the_daemons_death_cuts_short_says_so(root, tmp_path):
+    daemon = Daemon(tmp_path)
+    root.environment["SANDBOXD_SOCKET"] = str(daemon.socket)
+    with root.running("echo ready; exec sleep 60"), root.popen("logs", "-f", root.last_run()["id"]) as follower:
+        assert "run.started" in follower.stdout.readline()
+        daemon.process.kill()
+        assert ("before the run's end" in follower.communicate(timeout=10)[1], follower.returncode) == (True, 125)
+    daemon.stop()

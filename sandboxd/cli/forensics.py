@@ -92,10 +92,12 @@ def report(source: str, form: str | None, output: str | None) -> None:
     if not gathered.events:
         raise Refusal(f"{source} holds no events; give a run's id or its events.jsonl")
     rendered = FORMATS[form or SUFFIXES.get(os.path.splitext(output or "")[1].lower(), "text")](gathered)
-    if output in (None, "-"):
+    if output is None or output == "-":
         write_lines(1, rendered)
+    elif os.path.islink(output) and not output.startswith("/dev/"):
+        raise Refusal(f"{output} is a link, which an agent could have left; remove it, or choose another --output")
     else:
-        with open(str(output), "w", encoding="utf-8") as file:
+        with open(output, "w", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in rendered)
 
 

@@ -31,12 +31,23 @@ def file_named(source: str) -> str | None:
 def open_lines(source: str, part: str = "events", follow: bool = False) -> Iterator[Iterator[bytes]]:
     if not (path := file_named(source)):
         with closing(Daemon()) as daemon, daemon.open("GET", f"/v1/runs/{source}/{part}?follow={int(follow)}") as reply:
-            yield (line for line in (lines_of(reply) if part == "events" else reply) if line.endswith(b"\n"))
+            lines = (line for line in (lines_of(reply) if part == "events" else reply) if line.endswith(b"\n"))
+            yield _to_the_end(lines) if follow and part == "events" else lines
     elif follow or part != "events":
         raise Refusal("--follow and --transcripts need a run's id, not a file")
     else:
         with open(path, "rb") as file:
             yield _saved_lines(path, file)
+
+
+def _to_the_end(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """A reply that the daemon's death cut short looks like a whole one."""
+    has_ended = False
+    for line in lines:
+        has_ended = has_ended or b'"type":"run.ended"' in line
+        yield line
+    if not has_ended:
+        raise Refusal("the events stopped before the run's end; if the daemon died, ask again for the rest")
 
 
 def _saved_lines(path: str, file: IO[bytes]) -> Iterator[bytes]:

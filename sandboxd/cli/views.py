@@ -177,7 +177,8 @@ def _known_details(event: dict[str, Any]) -> str | None:
             return f"DENY  {event['call']}{_culprit(event)}"
         case "files.changed":
             lists = [(verb, event[verb]) for verb in ("written", "deleted") if event.get(verb)]
-            totals = ", ".join(f"{len(paths):,} {verb}" for verb, paths in lists)
+            unlisted = [f"{event['unlisted']:,} more changed but not listed"] if event.get("unlisted") else []
+            totals = ", ".join([*(f"{len(paths):,} {verb}" for verb, paths in lists), *unlisted])
             return f"{event['tree']}: {totals}" + "".join(f"; {verb}: {shlex.join(paths)}" for verb, paths in lists)
         case "alert":
             return f"{event['kind']}: {event['message']}"

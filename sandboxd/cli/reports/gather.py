@@ -9,9 +9,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sandboxd.audit.events import FileTouched
 from sandboxd.cli import views
 from sandboxd.cli.reports.timeline import Row, Timeline, in_order, shown
 from sandboxd.cli.sources import parse_event
+from sandboxd.records.events import FilesChanged
 from sandboxd.records.record import decode_event, line_hash
 from sandboxd.records.result import Result
 
@@ -66,10 +68,12 @@ def gather(lines: Iterable[bytes]) -> Report:
             unreadable += 1
             continue
         with suppress(ValueError, RecursionError):  # a type that only a newer sandboxd knows
-            result.count(time, decode_event(line))
+            result.count(time, typed := decode_event(line))
             known += 1
-            if event["type"] == "files.changed":
-                changed.update({verb: len(event.get(verb, ())) for verb in ("written", "deleted")})
+            if isinstance(typed, FilesChanged):
+                changed.update(written=len(typed.written), deleted=len(typed.deleted), unlisted=typed.unlisted)
+            elif isinstance(typed, FileTouched):
+                changed["direct"] += typed.kind == "written"
         row, last = timeline.add(time, number, event), line
         if row.level == "alert":
             alert_count += 1
@@ -134,7 +138,12 @@ def _summary(run: Result, changed: Counter[str]) -> dict[str, str]:
             ("{:,} out", llm.usage.output),
             ("{:,.4f} credits", llm.credits),
         ),
-        "Files": _counts(("{:,} written", changed["written"]), ("{:,} deleted", changed["deleted"])),
+        "Files": _counts(
+            ("{:,} written", changed["written"]),
+            ("{:,} deleted", changed["deleted"]),
+            ("{:,} more changed but not listed", changed["unlisted"]),
+            ("{:,} written in direct mounts", changed["direct"]),
+        ),
         "Changes": ", ".join(f"{tree.state} {tree.path}" for tree in run.changes),
         "Used": _counts(
             ("{:,.2f} s of CPU", used.cpu_seconds if used else 0),
