@@ -22,7 +22,6 @@ from lab.prometheus import MONITORING, free_address, prometheus
 from proxy.llm.events import ModelCallEnded, ModelCallRefused, Usage
 from sandboxd import __version__
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
-from sandboxd.errors import Refusal
 from sandboxd.records.events import FilesChanged, RunEnded
 from sandboxd.records.record import Record
 from sandboxd.telemetry.port import DEADLINE_SECONDS, PAUSE_SECONDS
@@ -51,7 +50,7 @@ def watched(root, internet, tmp_path):
 @pytest.fixture
 def telemetry(tmp_path):
     telemetry = Telemetry(str(tmp_path), lambda: None)
-    telemetry.keep_metrics()
+    telemetry.read_metrics = telemetry.keep_metrics()
     telemetry.scrape = lambda: samples(telemetry.read_metrics().body.decode())
     return telemetry
 
@@ -165,7 +164,7 @@ def test_audit_events_and_alerts_are_counted_and_no_name_becomes_a_label(telemet
         *[ProgramStarted(2, 1, "chosen", "/chosen", [])] * 3,
         CallRefused("chosen", 2, "chosen"),
         FileTouched("decoy", "/chosen"),
-        FilesChanged("/chosen", ["a", "b"], ["c"]),
+        FilesChanged("/chosen", ["a", "b"], ["c"], 5),
         Alert("canary", "chosen"),
         ConnectionClosed(1, "chosen", 1, None, 0, 0, "chosen"),
         ModelCallEnded(1, "chosen", "chosen", "chosen", 500, 1, Usage(output=5, reasoning=4), 0),
@@ -180,6 +179,7 @@ def test_audit_events_and_alerts_are_counted_and_no_name_becomes_a_label(telemet
         "audit_file_touches_total{decoy}": 1,
         "audit_file_changes_total{written}": 2,
         "audit_file_changes_total{deleted}": 1,
+        "audit_file_changes_total{unlisted}": 5,
         "alerts_total{canary}": 1,
         "network_failures_total": 1,
         "llm_calls_total{failed,other}": 1,
@@ -247,9 +247,12 @@ def test_memory_is_flat_over_thousands_of_runs(telemetry):
     assert telemetry.scrape()["runs_total{success}"] == 5100
 
 
-def test_a_daemon_without_metrics_says_how_to_get_them(tmp_path):
-    with pytest.raises(Refusal, match="--metrics HOST:PORT"):
-        Telemetry(str(tmp_path), lambda: None).read_metrics()
+def test_a_real_jails_audit_and_alerts_are_counted(watched, root):
+    root.output("cat ~/.aws/credentials; unshare -U true; echo work > file")
+    counted = watched.scrape()
+    names = ("refused_syscalls_total", "file_touches_total{decoy}", "file_changes_total{written}", "programs_total")
+    assert [counted[f"audit_{name}"] for name in names] == [1, 1, 1, 3]
+    assert counted["alerts_total{canary}"] == 1
 
 
 def test_the_manual_names_every_metric_and_rule(telemetry):

@@ -262,3 +262,10 @@ def test_memory_is_flat_over_thousands_of_runs_with_no_collector(monkeypatch, tm
     growth = asyncio.run(blocks_after(5000)) - warm
     asyncio.run(telemetry.close())
     assert growth < 5000
+
+
+def test_a_real_jails_alert_and_refused_call_reach_the_collector(alone, collector):
+    decoy = alone.output("cat ~/.aws/credentials; unshare -U true; true", env=ENDPOINT)
+    [run], [alert] = collector.named("sandboxd run"), collector.named("alert canary")
+    assert run.events == [("sandboxd.syscall.refused", {"sandboxd.syscall.name": "unshare"})]
+    assert (alert.message.parent_span_id, decoy.split()[-1] in str(alert.message)) == (run.message.span_id, False)

@@ -28,6 +28,7 @@ from sandboxd.telemetry.outcomes import RESULTS, has_failed, result_of
 
 _PROVIDERS = (*PROVIDERS, "other")
 _TOKENS = ("input", "cache_read", "cache_write", "output")
+_CHANGES = ("written", "deleted", "unlisted")
 _STARTUP_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _RUN_SECONDS = (1, 5, 15, 60, 300, 900, 1800, 3600, 7200, 21600)
 _CALL_SECONDS = (0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -84,7 +85,7 @@ class Metrics:
         self._programs = count("audit_programs", "Programs started in jails.")
         self._syscalls = count("audit_refused_syscalls", "System calls that jails were refused.")
         self._touches = count("audit_file_touches", "Watched files touched.", kind=_values(FileTouched, "kind"))
-        self._changes = count("audit_file_changes", "Changes to staged trees.", change=("written", "deleted"))
+        self._changes = count("audit_file_changes", "Changes to staged trees.", change=_CHANGES)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
@@ -124,6 +125,7 @@ class Metrics:
             elif isinstance(event, FilesChanged):
                 self._changes["written"].inc(len(event.written))
                 self._changes["deleted"].inc(len(event.deleted))
+                self._changes["unlisted"].inc(event.unlisted)
             elif isinstance(event, WorkspaceSettled):
                 self._trees[event.state].inc()
             elif isinstance(event, RunStarted):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from sandboxd.errors import EXIT_FAILED, Refusal, explain
+from sandboxd.errors import EXIT_FAILED, explain
 from sandboxd.records.events import Event, RunEnded, RunStarted
 from sandboxd.records.record import Listener
 from sandboxd.telemetry.complaints import Complaints, Part
@@ -36,22 +36,21 @@ class Telemetry:
 
             self._traces = traces.Traces(tracing, self._complaints)
 
-    def keep_metrics(self) -> None:
-        """From the next run on, with or without a socket to serve them on."""
+    def keep_metrics(self) -> Callable[[], Page]:
+        """From the next run on. Returns what reads them."""
         from sandboxd.telemetry import metrics
 
-        self._metrics = self._metrics or metrics.Metrics(self._state, self._readiness, self._complaints)
-
-    def read_metrics(self) -> Page:
-        if not self._metrics:
-            raise Refusal("this daemon keeps no metrics; start one with `sandboxd serve --metrics HOST:PORT`")
-        return Page(self._metrics.render(), media_type=self._metrics.MEDIA_TYPE)
+        self._metrics = kept = self._metrics or metrics.Metrics(self._state, self._readiness, self._complaints)
+        return lambda: Page(kept.render(), media_type=kept.MEDIA_TYPE)
 
     async def start(self, listener: socket.socket | None) -> None:
         """Serves metrics and health on a socket that is bound and listening, if there is one."""
         if listener:
-            self.keep_metrics()
-            pages = {"/metrics": self.read_metrics, "/healthz": lambda: Page(b"ok\n"), "/readyz": self._read_readiness}
+            pages = {
+                "/metrics": self.keep_metrics(),
+                "/healthz": lambda: Page(b"ok\n"),
+                "/readyz": self._read_readiness,
+            }
             self._port = Port(listener, pages, self._complaints)
 
     async def stop_serving(self) -> None:
