@@ -43,9 +43,9 @@ groups:
 
       - alert: SandboxdDecoyRead
         expr: increase(sandboxd_audit_file_touches_total{kind="decoy"}[15m]) > 0
-        labels: {severity: warning}
+        labels: {severity: info}
         annotations:
-          summary: An agent read a decoy credential file. See `sandboxd report RUN`.
+          summary: A run read a decoy credential file, as AWS's SDKs also do. See `sandboxd report RUN`.
 
       - alert: SandboxdRunsFailing
         expr: |

@@ -89,9 +89,9 @@ tests:
       - alertname: SandboxdDecoyRead
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {instance: bad, severity: warning, kind: decoy}
+          - exp_labels: {instance: bad, severity: info, kind: decoy}
             exp_annotations:
-              summary: An agent read a decoy credential file. See `sandboxd report RUN`.
+              summary: A run read a decoy credential file, as AWS's SDKs also do. See `sandboxd report RUN`.
 
   - interval: 1m  # fine: 3% fail, and the commands' own failures do not count
     input_series:
