@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -71,12 +72,22 @@ def test_a_user_with_no_daemon_is_told_how_to_get_one(alice):
     assert (failed, "A restricted pod cannot" in said, "skip a whole run" in said) == ({"daemon"}, True, True)
 
 
+def test_a_daemon_that_never_answers_is_named(alice):
+    impatient = "from sandboxd import cli; from sandboxd.jail import trials; trials.SECONDS = 5; del sys.argv[0]"
+    with socket.create_server(path := str(alice.top / "silent"), family=socket.AF_UNIX):
+        os.chmod(path, 0o666)
+        alice.environment["SANDBOXD_SOCKET"] = path
+        failed, said = doctor(alice, sys.executable, "-c", f"import sys; {impatient}; cli.main()")
+    assert (failed, "no answer in 5 s" in said, "systemctl status" in said) == ({"daemon"}, True, True)
+
+
 BROKEN = {
     "namespaces": (["setpriv", "--bounding-set=-sys_admin"], "--privileged"),
     "a fresh /proc": (["setpriv", "--bounding-set=-mknod"], "forbid mknod"),
     "nftables tproxy": (without("'socket', s.Arg(0, s.EQ, 16), s.Arg(2, s.EQ, 12)", "EPROTONOSUPPORT"), "modprobe"),
     "cgroups": (after("umount --recursive --lazy /sys/fs/cgroup"), "Mount /sys/fs/cgroup writable"),
     "seccomp with user notification": (without("'ioctl', s.Arg(1, s.MASKED_EQ, 0xFF00, 0x2100)"), "libseccomp2"),
+    "reading programs' arguments": (["setpriv", "--bounding-set=-sys_ptrace"], "CAP_SYS_PTRACE"),
     "fanotify": (without("'fanotify_init'"), "CONFIG_FANOTIFY"),
     "uid range": (["unshare", "--user", "--map-root-user"], "rootless container"),
     "overlayfs": (after("mkdir ../state; mount -t ramfs -o mode=700 ramfs ../state"), "on a volume"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import textwrap
@@ -69,7 +70,16 @@ def _as_root(state_dir: str, config: str) -> Iterator[Finding]:
         trials.seccomp,
         "Install libseccomp2, 2.5 or newer. No container runtime or jail above may take the notifications itself.",
     )
-    yield _trial("fanotify", trials.fanotify, "It needs CONFIG_FANOTIFY, and a container with no user namespace.")
+    yield _trial(
+        "reading programs' arguments",
+        trials.arguments,
+        "The auditor needs CAP_SYS_PTRACE, and the sysctl kernel.yama.ptrace_scope below 3, which takes a reboot.",
+    )
+    yield _trial(
+        "fanotify",
+        trials.fanotify,
+        "It needs CONFIG_FANOTIFY and CONFIG_INOTIFY_USER, and a container with no user namespace.",
+    )
     yield _trial(
         "uid range",
         trials.uids,
@@ -157,12 +167,30 @@ def _mitmproxy() -> Finding:
     return _trial("mitmproxy", load, "Install sandboxd again.")
 
 
+@contextmanager
+def _deadline() -> Iterator[None]:
+    """A daemon that hangs still takes connections, and so does systemd for one that cannot start."""
+
+    def give_up(*_: object) -> None:
+        raise Refusal(f"there was no answer in {trials.SECONDS} s")
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(trials.SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
+
+
+@_deadline()
 def _daemon() -> str:
     with closing(Daemon()) as daemon:
         version = daemon.call("GET", "/v1/openapi.json")["info"]["version"]
         return "none answers, so each command starts its own" if daemon.is_private else f"version {version}"
 
 
+@_deadline()
 def _run() -> None:
     """In a new directory within the current one, which is where workspaces are likely to lie."""
     place = "." if os.access(".", os.W_OK | os.X_OK) else "/var/tmp"

@@ -4,6 +4,7 @@ A trial raises if it fails. It changes the process that runs it, so each gets a 
 """
 
 import ctypes
+import errno
 import os
 import signal
 import socket
@@ -17,10 +18,11 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.jail import blueprint, cgroups, mounts, network
 from sandboxd.jail.protocol import Blueprint
 from sandboxd.jail.steps import Bind, Overlay, Owner, Step
-from sandboxd.processes.privileges import User, become
+from sandboxd.processes.privileges import User, become, become_keeping
 from sandboxd.processes.uids import RESERVED, Uid
 
 SECONDS = 60
+_LANDMARK = ctypes.create_string_buffer(b"at one address in every fork")
 _DOCUMENTATION_ADDRESS = "192.0.2.1"  # dialled only in a namespace that has nothing but a loopback
 
 
@@ -77,7 +79,8 @@ def _enter(scratch: str, root: Step) -> None:
 
 def tproxy() -> None:
     linux.unshare(linux.CLONE_NEWNET)
-    listeners = network.set_up(Blueprint(blueprint.route_messages(), blueprint.nftables_messages(), b"", b"", b""))
+    messages = blueprint.route_messages(), blueprint.nftables_messages()
+    listeners = network.set_up(Blueprint(*messages, b"", b"", b"", b"", {}))
     try:
         socket.create_connection((_DOCUMENTATION_ADDRESS, 443), timeout=5).close()
     except OSError:
@@ -105,20 +108,23 @@ def limits() -> None:
 def seccomp() -> None:
     """Loads a jail's filter, and answers a system call in the kernel's place."""
     try:
-        import pyseccomp
+        program = blueprint.jail_filter(writes_directly=False).program()
     except RuntimeError as error:
         raise Refusal(str(error)) from None
 
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    linux.load_seccomp(blueprint.jail_filter())
-    rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-    rules.add_rule(pyseccomp.NOTIFY, "umask")
-    rules.load()
-    call = ThreadPoolExecutor().submit(ctypes.CDLL(None).umask, 0)  # os.umask would keep this thread from running
-    asked = rules.receive_notify()
-    rules.respond_notify(pyseccomp.NotificationResponse(error=0, flags=0, id=asked.id, val=0o123))
-    if call.result() != 0o123:
+    listener = kernel.Listener(linux.load_seccomp(program, notifies=True))
+    call = ThreadPoolExecutor().submit(lambda: linux.libc.setns(-1, 0) and ctypes.get_errno())
+    if not (notice := listener.receive()) or not listener.answer(notice, errno.EDOM) or call.result() != errno.EDOM:
         raise Refusal("a system call did not get its answer")
+
+
+def arguments() -> None:
+    """Reads another user's memory, as an auditor does."""
+    parent, number = os.getppid(), RESERVED[0]
+    become_keeping(User(number, number), number, linux.CAP_SYS_PTRACE)
+    if kernel.Memory(parent).text(ctypes.addressof(_LANDMARK), len(_LANDMARK)) != _LANDMARK.value:
+        raise Refusal("another process's memory was misread")
 
 
 def fanotify() -> None:
@@ -129,6 +135,7 @@ def fanotify() -> None:
     Path("/proc/self/environ").read_bytes()
     if not kernel.fanotify_events(fd):
         raise Refusal("a read of /proc was not reported")
+    kernel.OpenWatches()
 
 
 def uids() -> None:
