@@ -56,7 +56,9 @@ runs:
         INPUT_WORKING_DIRECTORY: ${{ inputs.working-directory }}
     - id: record
       if: always() && steps.jail.outputs.record != ''
-      shell: bash
-      run: exec bash "$GITHUB_ACTION_PATH/scripts/action" report
+      # By now the agent's changes are in the workspace, where this action or a part of PATH may lie.
+      shell: /bin/bash -p {0}
+      run: exec /bin/bash -p "$RECORD.sh" report
       env:
         RECORD: ${{ steps.jail.outputs.record }}
+        SANDBOXD: ${{ steps.jail.outputs.sandboxd }}

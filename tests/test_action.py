@@ -21,6 +21,7 @@ class Job:
 
     def __init__(self, caller):
         self.caller, self.kept, self.bin = caller, caller.top / "kept", caller.top / "bin"
+        self.first_steps = []
         self.bin.mkdir()
         (self.bin / "sandboxd").symlink_to(SANDBOXD)
         for name in ("action.yml", "scripts/action"):
@@ -34,7 +35,8 @@ class Job:
             "env": {name.replace("-", "_"): f"${{{{ steps.agent.outputs.{name} }}}}" for name in OUTPUTS},
             "run": f'cp -r . {self.kept}; cd {self.kept}; env -0 > variables; cp -r "$(printenv record)" record',
         }
-        steps = [{"uses": "actions/checkout@v5"}, {"id": "agent", "uses": "./action", "with": inputs}, keep]
+        agent = {"id": "agent", "uses": "./action", "with": inputs}
+        steps = [{"uses": "actions/checkout@v5"}, *self.first_steps, agent, keep]
         (file := self.caller.workspace / ".github/workflows/agent.yml").parent.mkdir(parents=True, exist_ok=True)
         workflow = {"on": "push", "jobs": {"agent": {"runs-on": "self-hosted", "steps": steps}}}
         file.write_text(json.dumps(workflow, indent=2))
@@ -77,7 +79,7 @@ def test_a_step_runs_in_the_jail_and_hands_on_its_record(job, internet):
     script = 'curl -fsS https://listed.test/ > /dev/null\nprintf %s "$ODD" > file'
     inputs = {
         "run": script,
-        "allow-domains": "a.test\nlisted.test",
+        "allow-domains": "a.test\nlisted.test\n",
         "options": f"--env ODD={odd}\n\n  --pids=50\n--env-all",
     }
     passed, outputs = job.run(inputs)
@@ -116,3 +118,16 @@ def test_a_long_summary_is_cut_to_what_github_takes(job):
     assert job.run({"run": "true"})[0]
     assert 900_000 < len(job.summary) < 1 << 20 < (job.kept / "record/summary.md").stat().st_size
     assert " |\n\nThis summary is cut short" in job.summary
+
+
+def test_nothing_that_the_agent_wrote_is_run_outside_the_jail(job):
+    """The action lies in the workspace, and so does the start of PATH, as with an activated virtual environment."""
+    job.first_steps = [{"run": 'echo "$PWD/tools" >> "$GITHUB_PATH"'}]
+    script = f"""
+        mkdir tools
+        printf '#!/bin/sh\\n: > {job.caller.top}/escaped\\n' | tee tools/{{sed,wc,sandboxd}} action/scripts/action
+        chmod +x tools/*
+    """
+    passed, outputs = job.run({"run": script})
+    assert (passed, (job.kept / "tools/sed").exists(), (job.caller.top / "escaped").exists()) == (True, True, False)
+    assert outputs["reason"] == "exited" and outputs["run-id"] in job.summary
