@@ -73,7 +73,7 @@ def service(root, alice):
 
 def curl(caller, path, options=""):
     socket = caller.environment["SANDBOXD_SOCKET"]
-    return json.loads(caller.on_host(f"curl -s --unix-socket {socket} {options} http://sandboxd/v1/{path}"))
+    return json.loads(caller.on_host(f"curl -s --unix-socket {socket} {options} 'http://sandboxd/v1/{path}'"))
 
 
 def test_a_client_that_does_not_fit_is_told_so(alice):
@@ -110,6 +110,15 @@ def test_the_journal_has_a_safe_line_for_a_start_an_end_and_an_alert(service, al
     assert started == rf'<6>run {run} started: caller={alice.uid} program="no\n<0>such\u001b[2J"'
     assert ended.startswith(f"<6>run {run} ended: reason=exited status=127") and ended.isprintable()
     assert journal.entry(Alert("canary", "a\nb")) == (4, r'alert: kind=canary message="a\nb"')
+
+
+def test_a_real_alert_is_a_warning_in_the_journal(service, alice):
+    alice.run("cat ~/.git-credentials; curl -s 'http://no[1-40].test'")
+    warnings = [line.split(" ", 2)[2] for line in service.log.read_text().splitlines() if line.startswith("<4>")]
+    assert sorted(warnings) == [
+        """alert: kind=canary message="the decoy ~/.git-credentials was seen in the command's output\"""",
+        'alert: kind=refusals message="30 refusals within 10 seconds"',
+    ]
 
 
 def test_a_stop_waits_for_runs_until_a_second_signal(service, alice):
@@ -150,13 +159,22 @@ def test_runs_outlive_two_upgrades_and_stay_within_reach(service, root, alice):
     assert alice.output("echo ran") == "ran\n"
 
 
-def test_a_replaced_daemon_sends_new_runs_on(service, root, alice):
+def test_a_replaced_daemon_sends_new_runs_on(service, root, alice, monkeypatch):
     """Or a client that had connected just before would get the old version and the old operator's file."""
+    monkeypatch.setenv("SANDBOXD_SOCKET", str(service.socket))
+    early = Client()
+    alice.output("true")  # by now the connection has been accepted
+    service.config.write_text("ecosystems: {company: [git.corp.test]}")
+    service.upgrade(root)
+    assert "company" in early.call("GET", "/v1/ecosystems")
+
+
+def test_a_new_client_waits_for_the_new_daemon(service, root):
+    service.install()
     with socket.socket(socket.AF_UNIX) as early:
         early.connect(str(service.socket))
-        alice.output("true")  # by now the connection has been accepted
+        early.sendall(b"GET /v1/runs HTTP/1.0\r\nSandboxd-Version: 99.0.0\r\n\r\n")
         service.upgrade(root)
-        early.sendall(b"POST /v1/runs HTTP/1.0\r\n\r\n")
         assert json.loads(early.makefile().readlines()[-1])["socket"] == str(service.socket)
 
 

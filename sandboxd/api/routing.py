@@ -45,6 +45,8 @@ class Daemon(Protocol):
 
     async def reload(self) -> Reloaded: ...
 
+    async def await_upgrade(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Call:
@@ -99,10 +101,8 @@ def application(operations: list[Operation], daemon: Daemon, only_root: bool) ->
                 raise _Forbidden("only root may do this; use sudo")
             # A run outlives an upgrade, so it stays within reach of the old version and of the new.
             if not operation.is_about_a_run:
-                if daemon.moved_to:
-                    raise Elsewhere(daemon.moved_to)
-                if not operation.is_operators:
-                    _check_fit(request.headers.get(VERSION_HEADER, __version__))
+                version = __version__ if operation.is_operators else request.headers.get(VERSION_HEADER, __version__)
+                await _check_serves(daemon, version)
             body = operation.body and convert(await _read_json(request), operation.body)
             query = operation.query and convert(dict(request.query), operation.query)
             reply = await operation.handler(Call(daemon, caller, request, body, query))
@@ -122,9 +122,13 @@ def application(operations: list[Operation], daemon: Daemon, only_root: bool) ->
     return app
 
 
-def _check_fit(version: str) -> None:
+async def _check_serves(daemon: Daemon, version: str) -> None:
     """Releases that differ only in their third number speak the same API."""
-    if version.split(".")[:2] != __version__.split(".")[:2]:
+    if not (fits := version.split(".")[:2] == __version__.split(".")[:2]):
+        await daemon.await_upgrade()
+    if daemon.moved_to:
+        raise Elsewhere(daemon.moved_to)
+    if not fits:
         raise Refusal(
             f"this client is sandboxd {version[:40]}, which does not fit the daemon, {__version__}; use the "
             "`sandboxd` that was installed with the daemon, or after an upgrade `sudo systemctl reload sandboxd`"

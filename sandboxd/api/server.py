@@ -31,6 +31,7 @@ from sandboxd.telemetry.service import Telemetry
 SPARES = 2
 TIDYING_SECONDS = 90  # what systemd is asked to allow beyond the patience, to apply the changes of ended runs
 LINGER_SECONDS = 600  # for which a replaced daemon with no run left still serves its open connections
+RELOAD_SECONDS = 15  # from an installer's switch of the command to its request for a reload
 _FOREVER = 31 * 86400  # no run's timeout is longer
 
 
@@ -147,6 +148,14 @@ class Server:
             done = f"version {__version__} has handed over" if is_upgrade else "read the operator's file again"
             journal.log(journal.INFO, done)
             return Reloaded(is_upgrade)
+
+    async def await_upgrade(self) -> None:
+        """An installer puts the new client in place before the new daemon."""
+        deadline = time.monotonic() + RELOAD_SECONDS
+        while self.own_address and succession.is_superseded() and not self._leaving.is_set():
+            if time.monotonic() > deadline and not self._reloading.locked():
+                return
+            await asyncio.sleep(0.1)
 
     def _yield_to(self, pid: int) -> None:
         self._check_serving()

@@ -82,9 +82,9 @@ class Daemon:
             try:
                 return self._ask(method, path, body, accept)
             except Refused as refusal:
-                if not (other := refusal.problem.get("socket")) or other == self._address:
+                if not (other := refusal.problem.get("socket")):
                     raise
-                self._address = other
+                self._address = other  # the same, if a new daemon has just taken it over
         return self._ask(method, path, body, accept)
 
     def _ask(self, method: str, path: str, body: object, accept: str) -> BufferedReader:
