@@ -25,7 +25,7 @@ def build(directory: Path, scratch: Path) -> Path:
     python, machine = f"{sys.version_info[0]}.{sys.version_info[1]}", platform.machine()
     top = scratch / f"sandboxd-{own.version}-python{python}-{machine}"
     shutil.copytree(CHECKOUT / "systemd", top / "systemd")
-    for name in ("install", "setup.py", "config.yaml"):
+    for name in ("install", "setup.py", "config.yaml", "environment"):
         shutil.copy(HERE / name, top)
     about = {"version": own.version, "python": python, "machine": machine, "glibc": _least_glibc(packages)}
     (top / "bundle.json").write_text(json.dumps(about) + "\n")

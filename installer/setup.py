@@ -18,7 +18,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import venv
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,8 +40,10 @@ def install(bundle: Path) -> None:
     about = json.loads((bundle / "bundle.json").read_text())
     python = Path(sys.executable).resolve()
     _check_fit(about)
-    for path in (python, Path(os.__file__).resolve(), TOP.parent.resolve()):
-        _check_place(path)
+    for path in (python, Path(os.__file__)):
+        _check_place(path.resolve(), "use a Python under /usr, as in PYTHON=/usr/bin/python3")
+    for path in (VERSIONS, UNITS):
+        _check_place(path.resolve(), "make that root's, with mode 755")
     _lock()
     tree = Path(tempfile.mkdtemp(prefix=f"{about['version']}-", dir=VERSIONS))
     try:
@@ -74,15 +75,14 @@ def _numbers(version: str) -> list[int]:
     return [int(part) for part in version.split(".")]
 
 
-def _check_place(path: Path) -> None:
+def _check_place(path: Path, fix: str) -> None:
     """Every user runs what lies there, and so does root."""
-    fix = "" if path == TOP.parent.resolve() else "; use a Python under /usr, as in PYTHON=/usr/bin/python3"
     for part in filter(Path.exists, (path, *path.parents)):
         status = part.stat()
         if not status.st_mode & (0o001 if part.is_dir() else 0o004):
-            raise Refusal(f"other users could not use {path}, since {part} is private{fix}")
-        if status.st_uid != 0 or status.st_mode & 0o002:
-            raise Refusal(f"root would run what lies in {path}, and others can change {part}{fix}")
+            raise Refusal(f"other users could not use {path}, since {part} is private; {fix}")
+        if status.st_uid != 0 or status.st_mode & (0o022 if status.st_gid else 0o002):
+            raise Refusal(f"root would run what lies in {path}, and others can change {part}; {fix}")
 
 
 def _lock() -> None:
@@ -92,7 +92,8 @@ def _lock() -> None:
 
 
 def _build(tree: Path, bundle: Path, python: Path) -> None:
-    venv.create(tree, symlinks=True)
+    # By the path that was checked: a virtual environment links to its Python by whatever name that was started.
+    _call(python, "-I", "-m", "venv", "--without-pip", tree)
     [packages] = tree.glob("lib/python*/site-packages")
     # Times are kept, since the bytecode is valid only for them.
     _call("cp", "-RT", "--preserve=timestamps", bundle / "packages", packages)
@@ -111,23 +112,28 @@ def _provide_for_the_daemon(bundle: Path) -> None:
     except KeyError:
         _call("groupadd", "--system", GROUP)
     STATE.mkdir(0o700, parents=True, exist_ok=True)
-    if not os.path.lexists(CONFIG):
-        _write(CONFIG, (bundle / "config.yaml").read_text(), 0o600)
+    for path in (CONFIG, CONFIG.with_name("environment")):
+        if not os.path.lexists(path):
+            _write(path, (bundle / path.name).read_text(), 0o600)
 
 
 def _switch_to(tree: Path) -> None:
-    """If a running daemon cannot hand over to it, the old version stays."""
+    """If a step fails, or a running daemon cannot hand over to it, the old version stays."""
     previous = CURRENT.resolve() if CURRENT.exists() else None
     is_serving = _has_systemd() and _systemctl_says("is-active", "sandboxd.service")
-    _activate(tree)
-    if previous and is_serving:
-        try:
+    try:
+        _activate(tree)
+        if previous and is_serving:
             _call(CURRENT / "bin/sandboxd", "reload")
-        except Refusal as refusal:
+        if not previous and shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):  # later, the operator chooses
+            _call("systemctl", "enable", *ENABLED)
+    except (Refusal, OSError) as error:
+        if previous:
             _activate(previous)
-            raise Refusal(f"nothing was upgraded: {refusal}") from None
-    if not previous and shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):  # later, that is the operator's choice
-        _call("systemctl", "enable", *ENABLED)
+        else:  # or the next attempt would pass for an upgrade, and enable nothing
+            for link in (COMMAND, CURRENT):
+                link.unlink(missing_ok=True)
+        raise Refusal(f"nothing was {'upgraded' if previous else 'installed'}: {error}") from None
     if not _has_systemd():
         print("systemd is not running. If it will not at the next boot either, run `sandboxd serve` as root.")
     elif not is_serving and _systemctl_says("is-enabled", "sandboxd.service"):
@@ -218,6 +224,8 @@ def _write(path: Path, text: str, mode: int) -> None:
     new = _beside(path)
     with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
         file.write(text)
+        file.flush()
+        os.fsync(file.fileno())  # a power cut could leave a unit empty, which masks it
     new.replace(path)
 
 

@@ -65,6 +65,7 @@ def test_install_upgrade_and_uninstall(bundle, root):
         succeed("find", TOP / "versions", "!", "-type", "l", "(", "!", "-perm", "-o=r", "-o", "-perm", "/go=w", ")")
         == ""
     )
+    assert CONFIG.with_name("environment").stat().st_mode & 0o777 == 0o600
     loaded = succeed(*AS_ALICE, TOP / "current/bin/python", "-Iv", COMMAND, "--version")
     assert "/sandboxd/cli/__pycache__/commands" in loaded and "stale" not in loaded
 
@@ -100,6 +101,24 @@ def test_a_broken_bundle_leaves_the_old_version(bundle):
     succeed(COMMAND, "--version")
 
 
+def test_a_link_to_python_is_not_kept(bundle, public):
+    """Its owner could point it elsewhere, and root would run that."""
+    (link := public / "python3").symlink_to("/usr/bin/python3")
+    succeed(bundle / "install", PYTHON=str(link))
+    link.unlink()
+    succeed(COMMAND, "--version")
+
+
+def test_a_first_install_that_fails_late_can_be_repeated(bundle):
+    (wants := Path("/etc/systemd/system/timers.target.wants")).mkdir(parents=True, exist_ok=True)
+    (in_the_way := wants / "sandboxd-prune.timer").mkdir()
+    assert "nothing was installed" in attempt(bundle / "install")[1]
+    assert (os.path.lexists(COMMAND), versions()) == (False, set())
+    in_the_way.rmdir()
+    succeed(bundle / "install")
+    assert in_the_way.is_symlink()
+
+
 def test_what_does_not_fit_is_refused_before_anything_is_changed(bundle, public):
     about = json.loads((bundle / "bundle.json").read_text())
     for change, cause in [
@@ -113,10 +132,13 @@ def test_what_does_not_fit_is_refused_before_anything_is_changed(bundle, public)
     (bundle / "bundle.json").write_text(json.dumps(about))
 
     succeed("install", "/usr/bin/python3", python := public / "python3")
-    for mode, owner, cause in [(0o700, 0, "is private"), (0o755, ALICE, "others can change")]:
+    for mode, owner, cause in [(0o700, 0, "is private"), (0o755, ALICE, "can change"), (0o775, 0, "can change")]:
         public.chmod(mode)
-        os.chown(public, owner, owner)
+        os.chown(public, owner, ALICE)
         assert f"{public}" in (said := attempt(bundle / "install", PYTHON=str(python))[1]) and cause in said
+    succeed("install", "-d", "-o", str(ALICE), TOP)
+    assert f"others can change {TOP}; make that root's" in attempt(bundle / "install")[1]
+    succeed("rm", "-r", TOP.parent)
     assert "not a program" in attempt(bundle / "install", PYTHON="/no/such")[1]
     succeed("install", "-m", "644", bundle / "setup.py", public)
     assert "needs root" in attempt(*AS_ALICE, "python3", public / "setup.py", "install")[1]
