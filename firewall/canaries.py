@@ -14,9 +14,10 @@ OVERLAP = 2 * LENGTH  # of two pieces of a stream, so that none hides on the cut
 
 
 def _spellings(text: str) -> list[bytes]:
-    raw = text.encode()
-    shifted = (raw[shift : len(raw) - (len(raw) - shift) % 3] for shift in range(3))
-    return [raw, raw.upper(), raw.hex().encode(), *map(base64.b64encode, shifted)]
+    """The plain ones first. AWS's key ids are in upper case."""
+    plain = [text.encode(), text.upper().encode()]
+    shifted = (raw[shift : len(raw) - (len(raw) - shift) % 3] for raw in plain for shift in range(3))
+    return [*plain, *(raw.hex().encode() for raw in plain), *map(base64.b64encode, shifted)]
 
 
 def head_of(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -91,14 +91,14 @@ async def write_diff(errands: Errands, claim: Claim, directory: str, file: int) 
         )
 
 
-async def settle(errands: Errands | None, claim: Claim, scratch: str, record_directory: str) -> list[Event]:
-    """Once the jail is dead. With no `errands`, everything is kept."""
+async def settle(errands: Errands, claim: Claim, scratch: str, record_directory: str) -> list[Event]:
+    """Once the jail is dead."""
     outcomes, kept = list[Event](), []
     for tree in changed_trees(claim, scratch):
         outcome, listing = WorkspaceSettled(tree.path, "staged"), Listing()
-        if errands and not claim.waits:
+        if not claim.waits:
             outcome, listing = await _work_on(errands, claim, scratch, tree)
-        if errands and outcome.state in ("staged", "failed"):
+        if outcome.state in ("staged", "failed"):
             listing = (await _work_on(errands, claim, scratch, tree, only_lists=True))[1]
         outcomes += (*_listed(tree, listing), outcome)
         if outcome.state != "applied":
