@@ -78,7 +78,8 @@ def test_npm_installs_from_a_private_registry_and_cannot_publish(anyone, interne
     site = internet.site("registry.test", private(registries.npm_registry(URL, "@company/tiny"), f"Bearer {SECRET}"))
     write(anyone, anyone.home, {".npmrc": f"@company:registry={URL}/\n//registry.test/:_authToken={SECRET}\n"})
     write(anyone, anyone.workspace, node_project("@company/tiny"))
-    assert anyone.run("npm install", "--allow-domains=registry.test").returncode != 0
+    trusting = {"npm_config_cafile": str(internet.authority.file)}  # the machine's own settings may name another
+    assert "E401" in anyone.run("npm install", "--allow-domains=registry.test", env=trusting).stderr
     site.requests.clear()
     script = """npm install && npm test; cat ~/.npmrc; npm pkg set name=@company/app version=1.0.0
         npm publish --//registry.test/:_authToken=$T || echo not published"""
