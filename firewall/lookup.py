@@ -4,11 +4,17 @@ import encodings.idna  # noqa: F401  getaddrinfo would import it after privilege
 import socket
 from collections.abc import Sequence
 
-import dns.exception
-import dns.rdata
-import dns.resolver
+import dns._features
 
-from firewall.names import is_address
+# Or, as mitmproxy brings their libraries along, every firewall and proxy would load DNS over QUIC and HTTPS.
+for _feature in ("doq", "doh", "dnssec", "trio"):
+    dns._features.force(_feature, False)
+
+import dns.exception  # noqa: E402
+import dns.rdata  # noqa: E402
+import dns.resolver  # noqa: E402
+
+from firewall.names import is_address  # noqa: E402
 
 LOOKUP_SECONDS = 10
 

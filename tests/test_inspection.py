@@ -267,7 +267,11 @@ def test_a_run_that_needs_no_inspection_never_loads_mitmproxy(root, internet, op
     internet.site("a.test")
 
     def loaded():
-        return any("mitmproxy" in each.path for process in daemon.settled_processes() for each in process.memory_maps())
+        return any(
+            "mitmproxy" in each.path or "aioquic" in each.path
+            for process in daemon.settled_processes()
+            for each in process.memory_maps()
+        )
 
     with root.running("curl -s https://a.test; cat", "--allow-domains=a.test,python"):
         assert not loaded()

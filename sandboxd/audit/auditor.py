@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import select
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from sandboxd.audit.priority import Priority
 MAX_ARGUMENT_BYTES = 128 << 10
 MAX_PATH_BYTES = 4096
 MAX_REMEMBERED = 1 << 16
+WRITES_SECONDS = 0.2
 
 _ENVIRON = re.compile(r"/proc/([0-9]+)/(?:task/[0-9]+/)?environ")
 _HERE = re.compile(rb"^(?:\./+)+")
@@ -44,20 +46,26 @@ class Auditor:
         self._opened: list[str] = []
         self._is_first_exec = True
 
-    def serve(self, listener: kernel.Listener, fanotify: int, until_readable: int, priority: Priority) -> None:
-        watched = select.poll()  # unlike epoll, it keeps the kernel's hint to stay on one CPU
-        for fd in (listener.fd, fanotify, until_readable):
+    def serve(
+        self, listener: kernel.Listener, reads: int, writes: list[int], until_readable: int, priority: Priority
+    ) -> None:
+        """`reads` and `writes` are fanotify's. Waking for each write would slow a build, so those wait their turn."""
+        watched = select.poll()
+        for fd in (listener.fd, reads, until_readable):
             watched.register(fd, select.POLLIN)
+        writes_due = 0.0
         while True:
-            for fd, happened in watched.poll():
-                priority.review()
+            for fd, happened in watched.poll(max(0, 1000 * (writes_due - time.monotonic())) if writes else None):
                 if fd != listener.fd:
-                    if self._report_files(fanotify) and fd == until_readable:
+                    if self._report_reads(reads) and fd == until_readable and all(map(self._report_files, writes)):
                         return
                 elif not happened & select.POLLIN:  # the jail has ended
                     watched.unregister(fd)
                 elif notice := listener.receive():
                     self._answer(listener, notice)
+            if writes and writes_due <= time.monotonic() and all(map(self._report_files, writes)):
+                writes_due = time.monotonic() + WRITES_SECONDS
+            priority.review()
 
     def _answer(self, listener: kernel.Listener, notice: kernel.Notice) -> None:
         is_known = notice.architecture == self._architecture and notice.number in self._calls
@@ -131,11 +139,14 @@ class Auditor:
 
     def _report_files(self, fanotify: int) -> bool:
         """One batch, so that no exec waits behind a flood. True when there are no more."""
-        self._opened += self._environs.opened()
         for kind, fd, pid in kernel.fanotify_events(fanotify):
             with linux.closing(fd):
                 self._report_file(self._path_of(fd), kind, pid)
-        if select.select([fanotify], [], [], 0)[0]:
+        return not select.select([fanotify], [], [], 0)[0]
+
+    def _report_reads(self, fanotify: int) -> bool:
+        self._opened += self._environs.opened()
+        if not self._report_files(fanotify):
             return False
         for path in self._opened:  # last, since fanotify also says who opened it
             if path not in self._reported:

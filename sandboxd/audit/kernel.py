@@ -18,9 +18,9 @@ _FAN_EVENT = struct.Struct("8xQii")
 _IN_OPEN, _IN_ONESHOT = 0x20, 0x80000000
 _IN_EVENT = struct.Struct("iI8x")
 
-_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NOTICE, _ANSWER = struct.Struct("QI4xiI8x3Q24x"), struct.Struct("QqiI")
-_CONTINUE = _WAKE_ON_THIS_CPU = 1
+_CONTINUE = 1
 _PAGE = 4096
 _FEW_WATCHES = 64
 
@@ -38,10 +38,10 @@ class Notice(NamedTuple):
 
 
 class Listener:
+    """It does not ask for synchronous wake-ups, which would draw a parallel build onto one CPU."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        with suppress(OSError):  # since Linux 6.6; it halves the wait
-            fcntl.ioctl(fd, _SET_FLAGS, _WAKE_ON_THIS_CPU)
 
     def receive(self) -> Notice | None:
         """None if its process has gone."""

@@ -12,22 +12,27 @@ from sandboxd.processes.privileges import harden
 
 class Watches:
     def __init__(self, auditor: int, uid: int) -> None:
-        self.auditor = auditor
-        os.seteuid(uid)  # the kernel allows each user 128 groups, root too
+        self._auditor, self._uid = auditor, uid
+        self._groups = [self._new_group()]  # for reads, and then for writes if there can be any
+
+    def _new_group(self) -> int:
+        os.seteuid(self._uid)  # the kernel allows each user 128, root too
         linux.raise_capabilities()
-        self.fanotify = kernel.new_fanotify()
+        group = kernel.new_fanotify()
         os.seteuid(0)
         harden()
+        return group
 
     def set(self, launch: Launch) -> None:
         """Once the jail's root is this process's."""
-        kernel.watch(self.fanotify, "/proc", kernel.FAN_OPEN, whole_mount=True)
+        kernel.watch(self._groups[0], "/proc", kernel.FAN_OPEN, whole_mount=True)
         for path in launch.decoys:
-            kernel.watch(self.fanotify, path, kernel.FAN_OPEN, whole_mount=False)
-        for step in launch.steps:
-            if isinstance(step, Bind | Pin) and step.writable:
-                kernel.watch(self.fanotify, step.at, kernel.FAN_CLOSE_WRITE, whole_mount=True)
+            kernel.watch(self._groups[0], path, kernel.FAN_OPEN, whole_mount=False)
+        if direct := [step.at for step in launch.steps if isinstance(step, Bind | Pin) and step.writable]:
+            self._groups.append(self._new_group())
+            for path in direct:
+                kernel.watch(self._groups[1], path, kernel.FAN_CLOSE_WRITE, whole_mount=True)
 
     def hand_over(self, listener: int) -> None:
-        with socket.socket(fileno=self.auditor) as auditor:
-            socket.send_fds(auditor, [b"\0"], [listener, self.fanotify, os.open("/", os.O_PATH)])
+        with socket.socket(fileno=self._auditor) as auditor:
+            socket.send_fds(auditor, [b"\0"], [listener, os.open("/", os.O_PATH), *self._groups])

@@ -48,11 +48,11 @@ def serve(channel: Channel) -> None:
     auditor = Auditor(proc, attend.calls, partial(mask_credentials, known=order.secrets), sink_to(events))
     channel.send(Serving())
     is_handed_over = init in select.select([init, channel.fileno()], [], [])[0]
-    if is_handed_over and (fds := socket.recv_fds(socket.socket(fileno=init), 1, 3)[1]):
-        listener, fanotify, root = fds
+    if is_handed_over and (fds := socket.recv_fds(socket.socket(fileno=init), 1, 4)[1]):
+        listener, root, reads, *writes = fds
         os.fchdir(root)
         os.chroot(".")
-        auditor.serve(Listener(listener), fanotify, channel.fileno(), priority)
+        auditor.serve(Listener(listener), reads, writes, channel.fileno(), priority)
     select.select([channel.fileno()], [], [])
     channel.send(Ready())
 
