@@ -9,6 +9,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from firewall.masking import StreamMask
+from proxy.client import Answer, BrokeOff, Client, Unreachable
 from proxy.llm import headers
 from proxy.llm.budget import Budget, Grant, Need
 from proxy.llm.credentials import Credential
@@ -23,7 +24,6 @@ from proxy.llm.providers import Kind, Provider
 from proxy.llm.question import Question
 from proxy.llm.refusal import Refused
 from proxy.llm.transcripts import Transcripts
-from proxy.llm.upstream import Answer, BrokeOff, Client, Unreachable
 
 MAX_ERROR_BYTES = 1 << 20
 # The provider bills a reply whether or not the client stays for it, so it is read on for its usage.

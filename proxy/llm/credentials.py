@@ -4,10 +4,10 @@ import asyncio
 import math
 
 from firewall.masking import Secrets
+from proxy.client import Fetch, Unreachable
 from proxy.llm.federation import ANTHROPIC_OAUTH_BETA, Exchange, ExchangeFailed
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import NO_KEY, PROVIDERS, secrets_in
-from proxy.llm.upstream import Fetch, Unreachable
 
 RENEW_AT = 0.75  # of a token's life
 RETRY_SECONDS = 10  # after a renewal that failed

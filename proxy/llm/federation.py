@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 from xml.etree import ElementPath, ElementTree  # noqa: F401  the first is otherwise imported on use
 
+from proxy.client import Fetch
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import OIDC_VARIABLES, aws_url
-from proxy.llm.upstream import Fetch
 
 _FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 _JSON = {"Content-Type": "application/json"}

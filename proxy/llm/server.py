@@ -11,6 +11,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from firewall.canaries import CanaryWatch, head_of
+from proxy.client import Client
 from proxy.llm.budget import Budget, SharedBudget
 from proxy.llm.call import Accounts, Call, Route
 from proxy.llm.credentials import Credential
@@ -24,7 +25,6 @@ from proxy.llm.question import Question
 from proxy.llm.rates import RateLimits
 from proxy.llm.refusal import Refused, malformed
 from proxy.llm.transcripts import Transcripts
-from proxy.llm.upstream import Client
 
 MAX_BODY_BYTES = 64 << 20
 MAX_HELD_BYTES = 256 << 20  # of all the requests in progress

@@ -11,10 +11,10 @@ from functools import partial
 
 import uvloop
 
+from proxy.client import Unreachable
 from proxy.llm import prices
 from proxy.llm.money import UNBOUNDED
 from proxy.llm.server import serving
-from proxy.llm.upstream import Unreachable
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.children import readable

@@ -1,4 +1,4 @@
-"""The proxy's connections to a provider.
+"""How the services that hold credentials speak HTTP to their providers.
 
 aiohttp's client does several Python calls for each HTTP chunk, and a stream has a chunk for every few tokens.
 Here the parser appends them to a list. No redirect is followed, since the key would go with it.

@@ -1,0 +1,1 @@
+"""The MCP gateway: the agent's tools, behind a process that alone holds their credentials."""
