@@ -12,7 +12,8 @@ from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import TRANSCRIPTS
-from sandboxd.policy.model import Invalid, RunRequest, Strict, Window
+from sandboxd.policy.model import Invalid, RunRequest, Window
+from sandboxd.policy.values import Strict
 from sandboxd.records.record import to_json
 from sandboxd.records.result import Result
 from sandboxd.runs.manager import DryRun, WrongState

@@ -29,6 +29,7 @@ from sandboxd.policy.values import (
     Mount,
     ProxyUrl,
     Size,
+    Strict,
     Text,
     UrlRule,
     Variable,
@@ -43,10 +44,6 @@ _RULES = Meta(max_length=100_000)
 _FEW = Meta(max_length=1000)
 _Credits = Annotated[float, Meta(ge=0, le=100_000_000)]
 _Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
-
-
-class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
-    pass
 
 
 class WayOut(Strict, frozen=True):

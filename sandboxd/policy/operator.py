@@ -19,7 +19,7 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.policy.domains import NAME, Domains
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, Strict, convert, plain
+from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, convert, plain
 from sandboxd.policy.values import (
     UNUSABLE,
     AddressRange,
@@ -32,6 +32,7 @@ from sandboxd.policy.values import (
     ModelProvider,
     Mount,
     Size,
+    Strict,
     amount,
 )
 

@@ -3,8 +3,10 @@
 import ipaddress
 import math
 import re
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
 
 from firewall.inspection.urls import parse_url_rule
 from firewall.names import parse_authority, parse_host
@@ -15,6 +17,15 @@ from sandboxd.policy.credentials import holds_a_credential
 
 MAX_PATH_LENGTH = 4095
 UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
+
+
+class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    pass
+
+
+class CappedTool(Strict, frozen=True):
+    name: str
+    max_calls: Annotated[int, Meta(ge=0, le=1_000_000_000)] | None = None
 
 
 class Text(str):
