@@ -1,0 +1,77 @@
+"""Which repositories may be read."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from proxy.mcp.github.api import Api
+from proxy.mcp.github.rules import GitHubRules
+from proxy.mcp.guard import Denied
+
+_NAME = re.compile(r"[a-z0-9_-]{1,100}/(?!\.\.?\Z)[a-z0-9_.-]{1,100}")
+_WIDEN = "the workflow's author can widen tools.github.allowed-repos"
+
+
+class Repository(NamedTuple):
+    name: str  # its present one, in lower case
+    is_private: bool
+    default_branch: str
+
+
+class Scope:
+    def __init__(self, rules: GitHubRules, api: Api) -> None:
+        self.patterns, self._public_only, self._api = rules.repos, rules.public_only, api
+        self.private_denial: Denied | None = None
+
+    @property
+    def bars_private(self) -> bool:
+        return self._public_only or self.private_denial is not None
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.bars_private or self.patterns is not None
+
+    def refusal_of_private(self) -> Denied:
+        """The same for what is private and what is absent, and so it names neither."""
+        if denial := self.private_denial:
+            return denial.with_traceback(None)  # or each raise would lengthen it
+        return Denied("that is private, absent or outside allowed-repos", _WIDEN)
+
+    def permits(self, name: str, is_private: bool) -> bool:
+        is_listed = self.patterns is None or any(fnmatchcase(name.lower(), each) for each in self.patterns)
+        return is_listed and not (is_private and self.bars_private)
+
+    async def admit(self, name: str) -> Repository:
+        if not name.isascii() or not _NAME.fullmatch(name := name.lower()):
+            raise Denied(f"{name[:80]!r} is not a repository's name", "give its owner and its name")
+        if not self.permits(name, is_private=False):
+            raise Denied(f"{name} is not in allowed-repos", _WIDEN)
+        found = await self.look_up(name)
+        if self.bars_private and (not found or found.is_private):
+            raise self.refusal_of_private()
+        if not found:
+            raise Denied(f"{name} does not exist, or the token cannot read it")
+        if not self.permits(found.name, found.is_private):
+            raise Denied(f"{name} has moved to a name that is not in allowed-repos", _WIDEN)
+        return found
+
+    async def admitted(self, name: str) -> Repository | None:
+        """For a repository that a result names."""
+        found = await self.look_up(name.lower()) if self.permits(name, is_private=False) else None
+        return found if found and self.permits(found.name, found.is_private) else None
+
+    async def look_up(self, name: str) -> Repository | None:
+        return await self._api.remember(self._learn_repository, name) if _NAME.fullmatch(name) else None
+
+    async def _learn_repository(self, name: str) -> Repository | None:
+        if not (found := await self._api.find(f"/repos/{name}")):
+            return None
+        is_public = found["private"] is False and found.get("visibility", "public") == "public"
+        return Repository(found["full_name"].lower(), not is_public, found["default_branch"])
+
+
+def refuse_climbing(text: str) -> None:
+    """What goes into a URL's path could otherwise lead from one repository to another."""
+    if ".." in re.split(r"[/\\?#;]", unquote(unquote(text))):
+        raise Denied("a path or a name may not hold '..'")
