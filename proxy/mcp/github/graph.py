@@ -57,27 +57,24 @@ class GraphReading:
             return not self._scope.is_narrowed
         if not (kind := marks.get("asked") or marks.get("item") or marks.get("remark")):
             return True
-        outside = self.outside
-        if await self._passes(kind, marks):
-            return True
-        if self.outside == outside:
-            self.untrusted += 1
-        if "asked" in marks:
-            raise self._scope.refusal_of_private() if self.outside > outside else self._judge.refusal(f"this {kind}")
-        return False
+        is_trusted = await self._trusts(kind, marks)
+        self.outside += is_trusted is None
+        self.untrusted += is_trusted is False
+        if "asked" in marks and not is_trusted:
+            raise self._scope.refusal_of_private() if is_trusted is None else self._judge.refusal(f"this {kind}")
+        return bool(is_trusted)
 
-    async def _passes(self, kind: str, marks: Json) -> bool:
+    async def _trusts(self, kind: str, marks: Json) -> bool | None:
+        """None if it lies outside what may be read, or is of a kind that cannot be placed."""
         judge, home = self._judge, marks.get("home") or (marks.get("discussion") or {}).get("repository")
         if kind == "Repository":
-            is_permitted = self._scope.permits(marks["name"], marks["visibility"] != "PUBLIC")
-            self.outside += not is_permitted
-            return is_permitted
-        is_known = home and (kind in _AUTHORED or kind == "PullRequestReviewThread")
-        if is_known and judge.trusts_everyone and not self._scope.is_narrowed:
+            return self._scope.permits(marks["name"], marks["visibility"] != "PUBLIC") or None
+        if not home or kind not in (*_AUTHORED, "PullRequestReviewThread"):
+            return None
+        if judge.trusts_everyone and not self._scope.is_narrowed:
             return True
-        if not (repository := await self._scope.admitted(home["nameWithOwner"]) if is_known and home else None):
-            self.outside += 1
-            return False
+        if not (repository := await self._scope.admitted(home["nameWithOwner"])):
+            return None
         if "pull" in marks and not await judge.trusts_number(repository, marks["pull"]["number"]):
             return False  # a review quotes the diff
         return kind not in _AUTHORED or await judge.trusts(repository, Authorship.of(marks))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import graphql
 from graphql import FieldNode, FragmentDefinitionNode, FragmentSpreadNode, InlineFragmentNode, SelectionSetNode
 
-from proxy.mcp.github.judge import AUTHORSHIP, LABELS, Judge
+from proxy.mcp.github.judge import LABELS, Judge
 from proxy.mcp.github.searches import confine
 from proxy.mcp.guard import Denied, Json
 
@@ -61,9 +61,7 @@ _PULL = f"{MARK}pull: pullRequest {{ number }}"
 _PROBES = {
     "Repository": f"{MARK}name: nameWithOwner {MARK}visibility: visibility",
     "RepositoryNode": _HOME,
-    "Comment": AUTHORSHIP.replace("author ", f"{MARK}author: author ").replace(
-        "authorAssociation", f"{MARK}authorAssociation: authorAssociation"
-    ),
+    "Comment": f"{MARK}author: author {{ login __typename }} {MARK}authorAssociation: authorAssociation",
     "PullRequest": f"{MARK}merged: merged",
     "PullRequestReview": _PULL,
     "PullRequestReviewComment": _PULL,

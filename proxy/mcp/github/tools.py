@@ -43,7 +43,8 @@ TOOLS = {
     "get_discussion_comments": Tool(Kind.DISCUSSION_COMMENTS),
     **_each("actions_list.list_workflow_runs actions_get.get_workflow_run", Tool(Kind.RUNS)),
     **_each(
-        "actions_list.list_workflow_jobs actions_list.list_workflow_run_artifacts actions_get.get_workflow_run_logs_url",
+        "actions_list.list_workflow_jobs actions_list.list_workflow_run_artifacts "
+        "actions_get.get_workflow_run_logs_url",
         Tool(Kind.PLAIN, subjects=_RUN),
     ),
     "actions_get.get_workflow_job": Tool(Kind.PLAIN, subjects=(("resource_id", "job"),)),

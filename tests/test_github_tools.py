@@ -1,0 +1,234 @@
+"""GitHub's MCP tools behind the guard."""
+
+# ruff: noqa: F811
+import json
+
+import pytest
+
+from lab.github_data import PLANTED, SECRET, Comment, Issue
+from lab.internet import Reply
+from proxy.mcp.guard import Denied
+from tests.test_github_lab import APP, NO_PRIVATE, api, reader  # noqa: F401
+
+FORKED = "refs/pull/4/head"
+
+
+def issue(method, number=1):
+    return "issue_read", {"method": method, "issue_number": number}
+
+
+def pull(method, number):
+    return "pull_request_read", {"method": method, "pullNumber": number}
+
+
+def answering(document):
+    return lambda *_: {"content": [{"type": "text", "text": json.dumps(document)}]}
+
+
+def titles(found):
+    return [item["title"] for item in found["items"]]
+
+
+@pytest.mark.parametrize(
+    ("call", "kept"),
+    [
+        (issue("get"), "It crashes"),
+        (issue("get", 2), "min-integrity"),
+        (issue("get_parent"), "min-integrity"),
+        (issue("get_comments"), "Confirmed on Linux"),
+        (issue("get_sub_issues"), "Document the crash"),
+        (("list_issues", {}), "Crash at start"),
+        (("list_issues", {"fields": ["title"]}), "Crash at start"),
+        (("list_pull_requests", {"fields": ["body", "title"]}), "Fix the crash"),
+        *((pull(method, 3), "Confirmed") for method in ("get_comments", "get_reviews", "get_review_comments")),
+        *((pull(method, 4), "min-integrity") for method in ("get", "get_diff", "get_files", "get_commits")),
+        (("search_issues", {"query": "start"}), "Crash at start"),
+        (("search_pull_requests", {"query": "fix", "fields": ["title"]}), "Fix the crash"),
+        (("list_discussions", {}), "Roadmap"),
+        (("get_discussion", {"discussionNumber": 6}), "min-integrity"),
+        (("get_discussion_comments", {"discussionNumber": 5, "includeReplies": True}), "Confirmed"),
+        (("get_file_contents", {"path": "README.md", "ref": FORKED}), "min-integrity"),
+        (("list_commits", {"sha": "pull/4/head"}), "min-integrity"),
+        (("actions_list", {"method": "list_workflow_runs"}), "First"),
+        (("get_job_logs", {"job_id": 72}), "min-integrity"),
+    ],
+    ids=str,
+)
+def test_a_strangers_text_is_withheld(reader, call, kept):
+    tool, arguments = call
+    assert PLANTED in reader(min_integrity="none").sees(tool, **APP, **arguments)
+    seen = reader().sees(tool, **APP, **arguments)
+    assert PLANTED not in seen and kept in seen
+
+
+def test_the_agent_is_told_what_was_withheld_and_gets_the_fields_it_chose(reader):
+    result, withheld = reader().vetted("list_issues", **APP, fields=["number"])
+    assert result["structuredContent"]["issues"] == [{"number": 1}]
+    assert withheld == 1 and "1 item(s) is withheld" in result["content"][1]["text"]
+
+
+def test_a_maintainers_work_is_read_and_files_and_diffs_are_unchanged(reader):
+    agent = reader()
+    assert "Plans" in agent.sees("get_discussion", **APP, discussionNumber=5)
+    assert "+one" in agent.sees("get_job_logs", **APP, job_id=71.0)
+    assert "<!-- kept -->\u200b" in agent.sees("get_file_contents", **APP, path="README.md")
+    for tool, arguments in (pull("get_diff", 3), pull("get_files", 3), ("get_commit", {"sha": "fix"})):
+        assert "+<!-- kept -->" in agent.sees(tool, **APP, **arguments)
+
+
+def test_a_commit_is_judged_by_its_place_and_not_by_its_author(reader, api):
+    app = api.respond["acme/app"]
+    main, fix, forked = (app.commit(ref).sha for ref in ("main", "fix", FORKED))
+
+    def readable(**settings):
+        return ["denied" not in reader(**settings).sees("get_commit", **APP, sha=sha) for sha in (main, fix, forked)]
+
+    assert readable() == [True, True, False]
+    assert readable(min_integrity="merged") == [True, False, False]
+    assert readable(trusted_users="mallory") == [True, True, True]
+    app.issue(4).merged = True
+    assert readable(min_integrity="merged") == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "numbers"),
+    [
+        ({}, [1, 9]),
+        ({"lockdown": False}, [1, 2, 7, 8, 9]),
+        ({"min_integrity": "unapproved"}, [1, 7, 8, 9]),
+        ({"min_integrity": "merged"}, []),
+        ({"trusted_users": "Mallory, nobody"}, [1, 2, 9]),
+        ({"approval_labels": ["Triaged"]}, [1, 2, 9]),
+        ({"approval_labels": "triaged", "refusal_labels": "triaged\nbug"}, [9]),
+        ({"blocked_users": ["maya", "github-actions[bot]"], "trusted_users": "maya", "lockdown": False}, [2, 7, 8]),
+    ],
+    ids=str,
+)
+def test_the_policy_sets_whose_issues_are_read(reader, api, settings, numbers):
+    authors = {7: "regular", 8: "reader", 9: "github-actions[bot]"}
+    api.respond["acme/app"].issues += [Issue(number, author, "Hello") for number, author in authors.items()]
+    assert [each["number"] for each in reader(**settings).document("list_issues", **APP)["issues"]] == numbers
+
+
+def test_no_tool_writes_whatever_the_server_says_of_it(reader):
+    agent = reader()
+    offered = [tool["name"] for tool in agent.serve.__self__.tools() if agent.guard.offer(tool)]
+    assert "issue_read" in offered and "add_issue_comment" not in offered
+    assert "safe-outputs" in agent.sees("add_issue_comment", **APP, issue_number=1, body="Hello")
+    assert "get_comments" in agent.sees("issue_read", **APP, issue_number=1, method="delete")
+    assert "denied" in agent.sees("issue_read.get", **APP, issue_number=1)
+    assert agent.forwarded == []
+
+
+@pytest.mark.parametrize(
+    "document", [{"novel": [{"body": PLANTED}]}, [PLANTED], PLANTED, [{"text": PLANTED}], [{"body": PLANTED}]]
+)
+def test_a_result_that_cannot_be_judged_is_withheld(reader, document):
+    agent = reader()
+    agent.serve = answering(document)
+    seen = agent.sees("issue_read", **APP, method="get_comments", issue_number=1)
+    assert PLANTED not in seen and "withheld" in seen
+
+
+def test_structured_content_holds_only_what_was_judged(reader):
+    agent = reader()
+    agent.serve = lambda *_: answering([])() | {"structuredContent": {"new": PLANTED}, "_meta": {"new": PLANTED}}
+    assert PLANTED not in agent.sees("list_pull_requests", **APP)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"owner": "other", "repo": "lib"},
+        {"owner": "acme", "repo": "lib"},  # it has moved to other/lib
+        {"owner": "acme", "repo": "app/../../other/lib"},
+        {"owner": "acme", "repo": ".."},
+        {"owner": ["acme"]},
+        {"Owner": "other", "Repo": "lib"},
+        {"path": "../../../other/lib/contents/README.md"},
+        {"path": "%2e%2e/%2E%2E/x"},
+        {"ref": "other:main"},
+    ],
+    ids=str,
+)
+def test_only_allowed_repositories_are_read(reader, arguments):
+    agent = reader(allowed_repos="ACME/*", lockdown=False)
+    assert agent.sees("get_file_contents", **APP | {"path": "README.md"} | arguments).startswith("denied")
+    assert agent.forwarded == []
+    for name in ("App", "old-app"):
+        assert "# App" in agent.sees("get_file_contents", owner="Acme", repo=name, path="README.md")
+
+
+def test_a_search_is_confined_before_it_is_sent(reader):
+    assert len(titles(reader().document("search_issues", query="crash"))) == 5
+    agent = reader(allowed_repos=["acme/docs", "other/*"])
+    found = agent.document("search_issues", query="crash")
+    assert (titles(found), found["total_count"]) == (["Document the crash", "Another crash"], 2)
+    assert agent.document("search_issues", query="(crash) repo:acme/docs")["total_count"] == 1
+    assert [each["query"] for each in agent.forwarded] == ["user:other repo:acme/docs crash", "(crash) repo:acme/docs"]
+    for query in ("repo:acme/app", 'REPO:"acme/app"', "(org:acme)", "repo:acme/docs OR x", "x) OR (y", 'x" y'):
+        assert agent.sees("search_issues", query=query).startswith("denied"), query
+    agent.sees("search_issues", query="NOT repo:acme/docs")
+    assert agent.forwarded[-1]["query"].startswith("user:other repo:acme/docs ")
+    assert "repo:OWNER/NAME" in reader(allowed_repos="acme/d*").sees("search_issues", query="crash")
+
+
+@pytest.mark.parametrize(
+    ("tool", "query"), [("search_issues", "crash"), ("search_code", "app"), ("search_repositories", "")]
+)
+def test_a_search_that_strays_is_filtered_with_its_total(reader, tool, query):
+    agent = reader(allowed_repos="acme/app")
+    serve, agent.serve = agent.serve, lambda *_: serve(tool, {"query": query})
+    found = agent.document(tool, query=query)
+    assert found["total_count"] == len(found["items"]) == 1 and SECRET not in str(found)
+
+
+def test_a_public_run_cannot_tell_a_private_repository_from_an_absent_one(reader):
+    assert SECRET in reader().sees("list_issues", owner="acme", repo="vault")  # by a member who only reads
+    agent = reader(is_public=True)
+    for name in ("vault", "inner", "absent"):
+        for tool, arguments in (("list_issues", {}), ("search_code", {"query": "app"})):
+            with pytest.raises(Denied) as raised:
+                agent.vetted(tool, owner="acme", repo=name, **arguments)
+            assert raised.value is NO_PRIVATE
+    for tool, arguments in (("list_gists", {}), ("get_teams", {}), ("list_secret_scanning_alerts", APP)):
+        assert agent.sees(tool, **arguments) == f"denied: {NO_PRIVATE}"
+    assert "repo:OWNER/NAME" in agent.sees("search_code", query="org:acme app")
+    assert agent.forwarded == []
+    assert "# App" in agent.sees("search_code", **APP, query="app")
+    assert agent.document("search_repositories", query="org:acme")["total_count"] == 2
+    assert agent.forwarded[-1]["query"] == "is:public org:acme"
+    assert SECRET not in agent.sees("issue_read", **APP, method="get_sub_issues", issue_number=1)
+    assert agent.document("get_me") == {"login": "maya"}
+
+
+def test_what_has_no_known_author_needs_the_lowest_integrity(reader):
+    assert "who wrote it" in reader().sees("list_gists")
+    assert "Notes" in reader(min_integrity="none").sees("list_gists")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_public"), [("", False), ("Acme/App", True), ("acme/vault", False), ("acme/absent", True)]
+)
+def test_a_run_is_public_unless_its_repository_is_known_to_be_private(reader, name, is_public):
+    agent = reader(environment={"GITHUB_REPOSITORY": name})
+    assert agent.run(agent.guard.is_run_public()) is is_public
+
+
+def test_each_author_is_looked_up_once(reader, api):
+    api.respond["acme/app"].issue(1).comments += [Comment("mallory", PLANTED) for _ in range(20)]
+    agent, (tool, arguments) = reader(), issue("get_comments")
+    assert [agent.vetted(tool, **APP, **arguments).withheld for _ in range(2)] == [22, 22]
+    assert len([each for each in api.requests if "/comments" not in each.target]) == 4
+
+
+def test_a_failed_lookup_denies_and_a_rate_limit_is_waited_out(reader, api):
+    agent, github = reader(environment={"GITHUB_REPOSITORY": "acme/vault"}), api.respond
+    api.respond = lambda _: Reply(status=502)
+    assert "502" in agent.sees("list_issues", **APP) and agent.run(agent.guard.is_run_public())
+    api.respond = github
+    assert "Crash" in agent.sees("list_issues", **APP)
+    api.respond = lambda _: Reply(status=403, headers={"Retry-After": "60"})
+    before = len(api.requests)
+    assert all("rate limit" in agent.sees("list_issues", owner="acme", repo=name) for name in ("docs", "vault"))
+    assert len(api.requests) == before + 1
