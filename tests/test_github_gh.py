@@ -145,6 +145,11 @@ def test_a_public_run_reaches_nothing_private(reader, api):
         assert agent.request(target).denied is NO_PRIVATE
 
 
+def test_an_advanced_search_is_confined_to_any_of_the_allowed_repositories(reader, api):
+    assert "Another" in reader(allowed_repos="acme/docs,other/*").get("/search/issues?q=crash&advanced_search=true")
+    assert any("?q=%28user%3Aother+OR+repo%3Aacme%2Fdocs%29+crash&" in each.target for each in api.requests)
+
+
 def test_no_credential_is_handed_on(reader, api):
     assert "token" not in (seen := reader().get("/repos/acme/app")) and "An app" in seen
     assert reader().get("/repos/acme/app/actions/jobs/71/logs") == "+one"
@@ -184,6 +189,7 @@ def gh(reader, tmp_path):
         (tmp_path / path).write_text(text)
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "GH_REPO": "acme/app", **setup.variables}
     with socketserver.UnixStreamServer(f"\0{GH_SOCKET}", Handler) as server:
+        server.handle_error = lambda *_: None  # gh leaves without waiting for every answer
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": tmp_path}
         yield lambda line: subprocess.run(["gh", *line.split()], env=environment, check=False, **options)

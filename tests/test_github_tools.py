@@ -165,8 +165,11 @@ def test_a_search_is_confined_before_it_is_sent(reader):
     found = agent.document("search_issues", query="crash")
     assert (titles(found), found["total_count"]) == (["Document the crash", "Another crash"], 2)
     assert agent.document("search_issues", query="(crash) repo:acme/docs")["total_count"] == 1
-    assert [each["query"] for each in agent.forwarded] == ["user:other repo:acme/docs crash", "(crash) repo:acme/docs"]
-    for query in ("repo:acme/app", 'REPO:"acme/app"', "(org:acme)", "repo:acme/docs OR x", "x) OR (y", 'x" y'):
+    assert [each["query"] for each in agent.forwarded] == [
+        "user:other repo:acme/docs crash",
+        "repo:acme/docs (crash) repo:acme/docs",
+    ]
+    for query in ("repo:acme/app", 'REPO:"acme/app"', "(org:acme)", "repo:acme/docs OR x", "x) OR (y", "@acme", 'x" y'):
         assert agent.sees("search_issues", query=query).startswith("denied"), query
     agent.sees("search_issues", query="NOT repo:acme/docs")
     assert agent.forwarded[-1]["query"].startswith("user:other repo:acme/docs ")
@@ -197,7 +200,7 @@ def test_a_public_run_cannot_tell_a_private_repository_from_an_absent_one(reader
     assert agent.forwarded == []
     assert "# App" in agent.sees("search_code", **APP, query="app")
     assert agent.document("search_repositories", query="org:acme")["total_count"] == 2
-    assert agent.forwarded[-1]["query"] == "is:public org:acme"
+    assert agent.forwarded[-1]["query"] == "org:acme is:public org:acme"
     assert SECRET not in agent.sees("issue_read", **APP, method="get_sub_issues", issue_number=1)
     assert agent.document("get_me") == {"login": "maya"}
 

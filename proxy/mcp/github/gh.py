@@ -95,15 +95,15 @@ class GhProxy:
         named = {name: value for name, value in found.groupdict().items() if value}
         name = named.pop("repository", None)
         subjects = [(what.removesuffix("_2"), which) for what, which in named.items()]
-        if endpoint.kind is Kind.FILES or path.endswith("/commits"):
-            subjects += [("ref", parameters[key]) for key in ("ref", "sha") if key in parameters]
+        subjects += [("ref", parameters[key]) for key in ("ref", "sha") if key in parameters]
         reading = Reading(self._judge, endpoint.kind)
         await reading.admit(name, subjects)
         if reading.repository:  # its present name, which needs no redirect
             path = f"/repos/{reading.repository.name}{path[found.end('repository') :]}"
         sent = dict(parameters)
         if path.startswith("/search/"):
-            sent["q"] = await confine(self._judge.scope, sent.get("q", ""), is_for_code=path == "/search/code")
+            engine = {"is_for_code": path == "/search/code", "is_advanced": sent.get("advanced_search") == "true"}
+            sent["q"] = await confine(self._judge.scope, sent.get("q", ""), **engine)
         media = next((each for each in endpoint.media if re.search(rf"github(\.v3)?\.{each}\b", accept)), None)
         wanted = "application/vnd.github.text-match+json" if path == "/search/code" else JSON_TYPE
         target = quote(path) + f"?{urlencode(sent)}" * bool(sent)

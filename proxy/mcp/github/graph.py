@@ -53,7 +53,7 @@ class GraphReading:
         return {key: None if each is _GONE else each for key, each in kept.items()}
 
     async def _keeps(self, marks: Json) -> bool:
-        if "private" in marks or marks.get("account") == "Team":
+        if "private" in marks or marks.get("account", "").endswith("Team"):
             return not self._scope.is_narrowed
         if not (kind := marks.get("asked") or marks.get("item") or marks.get("remark")):
             return True

@@ -13,7 +13,7 @@ NONE, UNAPPROVED, APPROVED, MERGED = range(4)
 # GraphQL leaves [bot] off. These names are GitHub's own, with it or without.
 GITHUBS_BOTS = {"github-actions", "dependabot", "copilot"}
 CONTRIBUTORS = {"MEMBER", "COLLABORATOR", "CONTRIBUTOR", "FIRST_TIME_CONTRIBUTOR"}
-# Only someone with write access causes these, and the run's title is theirs.
+# Only someone with write access causes these.
 WRITERS_EVENTS = {"push", "schedule", "workflow_dispatch", "repository_dispatch", "release", "merge_group", "create"}
 
 AUTHORSHIP = "author { login __typename } authorAssociation"
@@ -103,8 +103,11 @@ class Judge:
         return await self.api.remember(self._learn_ref, repository, ref)
 
     async def trusts_run(self, repository: Repository, run: Json) -> bool:
-        if self._trusts_all_in(repository) or run.get("event") in WRITERS_EVENTS:
+        if self._trusts_all_in(repository) or run["event"] in WRITERS_EVENTS:
             return True
+        # Whoever set off another kind of run, its title and its log may quote a stranger's issue.
+        if not run["event"].startswith("pull_request"):
+            return False
         if not await self.trusts(repository, Authorship.of({"user": run.get("actor")})):
             return False
         if "head_repository" not in run:  # the MCP server trims it
@@ -115,10 +118,6 @@ class Judge:
     async def trusts_work(self, repository: Repository, kind: str, number: int) -> bool:
         """One of `runs` or of `jobs`."""
         return self._trusts_all_in(repository) or await self.api.remember(self._learn_work, repository, kind, number)
-
-    def trusts_runs_title(self, repository: Repository, event: str) -> bool:
-        """Whoever set off the run, its title may be that of a stranger's issue."""
-        return self._trusts_all_in(repository) or event in WRITERS_EVENTS or event.startswith("pull_request")
 
     def _trusts_all_in(self, repository: Repository) -> bool:
         return not self._blocked and self.minimum <= (APPROVED if repository.is_private else NONE)

@@ -168,7 +168,9 @@ class Query:
         if field.name.value == "repository":
             owner, _, name = (await self._judge.scope.admit(f"{text('owner')}/{text('name')}")).name.partition("/")
             return {"owner": owner, "name": name}
-        return {"query": await confine(self._judge.scope, text("query"))} if field.name.value == "search" else {}
+        if field.name.value == "search":
+            return {"query": await confine(self._judge.scope, text("query"), is_advanced="ADVANCED" in text("type"))}
+        return {}
 
     def _directives(self, selection: graphql.SelectionNode) -> str:
         return "".join(f" {self._print(each)}" for each in getattr(selection, "directives", None) or ())

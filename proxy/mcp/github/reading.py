@@ -69,8 +69,9 @@ class Reading:
                 "this is withheld: sandboxd cannot tell who wrote it",
                 "it needs min-integrity: none, with no one blocked",
             )
-        for what, which in subjects if self.repository else ():
-            assert self.repository
+        if not self.repository:
+            return
+        for what, which in subjects:
             if what == "ref":
                 is_trusted = await judge.trusts_ref(self.repository, which)
             elif not re.fullmatch("[0-9]{1,19}", which):
@@ -170,8 +171,7 @@ class Reading:
         assert self.repository
         if not run.keys() >= {"id", "event"}:
             raise unknown_shape()
-        is_trusted = await self._judge.trusts_run(self.repository, run)
-        if is_trusted and self._judge.trusts_runs_title(self.repository, run["event"]):
+        if await self._judge.trusts_run(self.repository, run):
             return run
         self.untrusted += 1
         return {key: run[key] for key in run if key in _RUN_FACTS} | {"display_title": "(withheld)"}

@@ -8,37 +8,36 @@ from proxy.mcp.guard import Denied
 MAX_QUERY_CHARACTERS = 2000
 
 _WORD = re.compile(r'[()]|(?:"[^"]*"|[^\s()"])+')
-_PLACE = re.compile(r"(?i)(?<![\w.])(-?)(repo|org|user|owner):(\S*)")
+_PLACE = re.compile(r"(?i)(?<![\w.-])(repo|org|user|owner):(\S*)")
 _NAME_ONE = "name a repository with repo:OWNER/NAME"
 
 
-async def confine(scope: Scope, query: str, is_for_code: bool = False) -> str:
+async def confine(scope: Scope, query: str, *, is_for_code: bool = False, is_advanced: bool = False) -> str:
+    """Side by side, places are alternatives, except in GitHub's advanced search."""
     if not scope.is_narrowed:
         return query
     if len(query) > MAX_QUERY_CHARACTERS or query.count('"') % 2 or '\\"' in query:
         raise Denied(f"a search has at most {MAX_QUERY_CHARACTERS} characters, and its quotes come in plain pairs")
     if scope.bars_private and re.search(r"(?i)(is|visibility):\S*(private|internal)", query):
         raise scope.refusal_of_private()
-    # Some of GitHub's engines join places with OR, so each one counts, wherever it stands.
     has_owner = False
-    for negated, kind, value in _PLACE.findall(re.sub("[()]", " ", query.replace('"', ""))):
-        if negated:
-            continue
+    # Each place could widen the search, wherever it stands.
+    for kind, value in _PLACE.findall(re.sub("[()]", " ", query.replace('"', ""))):
         if kind.lower() == "repo":
             await scope.admit(value)
         elif scope.patterns is None or f"{value.lower()}/*" in scope.patterns:
             has_owner = True
         else:
             raise Denied(f"allowed-repos does not hold all of {value[:80]}/*", _NAME_ONE)
-    required = {word.partition(":")[0] for word in _required_words(query) if _PLACE.match(word)}
-    if "repo" in required and not has_owner:
-        return query
-    if scope.bars_private and is_for_code:
+    # Its own places are repeated in front, where GitHub cannot take them for part of something else.
+    places = [word for word in _required_words(query) if re.fullmatch(r"(repo|org|user):[\w./-]+", word, re.ASCII)]
+    if not places and scope.patterns is not None:
+        places = await _places(scope, scope.patterns)
+    is_wide = has_owner or not places or not all(place.startswith("repo:") for place in places)
+    if scope.bars_private and is_wide and is_for_code:
         raise Denied("a search of code cannot be limited to public repositories", _NAME_ONE)
-    added = ["is:public"] if scope.bars_private else []
-    if scope.patterns is not None and required.isdisjoint(("repo", "org", "user")):
-        added += await _places(scope, scope.patterns)
-    return " ".join([*added, query])
+    front = [f"({' OR '.join(places)})"] if is_advanced and len(places) > 1 else places
+    return " ".join([*front, *["is:public"] * (scope.bars_private and is_wide), query])
 
 
 def _required_words(query: str) -> list[str]:
@@ -46,9 +45,11 @@ def _required_words(query: str) -> list[str]:
     depth, previous, required = 0, "", []
     for word in _WORD.findall(query):
         depth += (word == "(") - (word == ")")
-        if depth < 0 or (depth == 0 and word.upper() == "OR" and word != "or"):
-            raise Denied("this search could reach past the allowed repositories", "put alternatives in parentheses")
-        if depth == 0 and previous.upper() not in ("NOT", "-"):
+        if depth < 0 or (depth == 0 and word == "OR") or word.startswith("@"):  # @NAME is short for user:NAME
+            raise Denied(
+                "this search could reach past the allowed repositories", "put OR in parentheses, and @NAME in quotes"
+            )
+        if depth == 0 and previous != "NOT":
             required.append(word)
         previous = word
     return required

@@ -22,10 +22,10 @@ _RUN = (("resource_id", "run"),)
 # A tool that has a `method` is listed as TOOL.METHOD.
 TOOLS = {
     **_each("get_file_contents get_repository_tree", Tool(Kind.FILES, subjects=_REF)),
-    **_each("get_commit list_commits get_file_blame", Tool(Kind.PLAIN, subjects=_REF)),
+    **_each("get_commit list_commits get_file_blame list_code_scanning_alerts", Tool(Kind.PLAIN, subjects=_REF)),
     **_each(
         "list_branches list_tags get_tag list_releases get_latest_release get_release_by_tag get_label list_label "
-        "list_discussion_categories issue_read.get_labels get_code_scanning_alert list_code_scanning_alerts "
+        "list_discussion_categories issue_read.get_labels get_code_scanning_alert "
         "get_dependabot_alert list_dependabot_alerts get_code_quality_finding actions_list.list_workflows "
         "actions_get.get_workflow actions_get.get_workflow_run_usage",
         Tool(Kind.PLAIN),
