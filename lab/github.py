@@ -70,6 +70,7 @@ class GitHub:
             if all(word in text.lower() for word in words)
         ]
         return {
+            "GET /": dict,
             "GET /user": lambda: {"login": "maya", "total_private_repos": 2},
             "GET /gists": lambda: [{"id": "aa", "public": False, "description": "Notes"}],
             "GET /search/issues": lambda: hits(list(issues())),

@@ -142,7 +142,7 @@ def search(repositories: list[Repository], query: str) -> tuple[list[Repository]
         if (not places or places & {each.name, each.name.partition("/")[0]})
         and ("is:public" not in words or each.visibility == "public")
     ]
-    return covered, [word for word in words if ":" not in word]
+    return covered, [word for word in words if ":" not in word and word != "or"]
 
 
 def search_issues(repositories: list[Repository], query: str) -> list[tuple[Repository, Issue]]:

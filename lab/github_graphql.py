@@ -5,7 +5,7 @@ from typing import Any
 
 import graphql
 
-from lab.github_data import DATE, Comment, Issue, Repository, search_issues
+from lab.github_data import DATE, SECRET, Comment, Issue, Repository, search_issues
 from lab.places import CHECKOUT
 
 Json = dict[str, Any]
@@ -106,7 +106,7 @@ class _Graph:
         found = [self._repository(each) for each in self._all]
         found += [self._issue(each, issue) for each in self._all for issue in each.issues + each.discussions]
         for node in found:  # it grows
-            for key in ("comments", "replies", "reviews"):
+            for key in ("comments", "replies", "reviews", "reviewThreads"):
                 found += node[key]["nodes"] if key in node else []
         return {node["id"]: node for node in found}
 
@@ -177,6 +177,7 @@ class _Graph:
             "url": f"https://github.com/{repository.name}/{'pull' if issue.head else 'issues'}/{issue.number}",
             "labels": _labels(issue.labels),
             "comments": remarks("DiscussionComment" if kind == "Discussion" else "IssueComment", issue.comments),
+            "projectCards": _connection([_object("ProjectCard", project=_object("Project", name=SECRET))]),
             "parent": lambda: issue.parent and related(*issue.parent),
             "subIssues": lambda **_: _connection([related(*each) for each in issue.sub_issues]),
         }

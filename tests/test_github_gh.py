@@ -77,6 +77,12 @@ def test_a_strangers_text_is_withheld_from_graphql(reader, api, query, kept):
     assert PLANTED not in seen and kept in seen and "sandboxd_" not in seen
 
 
+def test_a_maintainers_review_goes_with_the_pull_request_that_it_quotes(reader, api):
+    query, app = "query($id: ID!) { node(id: $id) { ... on PullRequestReviewThread { id } } }", api.respond["acme/app"]
+    assert "T_" in reader().graphql(query, id=f"T_{app.issue(3).id}")
+    assert "min-integrity" in reader().graphql(query, id=f"T_{app.issue(4).id}")
+
+
 def test_labels_count_in_graphql_too(reader):
     seen = reader(approval_labels="triaged", refusal_labels="bug").graphql(
         in_app("issues(first: 9) { nodes { number } }")
@@ -132,7 +138,9 @@ def test_a_public_run_reaches_nothing_private(reader, api):
     by_name = 'query($name: String!) { repository(owner: "acme", name: $name) { description } }'
     children = in_app("issue(number: 1) { subIssues(first: 9) { nodes { title repository { description } } } }")
     owned = "{ viewer { repositories(first: 9) { nodes { description } } } }"
-    for query in (by_id, by_name, children, owned):
+    projects = in_app("issue(number: 1) { projectCards(first: 9) { nodes { project { name } } } }")
+    assert '"nodes":[]' in agent.graphql(projects)
+    for query in (by_id, by_name, children, owned, projects):
         assert SECRET in reader().graphql(query, id=f"R_{vault.id}", name="vault")
     refusals = {agent.graphql(by_id, id=each) for each in (f"R_{vault.id}", f"N_{vault.issue(1).id}", "absent")}
     refusals |= {agent.graphql(by_name, name=name) for name in ("vault", "inner", "absent")} | {agent.graphql(owned)}
@@ -219,6 +227,7 @@ def gh(reader, tmp_path):
         ("release list", 0, "v1"),
         ("release view v1", 0, "Notes"),
         ("label list", 0, "bug"),
+        ("auth status", 0, "maya"),
         ("api --paginate repos/acme/app/issues?per_page=1", 0, "Fix the crash"),
         ("issue view 2", 1, "min-integrity"),
         ("pr diff 4", 1, "min-integrity"),

@@ -41,7 +41,7 @@ _CONTENT = _roles(
     "closedByPullRequestsReferences associatedPullRequests",
     remark="answer replyTo pullRequestReview",
     remarks="comments replies reviews latestReviews latestOpinionatedReviews reviewThreads",
-    account="author editor owner committer mergedBy enabledBy headRepositoryOwner requestedReviewer",
+    account="author editor owner committer mergedBy enabledBy answerChosenBy headRepositoryOwner requestedReviewer",
     accounts="assignees assignedActors authors users watchers stargazers assignableUsers mentionableUsers",
     plain="milestone label issueType category reactionGroups subIssuesSummary issueDependenciesSummary commit "
     "mergeCommit potentialMergeCommit autoMergeRequest statusCheckRollup checkSuite workflowRun workflow baseRef "
