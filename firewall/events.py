@@ -11,7 +11,11 @@ Via = Literal["dns", "connect", "transparent", "http", "https", "host-port"]
 RESET = "the connection was reset"  # which is how many end, so it is no failure to report
 
 
-class NetworkVerdict(Struct, tag="network.verdict", frozen=True, omit_defaults=True):
+class Witnessed(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    tool: str | None = None  # its key in the policy, if a tool did this and not the agent. The daemon sets it
+
+
+class NetworkVerdict(Witnessed, tag="network.verdict", frozen=True):
     """One decision: on a lookup, a tunnel, or a request that is plain HTTP or inspected."""
 
     via: Via
@@ -25,20 +29,20 @@ class NetworkVerdict(Struct, tag="network.verdict", frozen=True, omit_defaults=T
     request: str | None = None
 
 
-class NameLookedUp(Struct, tag="network.lookup", frozen=True):
+class NameLookedUp(Witnessed, tag="network.lookup", frozen=True):
     """An allowed name is about to be resolved outside, whatever then becomes of the connection."""
 
     host: str
 
 
-class HostAsked(Struct, tag="network.asked", frozen=True):
+class HostAsked(Witnessed, tag="network.asked", frozen=True):
     """One of the first programs to look a host up or dial it. A program chooses its own name."""
 
     host: str
     program: str
 
 
-class ConnectionClosed(Struct, tag="network.closed", frozen=True, omit_defaults=True):
+class ConnectionClosed(Witnessed, tag="network.closed", frozen=True):
     """The end of a connection that an allowing verdict led to."""
 
     connection: int

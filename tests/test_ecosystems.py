@@ -15,7 +15,7 @@ from lab.internet import Reply
 from lab.places import CHECKOUT
 from sandboxd.policy import registry_probe
 from sandboxd.policy.domains import Domains
-from sandboxd.policy.model import Network
+from sandboxd.policy.network_model import Network
 from sandboxd.policy.registries import Runner
 from tests.company import write
 

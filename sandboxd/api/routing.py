@@ -20,8 +20,8 @@ from sandboxd.policy.model import Invalid, convert
 from sandboxd.processes.privileges import User
 from sandboxd.processes.uids import RESERVED, has_account
 from sandboxd.records.record import to_json
+from sandboxd.runs.jail_order import Caller
 from sandboxd.runs.manager import Busy, Elsewhere, NoSuchRun, Runs, WrongState
-from sandboxd.runs.order import Caller
 
 MAX_REQUEST_BYTES = 16 << 20
 _SO_PEERGROUPS = 59

@@ -24,7 +24,7 @@ from sandboxd.runs.disk import DiskWatch
 from sandboxd.runs.manager import Busy, Runs
 from sandboxd.runs.parents import Parents
 from sandboxd.runs.recovery import reclaim_abandoned
-from sandboxd.runs.run import Shared
+from sandboxd.runs.shared import Shared
 from sandboxd.runs.workshop import Workshop
 from sandboxd.telemetry.service import Telemetry
 

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from firewall.events import Witnessed
 
 
-class ProgramStarted(Struct, tag="process.started", frozen=True, omit_defaults=True):
+class ProgramStarted(Witnessed, tag="process.started", frozen=True):
     """The kernel was asked to run a file that exists. A process may do so several times, each in place of the last."""
 
     pid: int
@@ -16,14 +16,14 @@ class ProgramStarted(Struct, tag="process.started", frozen=True, omit_defaults=T
     truncated: bool = False
 
 
-class FileTouched(Struct, tag="file.touched", frozen=True, omit_defaults=True):
+class FileTouched(Witnessed, tag="file.touched", frozen=True):
     kind: Literal["environ", "decoy", "written"]  # the first two were read; the last is in a direct mount
     path: str
     pid: int | None = None  # unknown if the process was already gone
     by: str | None = None
 
 
-class CallRefused(Struct, tag="syscall.refused", frozen=True):
+class CallRefused(Witnessed, tag="syscall.refused", frozen=True):
     call: str
     pid: int
     by: str

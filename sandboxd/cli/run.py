@@ -9,7 +9,7 @@ from sandboxd.cli.options import Settings, add_to_policy, flag_for
 from sandboxd.cli.output import say, write_all, write_lines
 from sandboxd.cli.summary import summarise
 from sandboxd.errors import EXIT_FAILED, Refusal
-from sandboxd.policy.registries import FAMILIES
+from sandboxd.policy.registries import families_in
 
 
 def run(settings: Settings, command: list[str]) -> int:
@@ -20,32 +20,37 @@ def run(settings: Settings, command: list[str]) -> int:
     policy: dict[str, object] = {}
     if "policy" in settings:
         from sandboxd.policy.file import read_policy
+        from sandboxd.policy.tool_file import spells_out_a_secret
 
         if len(settings["policy"]) > 1:
             raise Refusal("--policy is given twice; a run has one policy file")
         policy = read_policy(settings["policy"][0])
+        if spells_out_a_secret(policy):
+            settings.setdefault("hide", []).append(os.path.abspath(settings["policy"][0]))
     in_file = {key: dict(value) if isinstance(value, dict) else value for key, value in policy.items()}
     add_to_policy(policy, settings)
     stdio = describe_stdio()
     request = {"command": [*map(_as_sent, command)], "policy": policy, **_describe_caller(), **stdio}
 
     network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
+    tools = [tool for key in ("mcp-servers", "mcp-scripts") for tool in policy.get(key, {}).values()]  # type: ignore[attr-defined]
     needs = {
+        "tools": tools or policy.get("tools"),
         "jail": True,
         "llm": policy.get("llm"),
         "inspection": policy.get("credentials") or network.get("allow-urls"),
     }
     daemon = Daemon(tuple(need for need, is_needed in needs.items() if is_needed))
     try:
-        named = FAMILIES.keys() & map(str.lower, (*network.get("allowed", ()), *network.get("blocked", ())))
-        if named:
+        networks = [network, *(tool.get("network", {}) for tool in tools)]
+        if families := families_in(*(each.get(key, []) for each in networks for key in ("allowed", "blocked"))):
             from sandboxd.cli.registries import registries, writable_places
 
             if proxy := network.get("upstream-proxy"):  # for asking a mirror; the request has the caller's own
                 os.environ.update(dict.fromkeys(("http_proxy", "https_proxy"), str(proxy)))
             mounts: list[str] = policy.get("mount") or []  # type: ignore[assignment]
             untrusted = writable_places(str(policy.get("workspace") or "."), mounts)
-            request["registries"] = registries({FAMILIES[name] for name in named}, untrusted)
+            request["registries"] = registries(families, untrusted)
         if "dry-run" in settings:
             from sandboxd.cli.views import plan_lines
 

@@ -36,6 +36,8 @@ class Attempts:
 
     def add(self, event: dict[str, Any]) -> None:
         match event["type"]:
+            case _ if "tool" in event:  # a tool's network is not the agent's
+                pass
             case "run.started":
                 self.policy = event["policy"]
             case "network.asked":

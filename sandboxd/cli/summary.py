@@ -25,6 +25,7 @@ def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
     lines += _troubles("refused", network["refusals"])
     lines += _troubles("could not reach", network["failures"])
     lines += _describe_models(run["llm"])
+    lines += _describe_tools(run["tools"], run["message"] or "") if "tools" in run else []  # the daemon may be older
     if run["withheld_variables"] and passes_all_variables:
         lines.append(f"withheld as credentials: {_some(run['withheld_variables'])} (--env NAME passes one)")
     lines += describe_changes(run, only_if_notable=not lines)
@@ -61,6 +62,15 @@ def _describe_models(llm: dict[str, Any]) -> list[str]:
             f"daily budget {daily['key']}: {_credits(daily['credits'])}{limit} credits in 24 hours, "
             "counted per machine, since there is no shared store"
         )
+    return lines
+
+
+def _describe_tools(tools: dict[str, Any], told: str) -> list[str]:
+    lines = _troubles("refused", tools["refusals"])
+    failures = [each for each in tools["failures"] if each["reason"] not in told]
+    lines += _troubles("no answer from", failures)
+    if tools["withheld"]:
+        lines.append(f"{_count(tools['withheld'], 'item')} withheld from GitHub's answers, as tools.github asks")
     return lines
 
 

@@ -49,6 +49,8 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
         "allowed models": policy["models"]["allowed"],
         "blocked models": policy["models"]["blocked"],
         "aliases": policy["models"]["aliases"],
+        "MCP servers": [*policy.get("mcp-servers", ()), *["github"] * bool(policy.get("tools", {}).get("github"))],
+        "MCP scripts": [*policy.get("mcp-scripts", ())],
         "limits": limits,
         "variables": plan["variables"],
         "withheld": plan["withheld_variables"],
@@ -67,6 +69,8 @@ def _kind_of(step: dict[str, Any]) -> str:
         return "overlay, copy-on-write" if step.get("layer") else "overlay, read-only"
     if step["step"] in ("bind", "pin"):
         return "direct, writable" if step.get("writable") else "read-only"
+    if step["step"] == "scratch" and step.get("writable") is False:
+        return "empty, read-only"
     return {"cover": "empty tmpfs", "scratch": "empty, writable", "text": "replaced", "device": "device"}[step["step"]]
 
 
@@ -99,6 +103,8 @@ def time_of(event: dict[str, Any]) -> datetime | None:
 
 def verdict_of(event: dict[str, Any]) -> str | None:
     """By conventions that a newer type of event can follow."""
+    if event["type"] == "mcp.call":
+        return "denied" if event.get("verdict") == "denied" else "allowed"
     if event.get("allowed") is False or event["type"].endswith(".refused"):
         return "denied"
     return "allowed" if event.get("allowed") is True or event["type"] == "llm.request" else None
@@ -112,7 +118,7 @@ def details(event: dict[str, Any]) -> str:
     """An event of a type or a shape that this version does not know shows its fields."""
     with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
         if text := _known_details(event):
-            return text
+            return f"[{event['tool']}] {text}" if "tool" in event and "server" not in event else text
     return "  ".join(
         f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
         for name, value in event.items()
@@ -157,6 +163,16 @@ def _known_details(event: dict[str, Any]) -> str | None:
             return where
         case "llm.refused":
             return f"DENY  {event['endpoint']}: {event['reason']}"
+        case "mcp.request":
+            return f"#{event['call']} {event['server']} {event['tool']} {event['arguments']}"
+        case "mcp.call":
+            outcome = f"DENY  {event['reason']}" if event["verdict"] == "denied" else event["verdict"]
+            notes = [f"{event['result_bytes']:,} bytes in {event['seconds']:.3f} s"]
+            notes += [f"{name} {event[name]}" for name in ("withheld", "file") if name in event]
+            notes += [event["reason"]] if "reason" in event and event["verdict"] != "denied" else []
+            return f"#{event['call']} {event['server']} {event['tool']}: {outcome}, {', '.join(notes)}"
+        case "mcp.server":
+            return f"{event['server']} {event['state']}" + (f": {event['reason']}" if "reason" in event else "")
         case "budget.daily":
             limit = "" if event["limit"] is None else f" of {event['limit']:g}"
             return f"{event['key']}: {event['credits']:.4f}{limit} credits in 24 hours"

@@ -12,8 +12,9 @@ from typing import NoReturn
 
 from sandboxd import linux
 from sandboxd.jail import mounts, network
+from sandboxd.jail.furnishing import furnish
 from sandboxd.jail.init import supervise
-from sandboxd.jail.protocol import HOSTNAME, Launch, Listen, Prepare
+from sandboxd.jail.protocol import HOSTNAME, Furnish, Launch, Listen, Prepare
 from sandboxd.jail.steps import Bind
 from sandboxd.jail.watched import Watches
 from sandboxd.processes.channel import Channel, Ready
@@ -37,15 +38,17 @@ def build(channel: Channel) -> None:
     questions, asking = socket.socketpair(type=socket.SOCK_SEQPACKET)
     _hand_over(channel, [*network.set_up(prepare.blueprint), asking])
 
-    launch = channel.receive(Listen | Launch)[0]
+    launch, namespaces = channel.receive(Listen | Launch | Furnish)
+    if isinstance(launch, Furnish):
+        return _hand_over(channel, furnish(prepare, launch, *namespaces))
     if isinstance(launch, Listen):
-        _hand_over(channel, network.listen_on_localhost(launch.ports))
+        _hand_over(channel, network.listen_on_localhost(launch.ports, launch.abstract))
         launch = channel.receive(Launch)[0]
-    assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller)
+    assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller, launch.copy)
     assembly.enter(launch.steps, kernel_filesystems)
     watches.set(launch)
     _confine(prepare, launch, watches, kept=sorted([channel.fileno(), questions.fileno()]))
-    supervise(channel, questions, launch, assembly.omitted)
+    return supervise(channel, questions, launch, assembly.omitted)
 
 
 def _hand_over(channel: Channel, listeners: list[socket.socket]) -> None:

@@ -7,7 +7,7 @@ from sandboxd.jail.protocol import HOSTNAME, OWN_ADDRESS
 from sandboxd.workspace.git_config import Entry, read_small_file, render
 
 _NEED_ROOT = ("sudo", "apt", "apt-get", "dnf", "yum")
-_AHEAD_ON_PATH = "/usr/local/bin"
+AHEAD_ON_PATH = "/usr/local/bin"
 _EXPLAINER = """#!/bin/sh
 /usr/bin/{program} "$@" && exit
 status=$?
@@ -33,12 +33,12 @@ def system_files(name: str, home: str, uid: int) -> dict[str, str]:
 
 def _explainers() -> dict[str, str]:
     """Their own errors blame a container's settings, or ask a user called root whether they are root."""
-    if real_path(_AHEAD_ON_PATH) != _AHEAD_ON_PATH:
+    if real_path(AHEAD_ON_PATH) != AHEAD_ON_PATH:
         return {}
     return {
-        f"{_AHEAD_ON_PATH}/{program}": _EXPLAINER.format(program=program)
+        f"{AHEAD_ON_PATH}/{program}": _EXPLAINER.format(program=program)
         for program in _NEED_ROOT
-        if os.access(f"/usr/bin/{program}", os.X_OK) and not os.access(f"{_AHEAD_ON_PATH}/{program}", os.F_OK)
+        if os.access(f"/usr/bin/{program}", os.X_OK) and not os.access(f"{AHEAD_ON_PATH}/{program}", os.F_OK)
     }
 
 

@@ -78,10 +78,10 @@ class Layout:
             if is_shown(path) or path == grant.source:
                 self.write(seen_at(path), text)
 
-    def add_scratch(self, at: str, why: str, mode: int) -> None:
+    def add_scratch(self, at: str, why: str, mode: int, daemons_layer: str | None = None) -> None:
         self._open_way_to(at)
         self._clear(at)
-        self._steps[at] = Scratch(at, why, self._new_layer(), mode)
+        self._steps[at] = Scratch(at, why, daemons_layer or self._new_layer(), mode, writable=not daemons_layer)
 
     def write(self, at: str, text: str | None) -> None:
         self._steps.pop(at, None)

@@ -12,8 +12,10 @@ from typing import assert_never
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain
+from sandboxd.jail.protocol import Copy
 from sandboxd.jail.steps import Bind, Cover, Device, Overlay, Owner, Patch, Pin, Scratch, Step, Text
 from sandboxd.linux import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY, closing
+from sandboxd.paths import is_within, relative
 from sandboxd.processes.privileges import User, acting_as
 
 _WRITABLE = NO_SETUID | NO_DEVICES
@@ -55,9 +57,9 @@ def kernel_filesystems(cgroups: dict[str, str]) -> list[tuple[str, int]]:
 class Assembly:
     """Builds the jail's root at `host` on a tmpfs, which is also the working directory and holds the patches."""
 
-    def __init__(self, scratch: str, uid: int, caller: User) -> None:
+    def __init__(self, scratch: str, uid: int, caller: User, copy: Copy | None = None) -> None:
         self.omitted: dict[str, str] = {}
-        self._uid, self._caller = uid, caller
+        self._uid, self._caller, self._copy = uid, caller, copy
         self._idmaps: dict[Owner, int] = {}
         linux.unshare(linux.CLONE_NEWNS)
         linux.make_mounts_private()
@@ -102,9 +104,9 @@ class Assembly:
                 os.mkdir(directory := f"{self._scratch}/{step.layer}", step.mode)
                 os.chown(directory, self._uid, self._uid)
                 _write_patches(directory, step.patches, None, self._uid)
-                tree = _bind(directory, _WRITABLE)
+                tree = _bind(directory, _WRITABLE if step.writable else _FIXED)
             case Bind():
-                with closing(self._open_source(step.source, step.is_directory)) as source:
+                with closing(self._open_source(step.source, step.is_directory, step.writable)) as source:
                     attributes = _WRITABLE if step.writable else _FIXED
                     tree = linux.clone_mount(source, attributes, self._idmap(step.owner))
             case Text():
@@ -157,9 +159,14 @@ class Assembly:
                 metacopy="off",
             )
 
-    def _open_source(self, path: str, is_directory: bool) -> int:
-        with acting_as(self._caller):
-            fd = linux.open_without_links(path)
+    def _open_source(self, path: str, is_directory: bool, is_written: bool = False) -> int:
+        with ExitStack() as undo:
+            beneath = None
+            if self._copy and is_within(path, self._copy.of) and not is_written:
+                beneath = undo.enter_context(closing(linux.open_without_links(self._copy.at)))
+                path = relative(path, self._copy.of)
+            with acting_as(self._caller):
+                fd = linux.open_without_links(path, beneath=beneath)
         if stat.S_IFMT(os.fstat(fd).st_mode) != (stat.S_IFDIR if is_directory else stat.S_IFREG):
             os.close(fd)
             raise Refusal(f"{path} was replaced while the jail was being built")

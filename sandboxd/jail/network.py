@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 
 from sandboxd.errors import Refusal
-from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, TRANSPARENT_PORT, Blueprint
+from sandboxd.jail.protocol import LLM_PORT, MCP_PORT, PROXY_PORT, TRANSPARENT_PORT, Blueprint
 from sandboxd.linux import write_setting
 
 _NETLINK_NETFILTER = 12
@@ -20,14 +20,14 @@ def set_up(blueprint: Blueprint) -> list[socket.socket]:
     # A loopback is never congested, and the pacing of the host's choice, such as BBR, costs a timer for each burst.
     with suppress(OSError):  # /proc/sys may be read-only in a container
         write_setting("/proc/sys/net/ipv4/tcp_congestion_control", "reno")
-    transparent, proxy, llm = socket.socket(), socket.socket(), socket.socket()
+    llm, mcp, transparent, proxy = (socket.socket() for _ in range(4))
     transparent.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
-    for listener, port in ((transparent, TRANSPARENT_PORT), (proxy, PROXY_PORT), (llm, LLM_PORT)):
+    for listener, port in ((transparent, TRANSPARENT_PORT), (proxy, PROXY_PORT), (llm, LLM_PORT), (mcp, MCP_PORT)):
         listener.bind(("127.0.0.1", port))
         listener.listen(_BACKLOG)
     dns = socket.socket(type=socket.SOCK_DGRAM)
     dns.bind(("0.0.0.0", 53))  # every address is local, so this is every DNS server
-    return [llm, transparent, proxy, dns]
+    return [llm, mcp, transparent, proxy, dns]
 
 
 def _send(protocol: int, messages: bytes, attempt: str) -> None:
@@ -43,7 +43,7 @@ def _send(protocol: int, messages: bytes, attempt: str) -> None:
                 raise OSError(-code, f"cannot {attempt}: {os.strerror(-code)}")
 
 
-def listen_on_localhost(ports: list[int]) -> list[socket.socket]:
+def listen_on_localhost(ports: list[int], abstract: str | None = None) -> list[socket.socket]:
     listeners = []
     for port in ports:
         try:
@@ -52,4 +52,6 @@ def listen_on_localhost(ports: list[int]) -> list[socket.socket]:
             raise Refusal(f"--allow-host-ports {port} cannot be opened: sandboxd uses that port in the jail") from None
         with suppress(OSError):  # the machine may have IPv6 off
             listeners.append(socket.create_server(("::1", port), family=socket.AF_INET6, backlog=_BACKLOG))
+    if abstract:  # such a name belongs to the network namespace
+        listeners.append(socket.create_server(f"\0{abstract}", family=socket.AF_UNIX, backlog=_BACKLOG))
     return listeners

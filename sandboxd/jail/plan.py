@@ -1,8 +1,10 @@
 """Decides what a jail sees. It runs as the caller, so it learns nothing that the caller could not."""
 
 import os
+import shutil
 from collections.abc import Iterable
 
+from proxy.mcp.policy import RESULTS_DIRECTORY
 from sandboxd.errors import Refusal
 from sandboxd.jail import host, identity, package_settings, tools
 from sandboxd.jail.devices import devices
@@ -13,6 +15,7 @@ from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
 from sandboxd.jail.steps import Cover, Overlay, Scratch, Step
 from sandboxd.paths import is_below, is_within, relative
+from sandboxd.policy import tool_access
 from sandboxd.policy.values import Mount
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User
@@ -20,6 +23,7 @@ from sandboxd.workspace.git_survey import GitSurvey
 from sandboxd.workspace.types import StagedTree
 
 TRANSCRIPTS = "transcripts.jsonl"
+RESULTS_LAYER = "results"
 RECORD_FILES = ("events.jsonl", TRANSCRIPTS, "result.json")
 
 
@@ -56,6 +60,8 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     for path, text in system_files.items():
         if layout.step_for(path).why in ("the host", "runtime state"):
             layout.write(path, text)
+    if site.wishes.tool_files:
+        _lead_to_gateway(site, layout)
     git_settings = identity.git_settings(site.user_name, repositories.callers_settings)
     for name, text in {".gitconfig": git_settings, **settings, **site.wishes.home_files}.items():
         if isinstance(layout.step_for(f"{site.home}/{name}"), Scratch):
@@ -87,6 +93,19 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     )
 
 
+def _lead_to_gateway(site: Site, layout: Layout) -> None:
+    if not isinstance(layout.step_for(RESULTS_DIRECTORY), Cover):
+        raise Refusal(f"a run with tools keeps files in {tool_access.DIRECTORY}; mount nothing there")
+    layout.add_scratch(RESULTS_DIRECTORY, "large results of tools", 0o755, RESULTS_LAYER)
+    for path, text in site.wishes.tool_files.items():
+        layout.write(path, text)
+        # A login shell sets PATH anew. No program is shadowed, though.
+        usual = f"{identity.AHEAD_ON_PATH}/{(name := os.path.basename(path))}"
+        is_command = is_below(path, tool_access.COMMANDS) and not shutil.which(name, path=site.environment["PATH"])
+        if is_command and host.real_path(usual) == usual and layout.step_for(usual).why == "the host":
+            layout.write(usual, text)
+
+
 def _chosen_grants(site: Site) -> list[Grant]:
     """The workspace, then each mount."""
     workspace = site.workspace
@@ -97,9 +116,12 @@ def _chosen_grants(site: Site) -> list[Grant]:
     for mount in map(Mount, site.wishes.mounts):
         source, at = site.source(mount.source, "a mount"), site.place(site.absolute(mount.target))
         chosen.append(grant := Grant(source, at, "--mount", "direct" if mount.writable else "read", site.owner(source)))
+        holds_workspace = grant.access == "direct" and not site.wishes.live and is_within(workspace, source)
+        if site.wishes.written_by_others is not None and (at == workspace or holds_workspace):
+            raise Refusal(f"mounts: {source} is or holds the workspace, of which a tool has only a copy of its own")
         if any(other.at == at for other in chosen[:-1]):
             raise Refusal(f"{at} is mounted twice; for a workspace that the host sees at once, use --live")
-        if grant.access == "direct" and not site.wishes.live and is_within(workspace, source):
+        if holds_workspace:
             raise Refusal(f"--mount {source} holds the workspace, which would then not be staged; add --live")
     for grant in chosen:
         _check_grant(site, grant)

@@ -12,6 +12,7 @@ OWN_ADDRESS = "198.18.0.1"
 TRANSPARENT_PORT = 61001
 PROXY_PORT = 61002
 LLM_PORT = 61003
+MCP_PORT = 61004
 
 
 class Blueprint(Message, frozen=True):
@@ -29,7 +30,8 @@ class Blueprint(Message, frozen=True):
 class Prepare(Message, frozen=True):
     """With a socket to the auditor.
 
-    Answered by Ready, with the LLM, transparent, proxy and DNS sockets, and one for asking who holds a port.
+    Answered by Ready, with the LLM proxy's socket, the gateway's, and the firewall's: transparent, proxy, DNS, and
+    one for asking who holds a port.
     """
 
     blueprint: Blueprint
@@ -39,9 +41,10 @@ class Prepare(Message, frozen=True):
 
 
 class Listen(Message, frozen=True):
-    """If the policy opens ports of the host. Answered by Ready, with their sockets on the jail's localhost."""
+    """If the policy needs more. Answered by Ready, with their sockets on the jail's localhost."""
 
     ports: list[int]
+    abstract: str | None = None  # the name of a Unix socket, which comes last
 
 
 class Stdio(Struct, frozen=True):
@@ -50,6 +53,13 @@ class Stdio(Struct, frozen=True):
     merge_stderr: bool
     rows: int
     columns: int
+
+
+class Copy(Struct, frozen=True):
+    """Of a live workspace. A tool's steps show this in its place."""
+
+    of: str
+    at: str
 
 
 class Launch(Message, frozen=True):
@@ -63,6 +73,17 @@ class Launch(Message, frozen=True):
     max_file_bytes: int
     stdio: Stdio
     decoys: list[str]
+    copy: Copy | None = None
+
+
+class Furnish(Message, frozen=True):
+    """In place of Launch, with a container's network and mount namespaces. Answered as Prepare and Listen are."""
+
+    caller: User
+    steps: list[Step]
+    copy: Copy | None
+    targets: dict[str, str]  # paths that the steps show, and where the container sees each
+    ports: list[int]
 
 
 class Started(Message, frozen=True):

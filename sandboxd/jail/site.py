@@ -39,6 +39,8 @@ class Wishes(Struct, frozen=True):
     decoys: dict[str, str]  # in the home too
     ceiling: dict[str, AllowedPaths]  # by its key: workspace, mount or devices
     authority: str | None  # the certificate that the jail's tools must trust
+    tool_files: dict[str, str] = {}  # that lead to the gateway, by their paths
+    written_by_others: list[str] | None = None  # for a tool's jail: where the run's other jails write directly
 
 
 class Site:
@@ -58,6 +60,8 @@ class Site:
         self.hide(host.runner_paths(wishes.environment, self.workspace, caller_pid), "the Actions runner's")
         self.hide(own_paths, "sandboxd's own")
         self._private = list(self.hidden)
+        self._changing = {self.resolve(path) for path in wishes.written_by_others or ()}
+        self.hide(self._changing, "written by another jail")
         self.hide(self.chosen_hidden, "--hide")
         self.hide(host.existing(host.configuration_with_passwords()), "credentials")
         for checkout in {self.workspace, *host.existing([self.environment.get("GITHUB_WORKSPACE", "")])}:
@@ -106,7 +110,7 @@ class Site:
 
     def may_show_unasked(self, source: str) -> bool:
         """Nothing that is, or holds, a private place, and nothing that the caller chose to hide."""
-        forbidden = (*self.chosen_hidden, *self.own_paths, *host.KERNEL_DIRECTORIES)
+        forbidden = (*self.chosen_hidden, *self._changing, *self.own_paths, *host.KERNEL_DIRECTORIES)
         holds_private = any(is_within(private, source) for private in self._private)
         return not holds_private and not any(is_within(source, top) for top in forbidden)
 

@@ -42,10 +42,11 @@ class Cover(_Step, frozen=True):
 
 
 class Scratch(_Step, frozen=True):
-    """An empty, writable directory on disk."""
+    """An empty directory on disk."""
 
     layer: str
     mode: int
+    writable: bool = True  # or else only the daemon adds to it
     patches: list[Patch] = []
 
 

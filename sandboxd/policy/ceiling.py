@@ -1,6 +1,7 @@
 """The operator's defaults and ceiling, applied to a request. No I/O."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from ipaddress import ip_network
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -9,14 +10,15 @@ from msgspec import Struct
 from msgspec.structs import FieldInfo, fields, replace
 
 from firewall.inspection.urls import parse_url_rule
-from firewall.names import Destination, bracketed
+from firewall.names import Destination, bracketed, parse_host
 from firewall.policy import FirewallPolicy
-from firewall.rules import WEB_PORTS, RuleSet, is_proxy_only, parse_rule
+from firewall.rules import TLS_PORT, WEB_PORTS, RuleSet, is_proxy_only, parse_rule
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import PROVIDERS
 from sandboxd.errors import Refusal
 from sandboxd.policy.domains import Domains
-from sandboxd.policy.model import DEFAULTS, Limits, Network, Policy, Registry, plain
+from sandboxd.policy.model import DEFAULTS, Limits, Policy, Registry, plain
+from sandboxd.policy.network_model import Network
 from sandboxd.policy.operator import Operator
 from sandboxd.policy.values import amount
 from sandboxd.policy.way_out import operators_proxy
@@ -25,7 +27,8 @@ S = TypeVar("S", bound=Struct)
 
 _REPLACED_WHOLE = ("llm", "dns_servers")
 _LATER_WINS = ("env", "aliases")
-_CHOSEN_ELSEWHERE = ("upstream_proxy", "no_proxy")  # by way_out.py
+# The first two are chosen by way_out.py, and the rest can have no default.
+_NOT_MERGED = ("upstream_proxy", "no_proxy", "tools", "mcp_servers", "mcp_scripts", "private_to_public_flows")
 
 
 def with_defaults(asked: S, defaults: S) -> S:
@@ -33,7 +36,7 @@ def with_defaults(asked: S, defaults: S) -> S:
     merged = {
         field.name: _merge(field, getattr(asked, field.name), getattr(defaults, field.name))
         for field in fields(asked)
-        if field.name not in _CHOSEN_ELSEWHERE
+        if field.name not in _NOT_MERGED
     }
     return replace(asked, **merged)
 
@@ -73,9 +76,33 @@ class Ceiling:
         if policy.env_all and not most.env_all:
             raise self._over("--env-all", "env-all")
         self._check_among(policy.allow_provider_tools, most.allow_provider_tools, "allow-provider-tools")
-        self._check_among(policy.network.allow_host_ports, most.network.allow_host_ports, "network.allow-host-ports")
-        self._check_addresses(plain(policy.network.allow_addresses))
+        self.check_network(policy.network)
         return replace(policy, **limits)
+
+    def check_network(self, network: Network) -> None:
+        self._check_among(network.allow_host_ports, self._most.network.allow_host_ports, "network.allow-host-ports")
+        self._check_addresses(plain(network.allow_addresses))
+
+    def vouches_for(self, image: str) -> bool:
+        """Whether the operator lists it. Once there is a list, every other image is refused."""
+        listed = self._most.containers
+        if listed is not None and not any(fnmatchcase(image, pattern) for pattern in listed):
+            raise self._over(f"the image {image}", "containers")
+        return listed is not None
+
+    def scripts_at_once(self, servers: int, wanted: int) -> int:
+        """How many scripts may run beside this many servers, each of which has a jail."""
+        most = self._most.tool_jails
+        if most is not None and servers + bool(wanted) > most:
+            raise self._over(f"a run with {servers + bool(wanted)} jails for tools", "tool-jails")
+        return wanted if most is None else min(wanted, most - servers)
+
+    def check_remote(self, url: str) -> None:
+        """The gateway dials it with no firewall between, so a ceiling must name its host."""
+        parts = urlsplit(url)
+        rule = _rule_for(Destination(parse_host(parts.hostname or ""), parts.port or TLS_PORT))
+        if self._limits_network and not (self._domains and self._covers(rule)):
+            raise self._over(f"the host {rule.removeprefix('=')}", "network.allowed" if self._domains else "network")
 
     def _limit(self, name: str, asked: Any) -> Any:
         highest, key = getattr(self._most, name), name.replace("_", "-")
@@ -166,5 +193,8 @@ def _hosts_of(firewall: FirewallPolicy) -> Iterator[str]:
     """As rules."""
     yield from firewall.allowed
     places = [Destination(rule.host, rule.port) for rule in map(parse_url_rule, firewall.urls)]
-    for to in (*places, *(Destination(each.host, each.port) for each in firewall.credentials)):
-        yield ("" if to.host.startswith("*") else "=") + (bracketed(to.host) if to.port in WEB_PORTS else str(to))
+    yield from map(_rule_for, (*places, *(Destination(each.host, each.port) for each in firewall.credentials)))
+
+
+def _rule_for(to: Destination) -> str:
+    return ("" if to.host.startswith("*") else "=") + (bracketed(to.host) if to.port in WEB_PORTS else str(to))

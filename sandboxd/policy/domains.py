@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from firewall.rules import parse_rule, unusual_rules
 from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, HOSTS, SHARED_HOSTING
-from sandboxd.policy.model import Invalid, Location, Network, Registry
+from sandboxd.policy.model import Invalid, Location, Registry
+from sandboxd.policy.network_model import Network
 from sandboxd.policy.registries import FAMILIES, UNLISTED
 
 NAME = re.compile(r"[a-z][a-z0-9_-]{0,62}")

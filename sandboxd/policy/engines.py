@@ -1,10 +1,11 @@
-"""The variables and files that lead agents and SDKs to the LLM proxy, with telemetry and updates off.
+"""The variables and files that lead agents and SDKs to the LLM proxy and the gateway, with telemetry and updates off.
 
 All are set whatever the command is, since an agent is often started by a script.
 """
 
 import json
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping
 
 from proxy.llm.policy import MODEL_PLACEHOLDER, Upstream
@@ -25,18 +26,44 @@ _COPILOT_MODELS = {
     "openai": "gpt-5.4",
     "azure": "gpt-5.4",
 }
+_PATIENCE_SECONDS = 24 * 3600
 
 
 class Engines:
     def __init__(
-        self, upstreams: list[Upstream], proxy_url: str, callers: Mapping[str, str], canaries: Canaries
+        self,
+        upstreams: list[Upstream],
+        proxy_url: str,
+        callers: Mapping[str, str],
+        canaries: Canaries,
+        servers: Mapping[str, str],
     ) -> None:
+        """`servers` has the URL of each MCP server."""
         self.variables: dict[str, str] = {}
         self.files: dict[str, str] = {}  # in the home
         self._upstreams, self._proxy_url, self._callers = upstreams, proxy_url, callers
+        self._settings: defaultdict[str, dict[str, object]] = defaultdict(dict)  # the files that are JSON
         self._token = f"sandboxd-placeholder-{canaries.mint(MODEL_PLACEHOLDER)}{secrets.token_hex(16)}"
         for set_up in (self._sdks, self._claude, self._codex, self._copilot, self._gemini):
             set_up()
+        if servers:
+            self._offer(servers)
+        self.files |= {name: json.dumps(settings) for name, settings in self._settings.items()}
+
+    def _offer(self, servers: Mapping[str, str]) -> None:
+        """The gateway times each call, so an engine's own limit is put out of the way."""
+        milliseconds = _PATIENCE_SECONDS * 1000
+        for file, key, more in (
+            (".claude.json", "url", {"type": "http"}),
+            (".copilot/mcp-config.json", "url", {"type": "http", "tools": ["*"], "timeout": milliseconds}),
+            (".gemini/settings.json", "httpUrl", {"timeout": milliseconds}),
+        ):
+            self._settings[file]["mcpServers"] = {name: {key: url, **more} for name, url in servers.items()}
+        self.variables["MCP_TOOL_TIMEOUT"] = str(milliseconds)  # Claude Code's
+        sections = (
+            _CODEX_SERVER.format(name=name, url=url, seconds=_PATIENCE_SECONDS) for name, url in servers.items()
+        )
+        self.files[".codex/config.toml"] = self.files.get(".codex/config.toml", "") + "".join(sections)
 
     def _first(self, *providers: str) -> Upstream | None:
         """The engine's own provider if the run has it, or else another that speaks its API."""
@@ -91,7 +118,7 @@ class Engines:
             }
         # Or an interactive session would first ask whether to use this key.
         approved = {"approved": [self._token[-20:]], "rejected": []}
-        self.files[".claude.json"] = json.dumps({"hasCompletedOnboarding": True, "customApiKeyResponses": approved})
+        self._settings[".claude.json"] = {"hasCompletedOnboarding": True, "customApiKeyResponses": approved}
 
     def _codex(self) -> None:
         if each := self._first("openai", "azure", "copilot"):
@@ -117,12 +144,11 @@ class Engines:
     def _gemini(self) -> None:
         if each := self._first("gemini", "vertex"):
             self.variables |= {"GEMINI_CLI_TRUST_WORKSPACE": "true", "GEMINI_SANDBOX": "false"}
-            settings = {
+            self._settings[".gemini/settings.json"] = {
                 "security": {"auth": {"selectedType": "gemini-api-key" if each.provider == "gemini" else "vertex-ai"}},
                 "privacy": {"usageStatisticsEnabled": False},
                 "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
             }
-            self.files[".gemini/settings.json"] = json.dumps(settings)
 
 
 # Codex ignores OPENAI_BASE_URL. Its own sandbox cannot start in a jail, which has no user namespaces.
@@ -141,4 +167,10 @@ base_url = "{url}"
 env_key = "OPENAI_API_KEY"
 wire_api = "responses"
 stream_max_retries = 3
+"""
+_CODEX_SERVER = """
+[mcp_servers.{name}]
+url = "{url}"
+tool_timeout_sec = {seconds}
+default_tools_approval_mode = "approve"
 """

@@ -98,7 +98,7 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
             else:
                 inherited[name] = mirror
             continue
-        is_allowed = name in _ALLOWED or name.startswith(_ALLOWED_PREFIXES)
+        is_allowed = is_harmless(name)
         if name in chosen or not (is_allowed or policy.env_all) or name.upper() in _HOST_ONLY or "=" in name:
             continue
         # A password may well equal the repository's name, so the allowlist is searched for real keys alone.
@@ -109,6 +109,11 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
         elif name:
             inherited[name] = value
     return Selection(inherited, chosen, sorted(withheld), secrets)
+
+
+def is_harmless(name: str) -> bool:
+    """Whether every jail gets this variable."""
+    return name in _ALLOWED or name.startswith(_ALLOWED_PREFIXES)
 
 
 def _could_be_secret(value: str) -> bool:

@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap, CommentedSeq, TaggedScalar
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from sandboxd.errors import Refusal, explain
+from sandboxd.policy import tool_file
 from sandboxd.policy.long_lists import LongLists
 from sandboxd.policy.model import Invalid, Location, Policy, convert
+from sandboxd.policy.scalars import as_written, scalar
 
 T = TypeVar("T")
 
@@ -108,6 +110,12 @@ def _parse(path: str, content: bytes) -> CommentedMap:
 
 def _respell(document: CommentedMap, may_hold_a_password: bool = False) -> dict[str, Any]:
     """Turn the workflow frontmatter's spellings into the model's."""
+    sections = {key: document[key] for key in tool_file.KEYS if key in document}
+    rest = {key: value for key, value in document.items() if key not in sections}
+    return _respell_run(rest, may_hold_a_password) | tool_file.respell(sections)
+
+
+def _respell_run(document: dict[str, Any], may_hold_a_password: bool) -> dict[str, Any]:
     models = document.get("models")
     if isinstance(models, dict) and isinstance(aliases := models.get("aliases"), dict):
         models["aliases"] = [f"{name}={_targets(targets)}" for name, targets in aliases.items()]
@@ -134,19 +142,10 @@ def _targets(value: object) -> str:
 
 
 def _variable(name: str, value: object) -> str:
-    if value is None:
-        return name
-    if isinstance(value, bool):
-        return f"{name}={str(value).lower()}"
-    # YAML has already turned 3.10 into 3.1, and 007 into 7.
-    if isinstance(value, str) or type(value) is int or (isinstance(value, int) and value == 0):
-        return f"{name}={value}"
-    raise Invalid(("env", name), "put the value in quotes, to keep it as written")
+    return name if value is None else f"{name}={as_written(value, ('env', name))}"
 
 
 def _plain(node: Any, location: Location, depth: int) -> Any:
-    if isinstance(node, TaggedScalar):
-        raise Invalid(location, "YAML takes a word that starts with ! for a tag; put the value in quotes")
     if isinstance(node, dict | list) and len(location) >= depth:
         raise Invalid(location, "expected a single value")
     if isinstance(node, dict):
@@ -161,7 +160,7 @@ def _plain(node: Any, location: Location, depth: int) -> Any:
         if any(isinstance(item, list) for item in node):
             raise Invalid(location, "expected a list of single values")
         return [_plain(item, (*location, index), depth) for index, item in enumerate(node)]
-    return next((kind(node) for kind in (bool, int, float, str) if isinstance(node, kind)), node)
+    return scalar(node, location)
 
 
 def _line_of(node: Any, location: Location) -> int:

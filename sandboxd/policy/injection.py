@@ -9,7 +9,8 @@ from firewall.names import parse_authority
 from firewall.rules import TLS_PORT
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.model import Credential, Invalid, Policy
+from sandboxd.policy.model import Invalid, Policy
+from sandboxd.policy.network_model import Credential
 
 MAX_SECRET_LENGTH = 8192
 

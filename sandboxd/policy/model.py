@@ -11,73 +11,38 @@ from msgspec import Meta, Struct, field
 
 from proxy.llm.policy import ProviderTool
 from sandboxd.errors import Refusal
+from sandboxd.policy.network_model import Credential, Network
+from sandboxd.policy.tool_model import McpScript, McpServer, Tools, check_script_name, check_server_name
 from sandboxd.policy.values import (
+    FEW,
     UNUSABLE,
-    Address,
-    AddressRange,
     Alias,
     ByteCount,
-    CredentialHost,
     DevicePattern,
     DomainRule,
     Duration,
-    HeaderName,
     HostPath,
     Label,
     MemorySize,
     ModelProvider,
     Mount,
-    ProxyUrl,
     Size,
     Strict,
     Text,
-    UrlRule,
     Variable,
-    VariableName,
-    Word,
 )
 
 T = TypeVar("T")
 Location = tuple[str | int, ...]
 
-_RULES = Meta(max_length=100_000)
-_FEW = Meta(max_length=1000)
 _Credits = Annotated[float, Meta(ge=0, le=100_000_000)]
 _Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 
 
-class WayOut(Strict, frozen=True):
-    upstream_proxy: ProxyUrl | None = None
-    no_proxy: Annotated[list[Text], _FEW] = []
-
-
-class Network(WayOut, frozen=True):
-    # Only a daemon knows every ecosystem's name, so domains.py checks these two.
-    allowed: Annotated[list[str], _RULES] = []
-    blocked: Annotated[list[str], _RULES] = []
-    allow_urls: Annotated[list[UrlRule], _FEW] = []
-    allow_addresses: Annotated[list[AddressRange], _FEW] = []
-    dns_servers: Annotated[list[Address], Meta(max_length=16)] = []
-    allow_host_ports: Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=50)] = []
-
-
-class Credential(Strict, frozen=True):
-    host: CredentialHost
-    variable: VariableName
-    header: HeaderName = field(default_factory=lambda: HeaderName("Authorization"))
-    scheme: Word | None = None
-    user: Word | None = None
-    writes: bool = False
-
-    def __post_init__(self) -> None:
-        if self.scheme and self.user:
-            raise ValueError("user means Basic authentication; give it or scheme, not both")
-
-
 class Models(Strict, frozen=True):
-    allowed: Annotated[list[Label], _FEW] | None = None  # None allows all
-    blocked: Annotated[list[Label], _FEW] = []
-    aliases: Annotated[list[Alias], _FEW] = []
+    allowed: Annotated[list[Label], FEW] | None = None  # None allows all
+    blocked: Annotated[list[Label], FEW] = []
+    aliases: Annotated[list[Alias], FEW] = []
 
 
 class Limits(Strict, frozen=True):
@@ -116,14 +81,22 @@ class Policy(Limits, frozen=True):
     workspace: HostPath | None = None
     stage: bool = False
     live: bool = False
-    mount: Annotated[list[Mount], _FEW] = []
-    hide: Annotated[list[HostPath], _FEW] = []
+    mount: Annotated[list[Mount], FEW] = []
+    hide: Annotated[list[HostPath], FEW] = []
     devices: Annotated[list[DevicePattern], Meta(max_length=100)] = []
-    env: Annotated[list[Variable], _FEW] = []
+    env: Annotated[list[Variable], FEW] = []
     env_all: bool = False
     audit_dir: HostPath | None = None
+    tools: Tools = field(default_factory=Tools)
+    mcp_servers: Annotated[dict[str, McpServer], Meta(max_length=32)] = {}
+    mcp_scripts: Annotated[dict[str, McpScript], Meta(max_length=100)] = {}
+    private_to_public_flows: Literal["allow"] | Annotated[list[str], FEW] = []
 
     def __post_init__(self) -> None:
+        for name in self.mcp_servers:
+            check_server_name(name)
+        for name in self.mcp_scripts:
+            check_script_name(name)
         if self.stage and self.live:
             raise ValueError("stage and live exclude each other; choose one")
         if len({provider.name for provider in self.llm}) < len(self.llm):
@@ -136,7 +109,7 @@ class Window(Strict, frozen=True):
 
 
 class Registry(Strict, frozen=True):
-    hosts: Annotated[list[DomainRule], _FEW] = []
+    hosts: Annotated[list[DomainRule], FEW] = []
     mirrors: Annotated[
         list[Text], Meta(max_length=1000, description="HOST:PORT. These may have private addresses.")
     ] = []
@@ -191,8 +164,8 @@ def convert(data: object, model: type[T]) -> T:
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         location += (unknown[1][:80],)
         raise Invalid(location, f"unknown key; the nearest is {_nearest_key(model, location)}")
-    if problem.startswith("Invalid enum value") and "allow-provider-tools" in location:
-        problem += f"; choose from {', '.join(get_args(ProviderTool))}"
+    if problem.startswith("Invalid enum value") and (choices := _choices(model, location)):
+        problem += f"; choose from {', '.join(choices)}"
     problem = re.sub(
         "`(int|float)`",
         lambda kind: "a whole number" if kind[1] == "int" else "a number",
@@ -201,8 +174,29 @@ def convert(data: object, model: type[T]) -> T:
     raise Invalid(location, problem[:1].lower() + problem[1:])
 
 
+def convert_at(location: Location, data: object, model: type[T]) -> T:
+    """For one entry of a mapping, since msgspec does not say which of them is wrong."""
+    try:
+        return convert(data, model)
+    except Invalid as error:
+        raise Invalid((*location, *error.location), error.problem) from None
+
+
 def plain(value: object) -> Any:
     return msgspec.to_builtins(value, enc_hook=Text.__str__)
+
+
+def _choices(model: Any, location: Location) -> list[str]:
+    """Those of the Literal at this place."""
+    if get_origin(model) is Literal:
+        return [*get_args(model)]
+    if isinstance(model, type) and issubclass(model, Struct):
+        keys = [key for key in location if isinstance(key, str)]
+        inner = [info.type for info in msgspec.structs.fields(model) if [info.encode_name] == keys[:1]]
+        location = tuple(keys[1:])
+    else:
+        inner = [*get_args(model)]
+    return [choice for each in inner for choice in _choices(each, location)]
 
 
 def _nearest_key(model: type, location: Location) -> str:

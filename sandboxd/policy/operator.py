@@ -19,7 +19,8 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.policy.domains import NAME, Domains
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.model import Invalid, Limits, Location, Network, Policy, convert, plain
+from sandboxd.policy.model import Invalid, Limits, Location, Policy, convert_at, plain
+from sandboxd.policy.network_model import Network
 from sandboxd.policy.values import (
     UNUSABLE,
     AddressRange,
@@ -29,6 +30,7 @@ from sandboxd.policy.values import (
     DevicePattern,
     DomainRule,
     HostPath,
+    Label,
     ModelProvider,
     Mount,
     Size,
@@ -42,6 +44,9 @@ DEFAULT_PATH = "/etc/sandboxd/config.yaml"
 MAX_KEY_FILE_BYTES = 1 << 16
 MAX_SETTING_LENGTH = 8192
 _PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
+_NO_DEFAULT = """
+    workspace audit-dir credentials budget-key stage live env-all tools mcp-servers mcp-scripts private-to-public-flows
+""".split()
 
 
 class ProviderEntry(Strict, frozen=True):
@@ -72,6 +77,8 @@ class Ceiling(Limits, frozen=True):
     workspace: list[HostPath] | None = None
     mount: list[Mount] | None = None
     devices: list[DevicePattern] = []
+    containers: list[Label] | None = None  # images, which the daemon then runs for callers who cannot use Docker
+    tool_jails: Annotated[int, Meta(ge=0)] | None = None
     live: bool = True
     env_all: bool = True
 
@@ -210,7 +217,7 @@ def _is_user(name: str) -> bool:
 
 
 def _check_policy_keys(settings: Settings, defaults: dict[str, Any]) -> None:
-    for key in ("workspace", "audit-dir", "credentials", "budget-key", "stage", "live", "env-all"):
+    for key in _NO_DEFAULT:
         if key in defaults:
             raise _invalid(("defaults", key), "this is for each request to choose, and can have no default")
     ceiling, lists = settings.ceiling, plain(settings.ecosystems)
@@ -254,9 +261,9 @@ def _check_provider(name: str, data: object) -> None:
 
 def _convert_at(location: Location, data: object, model: type[T]) -> T:
     try:
-        return convert(data, model)
+        return convert_at(location, data, model)
     except Invalid as error:
-        raise _invalid((*location, *error.location), error.problem) from None
+        raise _invalid(error.location, error.problem) from None
 
 
 def _invalid(location: Location, problem: str) -> Invalid:

@@ -93,5 +93,10 @@ class Runner:
         return repr((files, own, self.hides_home, sys.executable))
 
 
+def families_in(*lists: list[str]) -> set[str]:
+    """Those of the ecosystems that these rules name."""
+    return {FAMILIES[name] for rules in lists for name in FAMILIES.keys() & map(str.lower, rules)}
+
+
 def _split(path: str) -> tuple[str, str, str]:
     return path.partition("/")

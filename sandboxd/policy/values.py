@@ -17,6 +17,8 @@ from sandboxd.policy.credentials import holds_a_credential
 
 MAX_PATH_LENGTH = 4095
 UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
+FEW = Meta(max_length=1000)
+CallCount = Annotated[int, Meta(ge=0, le=1_000_000_000)]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
@@ -25,7 +27,7 @@ class Strict(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
 
 class CappedTool(Strict, frozen=True):
     name: str
-    max_calls: Annotated[int, Meta(ge=0, le=1_000_000_000)] | None = None
+    max_calls: CallCount | None = None
 
 
 class Text(str):

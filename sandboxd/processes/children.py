@@ -60,7 +60,9 @@ class Child:
     async def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         data = frame(message)
         try:
-            if rest := data[socket.send_fds(self._socket, [data], fds) :]:
+            while (sent := _try_to_send(self._socket, data, fds)) is None:
+                await asyncio.sleep(0.005)
+            if rest := data[sent:]:
                 await asyncio.get_running_loop().sock_sendall(self._socket, rest)
         except ConnectionError:
             raise self._died() from None
@@ -170,6 +172,12 @@ class WarmParent:
             process.kill()
             process.wait()
             requests.close()
+
+
+def _try_to_send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int | None:
+    with contextlib.suppress(BlockingIOError):
+        return socket.send_fds(sock, [data], fds)
+    return None
 
 
 def _hand_over(requests: socket.socket, channel: socket.socket) -> bool:

@@ -1,4 +1,4 @@
-"""The events that the daemon adds to those of the firewall and the proxy."""
+"""The events that the daemon adds to those of a run's services."""
 
 from typing import Any, Literal
 
@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from firewall.events import FirewallEvent
 from proxy.llm.events import BudgetName, ProxyEvent
+from proxy.mcp.events import GatewayEvent
 from sandboxd.audit.events import AuditEvent
 from sandboxd.workspace.types import TreeReport
 
@@ -85,4 +86,4 @@ class RunEnded(Struct, tag="run.ended", frozen=True):
 
 
 _DaemonEvent = RunStarted | MountOmitted | Signalled | FilesChanged | WorkspaceSettled | DailySpend | RunEnded
-Event = _DaemonEvent | FirewallEvent | ProxyEvent | AuditEvent
+Event = _DaemonEvent | FirewallEvent | ProxyEvent | GatewayEvent | AuditEvent

@@ -276,4 +276,5 @@ class Record:
         self.companions = []
 
     def close(self) -> None:
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1  # a late event must not reach whatever gets this number next
+        os.close(fd)

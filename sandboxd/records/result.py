@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from firewall.alerts import Alert
 from firewall.events import RESET, ConnectionClosed, NetworkVerdict
 from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused, ModelCallStarted, Usage
+from proxy.mcp.events import ServerChanged, ToolCallEnded
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
 from sandboxd.records.events import (
     Consumption,
@@ -54,6 +55,13 @@ class ModelTotals(Struct):
     failures: list[Trouble] = []
 
 
+class ToolTotals(Struct):
+    calls: int = 0
+    withheld: int = 0  # items that a filter took out of results
+    refusals: list[Trouble] = []  # of calls, and of what a tool's own jail tried to reach
+    failures: list[Trouble] = []
+
+
 class AuditTotals(Struct):
     programs: int = 0
     refused_calls: int = 0
@@ -82,6 +90,7 @@ class Result(Struct, kw_only=True):
     omitted_mounts: list[str] = []
     network: NetworkTotals = field(default_factory=NetworkTotals)
     llm: ModelTotals = field(default_factory=ModelTotals)
+    tools: ToolTotals = field(default_factory=ToolTotals)
     changes: list[WorkspaceSettled] = []
     events: int = 0
     last_hash: str = ""
@@ -109,7 +118,18 @@ class Result(Struct, kw_only=True):
             case NetworkVerdict():
                 network.refused += 1
                 what = f"{event.host}:{event.port}" if event.port else event.host or "a connection"
-                _note(network.refusals, what, event.reason, event.fix)
+                if event.tool:
+                    _note(self.tools.refusals, f"{what} for {event.tool}", event.reason, _as_key(event.tool, event.fix))
+                else:
+                    _note(network.refusals, what, event.reason, event.fix)
+            case ToolCallEnded():
+                self.tools.calls += 1
+                self.tools.withheld += event.withheld
+                if event.verdict in ("denied", "timeout", "failed"):
+                    troubles = self.tools.refusals if event.verdict == "denied" else self.tools.failures
+                    _note(troubles, f"{event.server} {event.tool}", event.reason or "", event.fix)
+            case ServerChanged(state="stopped"):
+                _note(self.tools.failures, event.server, event.reason or "")
             case ModelCallEnded():
                 llm.calls += 1
                 llm.credits = round(llm.credits + event.credits, 9)
@@ -143,6 +163,13 @@ class Result(Struct, kw_only=True):
             case RunEnded():
                 self.state, self.ended, self.reason, self.exit_status = ("ended", time, event.reason, event.exit_status)
                 self.message, self.limits_hit, self.used = event.message, event.limits_hit, event.used
+
+
+def _as_key(tool: str, fix: str | None) -> str | None:
+    """A firewall names a flag, which would open the agent's network and not the tool's."""
+    flag, _, value = (fix or "").partition(" ")
+    key = flag.removeprefix("--").replace("allow-domains", "allowed")
+    return f"add {value} to {tool}.network.{key}" if key.startswith("allow") and tool.startswith("mcp-") else None
 
 
 def _note(troubles: list[Trouble], what: str, reason: str, fix: str | None = None) -> None:

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from firewall.alerts import Alert
 from firewall.events import ConnectionClosed, NetworkVerdict
 from proxy.llm.events import ModelCallRefused
+from proxy.mcp.events import ToolCallEnded
 from sandboxd.audit.events import CallRefused
 from sandboxd.policy.operator import Alerts
 from sandboxd.records.events import Event
@@ -53,4 +54,6 @@ class Patterns:
 def _is_refusal(event: Event) -> bool:
     if isinstance(event, CallRefused):
         return not event.call.startswith("io_uring")  # every Node process tries it
+    if isinstance(event, ToolCallEnded):
+        return event.verdict == "denied"
     return not event.allowed if isinstance(event, NetworkVerdict) else isinstance(event, ModelCallRefused)

@@ -69,6 +69,8 @@ class DailyBudgets:
 class DailyAccount:
     """One run's dealings. If the store fails, so does the run."""
 
+    requests = Hold | Settle
+
     def __init__(self, budgets: DailyBudgets, budget: DailyBudget, run_id: str, fail: Callable[[str], None]) -> None:
         self._budgets, self._budget, self._run_id, self._fail = budgets, budget, run_id, fail
         self._account = budget.owner, budget.key

@@ -15,19 +15,24 @@ from sandboxd import linux
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
+from sandboxd.policy import github
 from sandboxd.policy.domains import ecosystems
+from sandboxd.policy.environment import DEFAULT_PATH
 from sandboxd.policy.model import Registry, RunRequest, convert, plain
 from sandboxd.policy.operator import Operator
-from sandboxd.policy.registries import FAMILIES
+from sandboxd.policy.registries import families_in
 from sandboxd.processes.uids import RESERVED
 from sandboxd.records.events import Reason, WorkspaceSettled
 from sandboxd.records.result import Result
 from sandboxd.runs import staging
 from sandboxd.runs.housekeeping import Housekeeping
-from sandboxd.runs.order import Caller, Order
-from sandboxd.runs.run import GRACE_SECONDS, Run, Shared
+from sandboxd.runs.jail_order import Caller
+from sandboxd.runs.order import Order
+from sandboxd.runs.run import GRACE_SECONDS, Run
+from sandboxd.runs.shared import Shared
 from sandboxd.runs.state import remove_tree, try_lock
-from sandboxd.workers.errands import Learn, Learnt
+from sandboxd.runs.tools import plan_tools
+from sandboxd.workers.errands import Find, Found, Learn, Learnt
 
 MAX_RUNS = 512
 MAX_RUNS_PER_CALLER = 256
@@ -62,10 +67,6 @@ class DryRun(Struct):
     notes: list[str]
 
 
-def _families(entries: list[str]) -> set[str]:
-    return {FAMILIES[name] for name in FAMILIES.keys() & map(str.lower, entries)}
-
-
 class Runs:
     def __init__(self, shared: Shared, state: str) -> None:
         self._shared, self._state, self.store = shared, state, shared.store
@@ -78,15 +79,21 @@ class Runs:
     async def order(self, caller: Caller, request: RunRequest) -> Order:
         """The machine's registries stand in for those that a client does not give, and are what a ceiling means."""
         operator = self._shared.operator
-        asked, defaults = request.policy.network, operator.settings.defaults.network
-        wanted = _families([*asked.allowed, *asked.blocked, *defaults.allowed, *defaults.blocked])
-        bounding = _families(operator.settings.ceiling.network.allowed or [])
+        policy = request.policy
+        tools = (*policy.mcp_servers.values(), *policy.mcp_scripts.values())
+        networks = [policy.network, operator.settings.defaults.network, *(each.network for each in tools)]
+        wanted = families_in(*(rules for each in networks for rules in (each.allowed, each.blocked)))
+        bounding = families_in(operator.settings.ceiling.network.allowed or [])
         for family in (wanted - request.registries.keys()) | bounding:
             if family not in self._registries:
                 learnt: Learnt = (await self._shared.workshop.errands.run(Learn(family), Learnt))[0]
                 self._registries[family] = convert({"hosts": learnt.hosts, "mirrors": learnt.mirrors}, Registry)
         known = {family: self._registries[family] for family in (wanted | bounding) & self._registries.keys()}
-        return Order(caller, request, operator, known)
+        has_binary = False
+        if policy.tools.github and policy.tools.github.mode == "local":
+            search = Find(caller.user, github.BINARY, request.environment.get("PATH", DEFAULT_PATH))
+            has_binary = (await self._shared.workshop.errands.run(search, Found))[0].exists
+        return Order(caller, request, operator, known, has_binary)
 
     def ecosystems(self) -> dict[str, list[str]]:
         return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
@@ -120,6 +127,7 @@ class Runs:
         order = await self.order(caller, request)
         job = order.plan_job(RESERVED[0], self._shared.own_paths, is_dry_run=True)
         plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
+        await plan_tools(self._shared, order)
         started = order.first_event("", RESERVED[0], order.launch(plan), plan)
         return DryRun(
             plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables, started.notes

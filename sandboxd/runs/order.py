@@ -1,89 +1,81 @@
 """A request, turned into what each part of a run is told."""
 
-import re
 from collections.abc import Mapping
+from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from firewall.names import Destination
-from firewall.policy import Credential
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import secrets_in
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
-from sandboxd.jail.protocol import LLM_PORT, PROXY_PORT, Launch, Stdio
-from sandboxd.jail.site import AllowedPaths, Wishes
-from sandboxd.jail.steps import Owner
-from sandboxd.policy import environment, injection, services
+from sandboxd.jail.protocol import LLM_PORT, MCP_PORT, Launch, Stdio
+from sandboxd.jail.site import Wishes
+from sandboxd.policy import environment, services, tool_access
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.ceiling import Ceiling
 from sandboxd.policy.credentials import mask_credentials, names_a_credential
-from sandboxd.policy.domains import Domains
 from sandboxd.policy.engines import Engines
 from sandboxd.policy.model import Registry, RunRequest, Window, plain
 from sandboxd.policy.operator import Operator
+from sandboxd.policy.toolbox import Toolbox
 from sandboxd.policy.upstreams import choose_upstreams
 from sandboxd.policy.way_out import choose_proxy
-from sandboxd.processes.privileges import User
 from sandboxd.records.events import RunStarted
 from sandboxd.runs.daily import daily_budget
-from sandboxd.workers.errands import MakePlan
+from sandboxd.runs.jail_order import Caller, Common, JailOrder
+from sandboxd.runs.tool_order import order_tools
 
 _DESCRIPTORS = {"stdin": 0, "stdout": 1, "stderr": 2}
+_ONLY_A_TOOLS = "and only its tool may have it; if it is no secret, write its value in the policy"
 
 
-class Caller(Struct, frozen=True):
-    """As the kernel names the peer of the socket."""
-
-    user: User
-    pid: int
-
-
-def _held_outside(
-    upstreams: list[Upstream], credentials: list[Credential], callers: Mapping[str, str]
-) -> dict[str, str]:
-    """The secrets that the run's services hold, and what each is.
-
-    Not the operator's keys: a refusal would tell the caller that a guess was right.
-    """
+def _keys(upstreams: list[Upstream], callers: Mapping[str, str]) -> dict[str, str]:
+    """Not the operator's: a refusal would tell the caller that a guess was right."""
     known = " ".join(callers.values())
-    keys = [key for upstream in upstreams for key in secrets_in(upstream.settings) if key in known]
-    injected = {each.secret.rpartition(" ")[2]: f"the value of {each.variable}" for each in credentials}
-    return dict.fromkeys(keys, "the key for --llm") | injected
+    return {key: "the key for --llm" for upstream in upstreams for key in secrets_in(upstream.settings) if key in known}
 
 
-class Order:
+class Order(JailOrder):
     def __init__(
-        self, caller: Caller, request: RunRequest, operator: Operator, machines: Mapping[str, Registry]
+        self,
+        caller: Caller,
+        request: RunRequest,
+        operator: Operator,
+        machines: Mapping[str, Registry],
+        has_github_binary: bool = False,
     ) -> None:
         """`machines` are the registries of the machine's own package managers."""
-        self.caller, self.request = caller, request
-        self._operator, ceiling = operator, Ceiling(operator, machines)
-        self.policy = policy = ceiling.settle(request.policy)
-        assert policy.timeout and policy.memory and policy.pids and policy.disk
-        self.timeout, self.pids = policy.timeout, policy.pids
-        self.memory_bytes, self.disk_bytes = policy.memory.bytes, policy.disk.bytes
-        self.canaries = Canaries()
+        callers, ceiling = request.environment, Ceiling(operator, machines)
+        policy = ceiling.settle(request.policy)
+        assert policy.timeout
+        self.timeout, self.command, self.canaries = policy.timeout, request.command, Canaries()
+        window, terminal = request.window or Window(24, 80), sorted({_DESCRIPTORS[name] for name in request.terminal})
+        self.stdio = Stdio(request.stdin, terminal, request.merge_stderr, window.rows, window.columns)
         self._decoys = self.canaries.decoys()
-        proxy = choose_proxy(policy, request.environment, operator)
-        upstreams = choose_upstreams(policy, request.environment, operator, proxy)
-        registries, self._notes = ceiling.trim({**machines, **request.registries})
-        domains = Domains(policy.network, plain(operator.settings.ecosystems), registries)
-        self._notes += domains.notes
-        credentials = injection.injected(policy, request.environment)
-        self._placeholders = injection.placeholders(credentials, self.canaries)
-        self.engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", request.environment, self.canaries)
-        self.firewall = services.firewall_policy(policy, domains, credentials, upstreams, operator, proxy)
-        self.firewall = replace(self.firewall, canaries=self.canaries.minted)
-        ceiling.check_way_out(self.firewall, upstreams)
+        proxy = choose_proxy(policy, callers, operator)
+        upstreams = choose_upstreams(policy, callers, operator, proxy)
+        registries, notes = ceiling.trim({**machines, **request.registries})
+        common = Common(caller, request, operator, ceiling, registries, proxy, upstreams, self.canaries)
+        common.held |= _keys(upstreams, callers)
+        super().__init__(common, policy)
+        self.notes[:0] = notes
+
+        self._toolbox = toolbox = Toolbox(policy, callers, self.canaries, has_github_binary)
+        self.tools, self.gateway = order_tools(common, policy, toolbox)
+        servers = tool_access.urls([server.name for server in toolbox.servers], MCP_PORT)
+        self._tool_files = tool_access.files(servers, toolbox.commands, MCP_PORT) if toolbox else {}
+        self._engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", callers, self.canaries, servers)
+        self._own_variables = self._engines.variables | toolbox.variables
+
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
         cap, self._daily_line = operator.daily_cap(caller.user.uid)
-        self.daily = daily_budget(caller.user.uid, policy, request.environment, cap)
+        self.daily = daily_budget(caller.user.uid, policy, callers, cap)
         self.proxy = replace(services.proxy_policy(policy, upstreams, operator, cap), canaries=self.canaries.minted)
-        held = _held_outside(upstreams, credentials, request.environment)
-        self.variables = environment.select(policy, request.environment, [*held])
-        self._keep_out(held)
+        self.variables = environment.select(policy, callers, [*common.held])
+        self._keep_out(common.held)
+        self.secrets_in_the_jail = self._passed_secrets()
 
     def _keep_out(self, held: dict[str, str]) -> None:
         carriers = [(f"--env {name}", value) for name, value in self.variables.chosen.items()]
@@ -91,10 +83,10 @@ class Order:
         for carrier, text in carriers:
             for secret, what in held.items():
                 if secret in text:
-                    raise Refusal(f"{carrier} would take {what} into the jail, which has a placeholder for it")
+                    where = _ONLY_A_TOOLS if secret in self._toolbox.secrets else "which has a placeholder for it"
+                    raise Refusal(f"{carrier} would take {what} into the jail, {where}")
 
-    @property
-    def secrets_in_the_jail(self) -> list[str]:
+    def _passed_secrets(self) -> list[str]:
         """The caller's credentials that the caller passes in."""
         passed = "\0".join((*self.variables.chosen.values(), *self.request.command))
         named = (value for name, value in self.variables.chosen.items() if names_a_credential(name))
@@ -106,72 +98,21 @@ class Order:
 
     def ceiling_on(self, key: str) -> str:
         """For the end of advice to raise a limit."""
-        line = self._daily_line if key == "max-daily-ai-credits" else self._operator.lines.get(f"ceiling.{key}")
+        line = self._daily_line if key == "max-daily-ai-credits" else self._common.operator.lines.get(f"ceiling.{key}")
         return f", as far as the operator allows at {line}" if line else ""
 
-    @property
-    def behind_sudo(self) -> Owner | None:
-        """Who typed the command, and must be able to delete what it leaves."""
-        ids = [self.request.environment.get(name, "") for name in ("SUDO_UID", "SUDO_GID")]
-        is_sudo = self.caller.user.uid == 0 and all(re.fullmatch("[0-9]{1,9}", number) for number in ids)
-        return Owner(*map(int, ids)) if is_sudo else None
-
-    def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool, authority: str | None = None) -> MakePlan:
-        policy, request = self.policy, self.request
-        callers = {name: value for name in environment.PLANNING_VARIABLES if (value := request.environment.get(name))}
-        wishes = Wishes(
-            cwd=request.cwd,
-            workspace=plain(policy.workspace),
-            live=policy.live,
-            mounts=plain(policy.mount),
-            hide=plain(policy.hide),
-            audit_dir=plain(policy.audit_dir),
-            environment=self.variables.inherited | self.variables.chosen | callers,
-            home_files=self.engines.files,
-            devices=plain(policy.devices),
-            decoys=self._decoys,
-            ceiling=self._allowed_paths(),
-            authority=authority,
-        )
-        return MakePlan(
-            self.caller.user, self.caller.pid, wishes, run_uid, own_paths, request.umask, is_dry_run, self.behind_sudo
-        )
-
-    def _allowed_paths(self) -> dict[str, AllowedPaths]:
-        ceiling, lines = self._operator.settings.ceiling, self._operator.lines
-        return {
-            key: AllowedPaths(plain(getattr(ceiling, key)), lines[f"ceiling.{key}"])
-            for key in ("workspace", "mount", "devices")
-            if lines.get(f"ceiling.{key}") and getattr(ceiling, key) is not None
-        }
+    def _wishes(self, authority: str | None) -> Wishes:
+        home_files = self._engines.files | self._toolbox.home_files
+        wishes = super()._wishes(authority)
+        return replace(wishes, home_files=home_files, decoys=self._decoys, tool_files=self._tool_files)
 
     def environment(self, plan: Plan) -> dict[str, str]:
-        return (
-            self.variables.inherited
-            | {"HOME": plan.home, "USER": plan.user_name, "LOGNAME": plan.user_name, "PWD": plan.cwd}
-            | services.proxy_variables(f"http://127.0.0.1:{PROXY_PORT}")
-            | self.engines.variables
-            | self._placeholders
-            | self.variables.chosen
-            | plan.variables  # a bundle that --env names is among these, with the run's authority added
-        )
-
-    def launch(self, plan: Plan) -> Launch:
-        request = self.request
-        window = request.window or Window(24, 80)
-        terminal = sorted({_DESCRIPTORS[name] for name in request.terminal})
-        return Launch(
-            caller=self.caller.user,
-            steps=plan.steps,
-            workspace=plan.workspace,
-            cwd=plan.cwd,
-            command=request.command,
-            environment=self.environment(plan),
-            umask=request.umask,
-            max_file_bytes=self.disk_bytes,
-            stdio=Stdio(request.stdin, terminal, request.merge_stderr, window.rows, window.columns),
-            decoys=plan.decoys,
-        )
+        variables = super().environment(plan)
+        if self.gateway:
+            variables["SANDBOXD_MCP_CONFIG"] = tool_access.CONFIG
+        if self._toolbox.commands:
+            variables["PATH"] += f":{tool_access.COMMANDS}"
+        return variables
 
     def first_event(self, run_id: str, run_uid: int, launch: Launch, plan: Plan) -> RunStarted:
         secrets = [*self.variables.secrets, *self.secrets_in_the_jail]
@@ -180,6 +121,7 @@ class Order:
         policy["network"]["upstream-proxy"] = proxy and str(Destination(proxy.host, proxy.port))
         policy["env"] = [variable.name for variable in self.policy.env]
         policy["llm"] = [mask_credentials(provider, secrets) for provider in policy["llm"]]
+        policy |= {key: _without_secrets(policy[key], secrets) for key in ("tools", "mcp-servers", "mcp-scripts")}
         return RunStarted(
             run=run_id,
             caller=self.caller.user.uid,
@@ -189,5 +131,13 @@ class Order:
             policy=policy,
             variables=sorted(launch.environment),
             withheld_variables=[name for name in self.variables.withheld if name not in self._placeholders],
-            notes=[*self._notes, *plan.notes],
+            notes=[*self.notes, *plan.notes],
         )
+
+
+def _without_secrets(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item, secrets) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(item, secrets) for item in value]
+    return mask_credentials(value, secrets) if isinstance(value, str) else value

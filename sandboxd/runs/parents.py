@@ -27,12 +27,15 @@ class Parents:
             for kind in ("plain", "tls-proxy", "inspecting")
         }
         self.llm = WarmParent("LLM proxy", python_command("sandboxd.workers.llm", *trust_paths))
+        self.gateway = WarmParent("MCP gateway", python_command("sandboxd.workers.mcp", *trust_paths))
         self.auditor = WarmParent("auditor", python_command("sandboxd.workers.auditor"))
         self.errands = errand_parent()
-        self.all = [self.builder, *self.firewalls.values(), self.llm, self.auditor, self.errands]
+        self.all = [self.builder, *self.firewalls.values(), self.llm, self.gateway, self.auditor, self.errands]
         self._compiler: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def warm(self, needs: Iterable[str]) -> None:
+        if "tools" in needs:
+            self.gateway.start()
         if "llm" in needs:
             self.llm.start()
         if "jail" in needs:

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from sandboxd.jail.cgroups import Cgroup, Parents
-from sandboxd.jail.protocol import Blueprint, Listen, Prepare
+from sandboxd.jail.protocol import Blueprint, Furnish, Listen, Prepare
 from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Child, WarmParent
 from sandboxd.processes.uids import Uid
@@ -34,15 +34,26 @@ class Jail(Part):
     uid: int
     scratch: str
     cgroup: Cgroup
-    listeners: list[int]  # the LLM proxy's, then the firewall's
+    listeners: list[int]  # the LLM proxy's, the gateway's, then the firewall's
     auditor: Child
 
     @property
     def is_idle(self) -> bool:
         return self.process.is_idle and self.auditor.is_idle
 
-    async def open_host_ports(self, ports: list[int]) -> None:
-        await self.process.send(Listen(ports))
+    @property
+    def firewall_listeners(self) -> list[int]:
+        return self.listeners[2:]
+
+    async def listen(self, ports: list[int], abstract: str | None = None) -> None:
+        if ports or abstract:
+            await self.process.send(Listen(sorted(set(ports)), abstract))
+            self.listeners.extend((await self.process.receive(Ready))[1])
+
+    async def furnish(self, order: Furnish, namespaces: list[int]) -> None:
+        """Its listeners are then those in the container."""
+        self.close_listeners()
+        await self.process.send(order, namespaces)
         self.listeners.extend((await self.process.receive(Ready))[1])
 
     def close_listeners(self) -> None:

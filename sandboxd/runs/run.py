@@ -7,38 +7,34 @@ import sys
 import time
 import traceback
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
-
-from msgspec.json import Decoder
 
 from firewall.canaries import CanaryWatch
+from proxy.mcp.github.rules import GH_SOCKET
 from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
 from sandboxd.jail.plan import RECORD_FILES, TRANSCRIPTS, Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
-from sandboxd.policy.operator import Operator
-from sandboxd.processes.channel import Message, Ready
-from sandboxd.processes.children import Child, Died
+from sandboxd.processes.channel import Ready
+from sandboxd.processes.children import Died
 from sandboxd.records.events import Consumption, Event, FilesChanged, MountOmitted, Reason, RunEnded, Signalled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result
-from sandboxd.records.store import Store, new_run_id
+from sandboxd.records.store import new_run_id
 from sandboxd.runs import staging
 from sandboxd.runs.alerts import Patterns
-from sandboxd.runs.daily import DailyAccount, DailyBudgets
-from sandboxd.runs.disk import Allowance, DiskWatch
+from sandboxd.runs.crew import Crew
+from sandboxd.runs.daily import DailyAccount
+from sandboxd.runs.disk import Allowance
 from sandboxd.runs.ending import Cause, conclude
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail
-from sandboxd.runs.service import AUDIT_EVENTS, FIREWALL_EVENTS, PROXY_EVENTS, Service
+from sandboxd.runs.service import PROXY_EVENTS
+from sandboxd.runs.shared import Shared
 from sandboxd.runs.streams import Streams
-from sandboxd.runs.workshop import Workshop
-from sandboxd.telemetry.service import Telemetry
-from sandboxd.workers.auditor import Observe
+from sandboxd.runs.tools import Tools
 from sandboxd.workers.errands import Export
-from sandboxd.workers.service import ServeFirewall, ServeModels
+from sandboxd.workers.service import ServeModels
 
 START_SECONDS = 60
 GRACE_SECONDS = 2  # from SIGTERM to SIGKILL
@@ -46,26 +42,9 @@ RESTOCK_SECONDS = 0.05  # a short command is over before spares compete with it
 MAX_RECORD_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What all of a daemon's runs use."""
-
-    workshop: Workshop
-    store: Store
-    disk: DiskWatch
-    budgets: DailyBudgets
-    operator: Operator
-    socket: str
-    telemetry: Telemetry
-    paths: list[str]  # the daemon's state and sockets
-
-    @property
-    def own_paths(self) -> list[str]:
-        return [*self.paths, *self.operator.files]
-
-
 class Run:
     _jail: Jail
+    _crew: Crew
     _record: Record
 
     def __init__(self, shared: Shared, order: Order, is_attached: bool) -> None:
@@ -77,7 +56,8 @@ class Run:
         self.refusal: str | None = None  # why it never started
         self.launched, self.ended = asyncio.Event(), asyncio.Event()
         self._shared, self._order = shared, order
-        self._services: list[Service] = []
+        self._tools: Tools | None = None
+        self._opening: asyncio.Task[None] | None = None
         self._account: DailyAccount | None = None
         self._cause: Cause | None = None
         self._is_running = self._has_exited = False
@@ -106,6 +86,8 @@ class Run:
         if self._has_exited and reason in ("stopped", "client-gone", "interrupted"):
             return
         self._cause = self._cause or self._blame(reason, message)
+        if self._opening:
+            self._opening.cancel()
         if self._is_running and grace:
             self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
             self._timers.append(asyncio.get_running_loop().call_later(grace, self._jail.process.kill))
@@ -145,12 +127,16 @@ class Run:
             os.link(f"{jail.scratch}/{TRANSCRIPTS}", f"{record.directory}/{TRANSCRIPTS}")
 
         shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
+        if self._tools and not self._cause:
+            await self._open_tools(self._tools, plan.workspace)
         exited = await self._run_command(launch)
         self._has_exited = True
         allowance.growth = max(allowance.growth, exited.written_bytes if exited else 0)  # others' deletions hide it
         self.streams.finish()
+        if self._tools:  # first, or a tool could come to run what the agent wrote
+            await self._tools.close()
         # Calls still in flight get a few seconds to report their usage, while the changes are applied.
-        await asyncio.gather(self._settle_changes(claim, allowance), *(each.finish() for each in self._services))
+        await asyncio.gather(self._settle_changes(claim, allowance), self._crew.finish())
         record.charge_open_calls()
         if self._account:
             record.add(await self._account.close())
@@ -172,22 +158,13 @@ class Run:
         order, workshop = self._order, self._shared.workshop
         self._jail = jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
-        if ports := order.policy.network.allow_host_ports:
-            await jail.open_host_ports(sorted(set(ports)))
-
-        async def hire(
-            process: Child, events: Decoder[Any], orders: Message, fds: list[int], daily: DailyAccount | None = None
-        ) -> Service:
-            service = Service(process, events, self._note_all, self._fail, daily)
-            undo.push_async_callback(service.finish)
-            self._services.append(service)
-            await service.send_orders(orders, fds)
-            return service
-
-        await hire(jail.auditor, AUDIT_EVENTS, Observe(order.secrets_in_the_jail), [])
-        part = await workshop.firewall(order.firewall)
-        undo.push_async_callback(part.close)
-        firewall = await hire(part.process, FIREWALL_EVENTS, ServeFirewall(order.firewall), jail.listeners[1:])
+        self._crew = crew = Crew(workshop, undo, self._note_all, self._fail)
+        await jail.listen(order.policy.network.allow_host_ports, GH_SOCKET if order.gateway else None)
+        if order.gateway:
+            self._tools = Tools(self._shared, order, jail, self._note_all)
+            undo.push_async_callback(self._tools.close)
+        await crew.hire_auditor(jail, order)
+        firewall = await crew.hire_firewall(jail, order)
         if order.policy.llm:
             if order.daily:
                 self._account = await self._shared.budgets.open_account(order.daily, self.id, self._fail)
@@ -196,9 +173,8 @@ class Run:
             if order.policy.transcripts:  # it is linked into the record once there is one
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 fds.append(undo.enter_context(linux.closing(os.open(f"{jail.scratch}/{TRANSCRIPTS}", flags, 0o600))))
-            part = await workshop.llm_proxy(order.signs_for_aws)
-            undo.push_async_callback(part.close)
-            await hire(part.process, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
+            proxy = crew.own(await workshop.llm_proxy(order.signs_for_aws))
+            await crew.hire(proxy, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.pids, order.policy.cpus)
         authority = (await firewall.wait_until_serving()).authority if order.firewall.inspects else None
@@ -206,9 +182,17 @@ class Run:
         plan, audit = await workshop.errands.run(job, Plan)
         for fd in audit:
             undo.callback(os.close, fd)
-        for service in self._services:
-            await service.wait_until_serving()
+        if self._tools:
+            await self._tools.plan()
+        await crew.wait_until_serving()
         return plan, audit
+
+    async def _open_tools(self, tools: Tools, workspace: str) -> None:
+        """Once there is a record, for what the servers do as they start. It may take minutes, so it can be ended."""
+        self._opening = asyncio.create_task(tools.open(self._crew, workspace))
+        await asyncio.wait([self._opening])
+        if not self._opening.cancelled() and (error := self._opening.exception()):
+            self._fail(explain(error))
 
     async def _run_command(self, launch: Launch) -> Exited | None:
         """Returns when no process of the jail is left that could write. None if init gave no status."""

@@ -1,4 +1,4 @@
-"""A run's firewall, proxy or auditor, as the daemon sees it: a process, and a pipe of events bound for the record."""
+"""A run's firewall, proxy, gateway or auditor, as the daemon sees it: a process, and a pipe of events to record."""
 
 import asyncio
 import fcntl
@@ -6,20 +6,19 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from firewall.events import FirewallEvent
 from proxy.llm.events import ProxyEvent
+from proxy.mcp.events import GatewayEvent
 from sandboxd.audit.events import AuditEvent
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Child, Died, readable
 from sandboxd.records.events import Event
-from sandboxd.runs.daily import DailyAccount
 from sandboxd.workers.reporting import Serving
-from sandboxd.workers.service import Hold, Settle
 
 FINISH_SECONDS = 10
 BATCH_SECONDS = 0.01  # waking for every event would cost a busy firewall a third of its speed
@@ -29,6 +28,19 @@ _PIPE_BYTES = 1 << 20
 FIREWALL_EVENTS = msgspec.json.Decoder(tuple[datetime, FirewallEvent])
 PROXY_EVENTS = msgspec.json.Decoder(tuple[datetime, ProxyEvent])
 AUDIT_EVENTS = msgspec.json.Decoder(tuple[datetime, AuditEvent])
+GATEWAY_EVENTS = msgspec.json.Decoder(tuple[datetime, GatewayEvent])
+
+Note = Callable[[list[tuple[datetime, Event]]], None]
+
+
+class Desk(Protocol):
+    """Does what a service asks of the daemon."""
+
+    @property
+    def requests(self) -> Any:
+        """Their type."""
+
+    def handle(self, message: Any, service: Child) -> None: ...
 
 
 class Service:
@@ -36,14 +48,14 @@ class Service:
         self,
         process: Child,
         events: msgspec.json.Decoder[Any],
-        record: Callable[[list[tuple[datetime, Event]]], None],
+        record: Note,
         fail: Callable[[str], None],
-        account: DailyAccount | None = None,
+        desk: Desk | None = None,
     ) -> None:
-        self._account = account
+        self._desk = desk
         self._process, self._events, self._record, self._fail = process, events, record, fail
         self._pipe = -1
-        self._serving: Serving | None = None
+        self._serving: asyncio.Future[Serving | Refusal] = asyncio.get_running_loop().create_future()
         self._partial = b""
         self._is_dismissed = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -57,13 +69,12 @@ class Service:
             await self._process.send(order, [theirs, *listeners])
         finally:
             os.close(theirs)
+        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._collect())]
 
     async def wait_until_serving(self) -> Serving:
-        if not self._serving:
-            self._serving = (await self._process.receive(Serving))[0]
-            self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._collect())]
-        assert self._serving
-        return self._serving
+        if isinstance(outcome := await asyncio.shield(self._serving), Refusal):
+            raise outcome
+        return outcome
 
     async def finish(self) -> None:
         """Returns when all that it has done is on record."""
@@ -83,16 +94,22 @@ class Service:
             os.close(self._pipe)
 
     async def _watch(self) -> None:
+        expected = Ready | Serving | self._desk.requests if self._desk else Ready | Serving
         try:
-            while not isinstance(message := (await self._process.receive(Ready | Hold | Settle))[0], Ready):
-                if self._account:
-                    self._account.handle(message, self._process)
+            while not isinstance(message := (await self._process.receive(expected))[0], Ready):
+                if isinstance(message, Serving):
+                    self._serving.set_result(message)
+                elif self._desk:
+                    self._desk.handle(message, self._process)
             if not self._is_dismissed:
-                self._fail(f"the {self._process.name} stopped")
-        except Died as error:
-            self._fail(str(error))
-        except (Refusal, ValueError, RecursionError) as error:
-            self._fail(f"the {self._process.name} failed: {error}")
+                raise Died(f"the {self._process.name} stopped")
+        except (Refusal, ValueError, RecursionError, asyncio.InvalidStateError) as error:
+            is_explained = isinstance(error, Refusal if not self._serving.done() else Died)
+            problem = str(error) if is_explained else f"the {self._process.name} failed: {error}"
+            if self._serving.done():
+                self._fail(problem)
+            else:
+                self._serving.set_result(Refusal(problem))
 
     async def _collect(self) -> None:
         while True:

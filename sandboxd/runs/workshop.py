@@ -46,7 +46,8 @@ class Workshop:
         """`stock` is how many spares of each kind to keep."""
         self.errands = Errands(parents.errands)
         self.jails = Spares(self._prepare_jail)
-        self._firewalls = {"plain": Spares(partial(self._prepare_service, parents.firewalls["plain"]))}
+        plain = parents.firewalls["plain"]
+        self._services = {plain: Spares(partial(self._prepare_service, plain))}
         self.llm_proxies = Spares(lambda: self._prepare_service(parents.llm))
         self._parents, self._cgroup_parents, self._stock = parents, cgroup_parents, stock
         self._blueprint: Blueprint | None = None
@@ -59,14 +60,20 @@ class Workshop:
             spares.stock_up(self._stock)
 
     def _all_spares(self) -> list[Spares[Any]]:
-        return [self.jails, self.errands.spares, *self._firewalls.values(), self.llm_proxies]
+        return [self.jails, self.errands.spares, *self._services.values(), self.llm_proxies]
 
     async def firewall(self, policy: FirewallPolicy) -> Part:
-        """A kind's parent is started, and its spares kept, only once a run has needed one."""
         kind = "inspecting" if policy.inspects else "tls-proxy" if policy.has_secure_proxy else "plain"
-        if kind not in self._firewalls:
-            self._firewalls[kind] = Spares(partial(self._prepare_service, self._parents.firewalls[kind]))
-        return await self._firewalls[kind].take()
+        return await self._service(self._parents.firewalls[kind])
+
+    async def gateway(self) -> Part:
+        return await self._service(self._parents.gateway)
+
+    async def _service(self, parent: WarmParent) -> Part:
+        """A parent is started, and its spares kept, only once a run has needed one."""
+        if parent not in self._services:
+            self._services[parent] = Spares(partial(self._prepare_service, parent))
+        return await self._services[parent].take()
 
     async def llm_proxy(self, signs_for_aws: bool) -> Part:
         """Spares do not load botocore."""

@@ -1,10 +1,12 @@
 """The metrics, and what each event adds to them.
 
 Every series is made here, at start, from a fixed list of label values. An event can only pick one of them.
+The exception is the name of a tool, of which only so many are kept.
 """
 
 import os
 import platform
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -20,18 +22,23 @@ from firewall.alerts import Alert
 from firewall.events import RESET, ConnectionClosed, NetworkVerdict, Via
 from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused
 from proxy.llm.providers import PROVIDERS
+from proxy.mcp.events import ServerChanged, ToolCallEnded, Verdict
 from sandboxd import __version__
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
 from sandboxd.records.events import Event, FilesChanged, RunEnded, RunStarted, WorkspaceSettled
 from sandboxd.telemetry.complaints import Complaints
 from sandboxd.telemetry.outcomes import RESULTS, has_failed, result_of
 
+MAX_NAMED_TOOLS = 200
+_OTHER_TOOL = ("other", "other")
+_TOOL_NAME = re.compile(r"[\w./ -]{1,64}", re.ASCII)
 _PROVIDERS = (*PROVIDERS, "other")
 _TOKENS = ("input", "cache_read", "cache_write", "output")
 _CHANGES = ("written", "deleted", "unlisted")
 _STARTUP_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _RUN_SECONDS = (1, 5, 15, 60, 300, 900, 1800, 3600, 7200, 21600)
 _CALL_SECONDS = (0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_TOOL_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300)
 _MEMORY_BYTES = tuple(1 << power for power in range(24, 37))  # 16 MiB to 64 GiB
 
 
@@ -80,6 +87,14 @@ class Metrics:
         self._tokens = count("llm_tokens", "Tokens. None is of two kinds.", provider=_PROVIDERS, kind=_TOKENS)
         self._reasoning = count("llm_reasoning_tokens", "The output tokens spent thinking.", provider=_PROVIDERS)
         self._credits = count("llm_credits", "Spend. A credit is one US cent.", provider=_PROVIDERS)
+        self._named_tools: set[tuple[str, str]] = set()
+        self._tool_calls: Any = counter("mcp_calls", "Calls through gateways.", ["server", "tool", "verdict"])
+        for verdict in get_args(Verdict):
+            self._tool_calls.labels(*_OTHER_TOOL, verdict)
+        self._tool_bytes = count("mcp_bytes", "Of calls' arguments and results.", part=("arguments", "result"))
+        self._tool_waits = spread("mcp_call_duration_seconds", "Of calls through gateways.", _TOOL_SECONDS)
+        self._withheld = count("mcp_withheld_items", "Taken out of results by a filter.")
+        self._servers = count("mcp_server_changes", "Starts and failures.", state=_values(ServerChanged, "state"))
         self._stops = count("budget_stops", "Runs in which a budget refused a call.", budget=get_args(BudgetName))
         self._alerts = count("alerts", "Alerts raised by runs.", kind=_values(Alert, "kind"))
         self._programs = count("audit_programs", "Programs started in jails.")
@@ -120,6 +135,10 @@ class Metrics:
                 if event.budget and event.budget not in stopped_by:
                     stopped_by.add(event.budget)
                     self._stops[event.budget].inc()
+            elif isinstance(event, ToolCallEnded):
+                self._count_tool_call(event)
+            elif isinstance(event, ServerChanged):
+                self._servers[event.state].inc()
             elif isinstance(event, Alert):
                 self._alerts[event.kind].inc()
             elif isinstance(event, FilesChanged):
@@ -145,6 +164,16 @@ class Metrics:
             for kind in _TOKENS:
                 self._tokens[provider, kind].inc(getattr(call.usage, kind))
             self._reasoning[provider].inc(call.usage.reasoning)
+
+    def _count_tool_call(self, call: ToolCallEnded) -> None:
+        name = call.server, "other" if call.unlisted or not _TOOL_NAME.fullmatch(call.tool) else call.tool
+        if len(self._named_tools) < MAX_NAMED_TOOLS:
+            self._named_tools.add(name)
+        self._tool_calls.labels(*(name if name in self._named_tools else _OTHER_TOOL), call.verdict).inc()
+        self._tool_bytes["arguments"].inc(call.request_bytes)
+        self._tool_bytes["result"].inc(call.result_bytes)
+        self._tool_waits.observe(call.seconds)
+        self._withheld.inc(call.withheld)
 
     def _count_end(self, ended: RunEnded, seconds: float) -> None:
         self._running.dec()

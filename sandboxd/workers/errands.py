@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+import subprocess
 from contextlib import suppress
 from typing import assert_never
 
@@ -17,6 +18,7 @@ from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import User, become
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.applying import Apply, apply
+from sandboxd.workers.tooling import RunContainer
 
 _NOBODY = User(65534, 65534)
 
@@ -54,8 +56,27 @@ class Learnt(Message, frozen=True):
     mirrors: list[str]
 
 
+class Find(Message, frozen=True):
+    """Answered by Found."""
+
+    caller: User
+    program: str
+    path: str
+
+
+class Found(Message, frozen=True):
+    exists: bool
+
+
+class MakeCopy(Message, frozen=True):
+    """With an empty directory of the caller's, which gets what `source` holds."""
+
+    caller: User
+    source: str
+
+
 def run_errand(channel: Channel) -> None:
-    job, fds = channel.receive(MakePlan | Apply | Export | Learn)
+    job, fds = channel.receive(MakePlan | Apply | Export | Learn | Find | MakeCopy | RunContainer)
     match job:
         case MakePlan():
             _plan(channel, job)
@@ -66,6 +87,14 @@ def run_errand(channel: Channel) -> None:
             channel.send(Ready())
         case Learn():
             channel.send(_learn(job))
+        case Find():
+            become(job.caller)
+            channel.send(Found(bool(shutil.which(job.program, path=job.path))))
+        case MakeCopy():
+            _copy(job, fds[0])
+            channel.send(Ready())
+        case RunContainer():
+            importlib.import_module("sandboxd.workers.containers").run(channel, job)  # docker is slow to import
         case _:
             assert_never(job)
 
@@ -113,6 +142,16 @@ def _learn(job: Learn) -> Learnt:
 
     become(_NOBODY)
     return Learnt(*learn(Runner(job.family, {"PATH": DEFAULT_PATH}, []))[:2])
+
+
+def _copy(job: MakeCopy, directory: int) -> None:
+    os.fchdir(directory)
+    become(job.caller)
+    command = ["setpriv", "--pdeathsig=KILL", "cp", "--archive", "--reflink=auto", "--", f"{job.source}/.", "."]
+    done = subprocess.run(command, env={"PATH": os.defpath}, stderr=subprocess.PIPE, check=False)
+    if done.returncode:
+        problem = os.fsdecode(done.stderr).partition("\n")[0]
+        raise Refusal(f"with --live, tools need a copy of the workspace, and that failed ({problem}); drop --live")
 
 
 def _export(job: Export, directory: int, records: list[int]) -> None:

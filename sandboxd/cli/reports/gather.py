@@ -62,7 +62,7 @@ def gather(lines: Iterable[bytes]) -> Report:
     known = 0
     alerts: list[Row] = []
     changed: Counter[str] = Counter()
-    tallies = {name: _Tally() for name in ("Denied", "Hosts allowed", "Programs", "Models", "Events")}
+    tallies = {name: _Tally() for name in ("Denied", "Hosts allowed", "Programs", "Models", "Tools", "Events")}
     for number, line in enumerate(lines, 1):
         if not (event := parse_event(line)) or not (time := views.time_of(event)):
             unreadable += 1
@@ -99,13 +99,16 @@ def gather(lines: Iterable[bytes]) -> Report:
 def _tally(tallies: dict[str, _Tally], event: dict[str, Any]) -> None:
     kind = event["type"]
     tallies["Events"].add(kind)
+    tool = f"{event.get('server')} {event.get('tool')}" if kind == "mcp.call" else None
     if views.verdict_of(event) == "denied":
-        call = event.get("call") if kind == "syscall.refused" else None
+        call = event.get("call") if kind == "syscall.refused" else tool
         tallies["Denied"].add(event.get("host") or event.get("endpoint") or call or kind)
     elif kind == "network.verdict":
         tallies["Hosts allowed"].add(event.get("host"))
     elif kind == "process.started":
         tallies["Programs"].add(event.get("program"))
+    elif tool:
+        tallies["Tools"].add(tool)
     elif kind == "llm.call":
         tallies["Models"].add(event.get("model") or "unnamed")
 
@@ -138,6 +141,7 @@ def _summary(run: Result, changed: Counter[str]) -> dict[str, str]:
             ("{:,} out", llm.usage.output),
             ("{:,.4f} credits", llm.credits),
         ),
+        "Tool calls": _counts(("{:,} made", run.tools.calls), ("{:,} items withheld", run.tools.withheld)),
         "Files": _counts(
             ("{:,} written", changed["written"]),
             ("{:,} deleted", changed["deleted"]),

@@ -1,0 +1,54 @@
+"""What a gateway needs done and cannot do itself, since it may start no process and create no file."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+MAX_MESSAGE_BYTES = 64 << 20  # from a server or a script
+
+
+class Failure(Exception):
+    """A server or a script gave no answer. The agent reads the message, once it is masked."""
+
+
+class Ending(NamedTuple):
+    status: int
+    problem: str | None = None  # what the exit status does not say
+
+    def __str__(self) -> str:
+        return self.problem or f"it exited with status {self.status}"
+
+
+@dataclass
+class Process:
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+    stderr: asyncio.StreamReader
+    ending: asyncio.Future[Ending]
+
+
+class Host(Protocol):
+    def start(self, job: str) -> AbstractAsyncContextManager[Process]:
+        """Raises Failure. On leaving, the job is killed."""
+
+    async def new_result_file(self, suffix: str) -> tuple[str, int]:
+        """Its name among the results in the agent's jail, and a descriptor to write it by."""
+
+
+@asynccontextmanager
+async def process_on(fds: list[int], ending: asyncio.Future[Ending]) -> AsyncIterator[Process]:
+    """Takes over the far ends of its three streams."""
+    loop = asyncio.get_running_loop()
+    stdin, *outputs = (os.fdopen(fd, mode, buffering=0) for fd, mode in zip(fds, ("wb", "rb", "rb"), strict=True))
+    with ExitStack() as undo:
+        readers = [asyncio.StreamReader(MAX_MESSAGE_BYTES) for _ in outputs]
+        for file, protocol in zip(outputs, map(asyncio.StreamReaderProtocol, readers), strict=True):
+            undo.callback((await loop.connect_read_pipe(lambda each=protocol: each, file))[0].close)  # type: ignore[misc]
+        transport, flow = await loop.connect_write_pipe(
+            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), stdin
+        )
+        undo.callback(transport.abort)
+        yield Process(asyncio.StreamWriter(transport, flow, None, loop), readers[0], readers[1], ending)

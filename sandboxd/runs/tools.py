@@ -1,0 +1,130 @@
+"""A run's tools, as the daemon sees them: it starts the gateway, and confines each job that the gateway asks for."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sandboxd import linux
+from sandboxd.errors import EXIT_FAILED, Refusal
+from sandboxd.jail.plan import RESULTS_LAYER, Plan
+from sandboxd.jail.protocol import Copy, Exited
+from sandboxd.policy.toolbox import about
+from sandboxd.processes.channel import Message, Ready, encode
+from sandboxd.processes.children import Child
+from sandboxd.runs.crew import Crew
+from sandboxd.runs.order import Order
+from sandboxd.runs.parts import Jail
+from sandboxd.runs.service import GATEWAY_EVENTS, Note, Service
+from sandboxd.runs.shared import Shared
+from sandboxd.runs.tool_jail import ANY_UID, Tool, ToolJail
+from sandboxd.workers.errands import MakeCopy
+from sandboxd.workers.tooling import Handed, JobEnded, KeepResult, ServeTools, StartJob, StopJob
+
+
+async def plan_tools(shared: Shared, order: Order) -> dict[str, Tool]:
+    plans: dict[bytes, Plan] = {}
+    tools = {}
+    for key, each in order.tools.items():
+        if (alike := encode(job := each.plan_job(ANY_UID, shared.own_paths, is_dry_run=True))) not in plans:
+            with about(key):
+                plans[alike] = (await shared.workshop.errands.run(job, Plan))[0]
+        tools[key] = Tool(each, plans[alike])
+    return tools
+
+
+class Tools:
+    requests = StartJob | StopJob | KeepResult
+
+    def __init__(self, shared: Shared, order: Order, agents: Jail, note: Note) -> None:
+        assert order.gateway
+        self._shared, self._order, self._policy, self._note = shared, order, order.gateway, note
+        self._scratch = agents.scratch
+        self._listeners = [os.dup(agents.listeners[1]), agents.listeners.pop()]
+        self._tools: dict[str, Tool] = {}
+        self._gateway: Service | None = None
+        self._jails: dict[int, ToolJail] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        # Whatever the gateway asks, and however slowly ended jails are torn down.
+        servers = sum(bool(server.job) for server in self._policy.servers)
+        self._room = asyncio.Semaphore(servers + self._policy.scripts_at_once)
+
+    async def plan(self) -> None:
+        self._tools = await plan_tools(self._shared, self._order)
+
+    async def open(self, crew: Crew, workspace: str) -> None:
+        """Returns when the required servers are up."""
+        seeing = [tool for tool in self._tools.values() if tool.order.targets or not tool.order.job.image]
+        if self._order.policy.live and seeing:
+            copy = await self._copy(workspace)
+            for tool in seeing:
+                tool.copy = copy
+        process = crew.own(await self._shared.workshop.gateway())
+        self._gateway = await crew.hire(process, GATEWAY_EVENTS, ServeTools(self._policy), self._listeners, self)
+        self._close_listeners()
+        await self._gateway.wait_until_serving()
+
+    async def close(self) -> None:
+        """Returns when no tool is running, and all is on record."""
+        self._close_listeners()
+        if self._gateway:
+            await self._gateway.finish()
+        for jail in self._jails.values():
+            jail.stop()
+        await asyncio.gather(*self._tasks)
+
+    def handle(self, message: StartJob | StopJob | KeepResult, gateway: Child) -> None:
+        if isinstance(message, StopJob):
+            if jail := self._jails.get(message.number):
+                jail.stop()
+            return
+        if isinstance(message, KeepResult):
+            work = self._keep(message, gateway)
+        elif message.job in self._tools and message.number not in self._jails:
+            self._jails[message.number] = ToolJail(self._shared, self._tools[message.job], self._note)
+            work = self._host(message.number, gateway)
+        else:
+            raise Refusal("it asked for a job that the policy does not describe")
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _host(self, number: int, gateway: Child) -> None:
+        async def report(exited: Exited) -> None:
+            await _tell(gateway, JobEnded(number, exited.status, exited.problem))
+
+        try:
+            async with self._room:
+                await self._jails[number].live(lambda fds: _tell(gateway, Handed(number), fds), report)
+        finally:
+            del self._jails[number]
+
+    async def _keep(self, asked: KeepResult, gateway: Child) -> None:
+        path = f"{self._scratch}/{RESULTS_LAYER}/{asked.number}.{asked.suffix}"
+        try:
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        except OSError as error:
+            return await _tell(gateway, JobEnded(asked.number, EXIT_FAILED, f"no file could be made: {error.strerror}"))
+        return await _tell(gateway, Handed(asked.number), [file])
+
+    async def _copy(self, workspace: str) -> Copy:
+        """A staged workspace needs none: the host's own stays as it was until the run ends."""
+        caller = self._order.caller.user
+        os.mkdir(copy := f"{self._scratch}/workspace", 0o700)
+        os.chown(copy, caller.uid, caller.gid)
+        with linux.closing(os.open(copy, os.O_RDONLY | os.O_DIRECTORY)) as directory:
+            await self._shared.workshop.errands.run(MakeCopy(caller, workspace), Ready, [directory])
+        return Copy(workspace, copy)
+
+    def _close_listeners(self) -> None:
+        while self._listeners:
+            os.close(self._listeners.pop())
+
+
+async def _tell(gateway: Child, message: Message, fds: Sequence[int] = ()) -> None:
+    """The descriptors are given away."""
+    try:
+        with suppress(Refusal, OSError):  # its own watch reports its death
+            await gateway.send(message, fds)
+    finally:
+        for fd in fds:
+            os.close(fd)
