@@ -1,19 +1,16 @@
 """The peers, each set up as its own documentation suggests."""
 
-import glob
 import json
 import os
-import re
 import socket
-import subprocess
 import sys
-import tarfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from bench.setting import Setting
+from lab.docker import engine, make_image
 from lab.places import CHECKOUT
 
 BUBBLEWRAP = "bwrap --ro-bind / / --dev /dev --proc /proc --unshare-all --die-with-parent".split()
@@ -30,23 +27,9 @@ def srt(setting: Setting) -> list[str]:
 @contextmanager
 def docker(setting: Setting) -> Iterator[list[str]]:
     """An engine of the lab's own. Yields `docker run --rm` for an image that holds only `true`."""
-    data, cgroup = setting.directory / "docker", f"lab-docker-{os.urandom(4).hex()}"
-    if os.path.isdir("/etc/docker"):  # the machine's settings are not the lab's, and the engine writes there
-        setting.call("mount", "-t", "tmpfs", "tmpfs", "/etc/docker")
-    options = ["--iptables=false", f"--data-root={data}", "--exec-opt=native.cgroupdriver=cgroupfs"]
-    litter = [] if os.path.exists("/opt/containerd") else [f"/opt/containerd/{name}" for name in ("bin", "lib", "")]
-    try:
-        with setting.serving("dockerd", *options, f"--cgroup-parent={cgroup}"):
-            _wait_for("dockerd", lambda: not subprocess.run(["docker", "info"], capture_output=True).returncode)
-            with tarfile.open(image := setting.directory / "image.tar", "w", dereference=True) as archive:
-                for path in ("/bin/true", *re.findall(r"/\S+", setting.call("ldd", "/bin/true"))):
-                    archive.add(path)
-            setting.call("docker", "import", image, "bench")
-            yield ["docker", "run", "--rm", "bench"]
-    finally:
-        for directory in (*litter, *glob.glob(f"/sys/fs/cgroup/**/{cgroup}", recursive=True)):
-            with suppress(OSError):
-                os.rmdir(directory)
+    with engine(setting.directory / f"docker-{os.urandom(4).hex()}"):
+        make_image("bench", ["/bin/true"])
+        yield ["docker", "run", "--rm", "bench"]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """One answer in each provider's words: whole, and as the events of a stream."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,18 +23,30 @@ class Said:
     text: str
     command: str | None
     tokens: Tokens
+    tool: tuple[str, Json] | None = None
+
+    @property
+    def calls(self) -> bool:
+        return bool(self.command or self.tool)
+
+    def call(self, body: Json, shell: str, **more: str) -> tuple[str, Json]:
+        """The name and the arguments. An MCP tool goes by the name under which the agent offered it."""
+        if not self.tool:
+            return shell, {"command": self.command, **more}
+        offered = re.search(rf'"name": "([\w-]*{self.tool[0]})"', json.dumps(body.get("tools")))
+        return offered[1] if offered else "not-offered", self.tool[1]
 
 
 def anthropic(body: Json, said: Said) -> Forms:
     content: list[Json] = [{"type": "text", "text": said.text}]
-    if said.command:
-        name = "bash" if '"name": "bash"' in json.dumps(body.get("tools")) else "Bash"
-        arguments = {"command": said.command, "description": "Run it"}
+    if said.calls:
+        shell = "bash" if '"name": "bash"' in json.dumps(body.get("tools")) else "Bash"
+        name, arguments = said.call(body, shell, description="Run it")
         content.append({"type": "tool_use", "id": f"toolu_{said.number}", "name": name, "input": arguments})
     tokens = said.tokens
     made = {"output_tokens": tokens.output, "output_tokens_details": {"thinking_tokens": tokens.reasoning}}
     usage = {"input_tokens": tokens.input, "cache_read_input_tokens": tokens.cached}
-    ending = {"stop_reason": "tool_use" if said.command else "end_turn", "stop_sequence": None}
+    ending = {"stop_reason": "tool_use" if said.calls else "end_turn", "stop_sequence": None}
     message = {"id": f"msg_{said.number}", "type": "message", "role": "assistant", "model": body.get("model", "m")}
     events: list[Json] = [
         {"type": "message_start", "message": message | {"content": [], "usage": usage | {"output_tokens": 1}}}
@@ -66,10 +79,11 @@ def _openai_usage(tokens: Tokens, sent: str, made: str) -> Json:
 def chat(body: Json, said: Said) -> Forms:
     head = {"id": f"chatcmpl-{said.number}", "created": 0, "model": body.get("model", "m")}
     message: Json = {"role": "assistant", "content": said.text}
-    if said.command:
-        function = {"name": "bash", "arguments": json.dumps({"command": said.command, "description": "Run it"})}
+    if said.calls:
+        name, arguments = said.call(body, "bash", description="Run it")
+        function = {"name": name, "arguments": json.dumps(arguments)}
         message["tool_calls"] = [{"index": 0, "id": f"call_{said.number}", "type": "function", "function": function}]
-    ending, usage = "tool_calls" if said.command else "stop", _openai_usage(said.tokens, "prompt", "completion")
+    ending, usage = "tool_calls" if said.calls else "stop", _openai_usage(said.tokens, "prompt", "completion")
     chunk = head | {"object": "chat.completion.chunk", "usage": None}
     events: list[Any] = [
         chunk | {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
@@ -90,17 +104,20 @@ def responses(body: Json, said: Said) -> Forms:
         "status": "completed",
         "content": [text],
     }
-    if said.command:
+    if said.calls:
         item = {"id": f"fc_{said.number}", "call_id": f"call_{said.number}", "status": "completed"}
         offered = json.dumps(body)
         if '"name": "exec"' in offered:  # Codex's own models write JavaScript
             script = f"text(await tools.exec_command({json.dumps({'cmd': said.command})}))"
+            if said.tool:
+                found = f"ALL_TOOLS.find(each => each.name.endsWith({json.dumps(said.tool[0])})).name"
+                script = f"text(await tools[{found}]({json.dumps(said.tool[1])}))"
             item |= {"type": "custom_tool_call", "name": "exec", "input": script}
         elif '"name": "exec_command"' in offered:
             item |= {"type": "function_call", "name": "exec_command", "arguments": json.dumps({"cmd": said.command})}
         else:
-            arguments = json.dumps({"command": said.command, "description": "Run it"})
-            item |= {"type": "function_call", "name": "bash", "arguments": arguments}
+            name, arguments = said.call(body, "bash", description="Run it")
+            item |= {"type": "function_call", "name": name, "arguments": json.dumps(arguments)}
     head = {"id": f"resp_{said.number}", "object": "response", "created_at": 0, "model": body.get("model", "m")}
     whole = head | {"status": "completed", "output": [item], "usage": _openai_usage(said.tokens, "input", "output")}
     return whole, [
@@ -115,8 +132,9 @@ def gemini(body: Json, said: Said) -> Forms:
     if schema := (body.get("generationConfig") or {}).get("responseJsonSchema"):  # Gemini's CLI picks a model so
         fields = {name: "x" if kind["type"].lower() == "string" else 1 for name, kind in schema["properties"].items()}
         parts = [{"text": json.dumps(fields)}]
-    elif said.command and body.get("tools"):
-        parts.append({"functionCall": {"name": "run_shell_command", "args": {"command": said.command}}})
+    elif said.calls and body.get("tools"):
+        name, arguments = said.call(body, "run_shell_command")
+        parts.append({"functionCall": {"name": name, "args": arguments}})
     so_far = {"promptTokenCount": tokens.input + tokens.cached}
     usage = so_far | {"cachedContentTokenCount": tokens.cached, "thoughtsTokenCount": tokens.reasoning}
     usage["candidatesTokenCount"] = tokens.output - tokens.reasoning

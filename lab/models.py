@@ -27,6 +27,7 @@ _OUTPUT_LIMIT = re.compile(
 class Turn:
     text: str
     command: str | None = None  # for the agent's shell tool
+    tool: tuple[str, dict[str, Any]] | None = None  # or an MCP tool, by the end of its name, and its arguments
 
 
 class ScriptedModel:
@@ -57,7 +58,8 @@ class ScriptedModel:
         output = min([self.wants, *map(int, _OUTPUT_LIMIT.findall(request.body))])
         self.billed.append(tokens := Tokens(INPUT_TOKENS, CACHED_TOKENS, output))
         dialect = next(dialect for pattern, dialect in DIALECTS.items() if re.search(pattern, path))
-        whole, events = dialect(body, Said(number, self.turns[number].text, self.turns[number].command, tokens))
+        turn = self.turns[number]
+        whole, events = dialect(body, Said(number, turn.text, turn.command, tokens, turn.tool))
         if not body.get("stream") and "stream" not in path.rpartition("/")[2].lower():
             return json_reply(whole)
         if path.startswith("/model/"):

@@ -1,0 +1,163 @@
+"""Servers in containers, under a real Docker engine."""
+
+import json
+import os
+import socket
+import subprocess
+import threading
+from contextlib import suppress
+
+import pytest
+
+from lab.docker import engine, make_image
+from lab.internet import Reply, _Handler
+from lab.places import CHECKOUT, scratch
+from tests.caller import eventually
+from tests.tools import TOKEN, attempt, drive, policy_file, program, refusal
+
+pytestmark = pytest.mark.heavy
+
+DOCKER_GROUP, SOCKET = 41900, "/run/docker.sock"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _docker():
+    python = os.path.realpath("/usr/bin/python3")
+    library = f"/usr/lib/{os.path.basename(python)}"
+    programs = [python, "/bin/sh", *(f"/usr/bin/{name}" for name in "cat curl env grep id ls rev touch".split())]
+    with engine(scratch() / "docker"):
+        os.chown(SOCKET, 0, DOCKER_GROUP)
+        files = {library: library, "/server.py": CHECKOUT / "lab/mcp_server.py"}
+        make_image("lab/server", programs, files, f'ENTRYPOINT ["{python}"]', 'CMD ["/server.py"]', "VOLUME /data")
+        yield
+
+
+@pytest.fixture
+def member(alice):
+    alice.groups = [DOCKER_GROUP]
+    return alice
+
+
+def containers():
+    return subprocess.run(["docker", "ps", "-aq"], capture_output=True, text=True, check=True).stdout.split()
+
+
+def boxed(**keys):
+    return {"mcp-servers": {"box": {"container": "lab/server", **keys}}}
+
+
+def inside(*scripts):
+    return f"box = Client('box'); show(*(box.text('sh', script=each) for each in {scripts!r}))"
+
+
+def test_a_container_serves_with_its_secret_and_no_power(member):
+    code = inside(
+        "echo $API_TOKEN; echo $API_TOKEN | rev",
+        "id -u; grep -E 'CapEff|NoNewPrivs' /proc/self/status",
+        "ls /run /var/run; touch /x",
+        "touch /tmp/x /data/x",
+    )
+    secret, powers, outside, scratch = drive(member, boxed(env={"API_TOKEN": None}), code, env={"API_TOKEN": TOKEN})
+    assert secret == f"[masked]\n{TOKEN[::-1]}\n" and scratch == ""
+    assert 70_000 <= int(powers.split()[0]) < 100_000 and powers.split()[2::2] == ["0" * 16, "1"]
+    assert "docker.sock" not in outside and "Read-only" in outside
+    assert containers() == []
+
+
+def test_its_network_is_filtered_from_its_first_instruction(member, internet):
+    allowed, other = internet.site("allowed.test"), internet.site("other.test")
+    first = "curl -sf http://allowed.test > /tmp/first; exec /usr/bin/python3* /server.py"
+    policy = boxed(network={"allowed": ["allowed.test"]}, entrypoint="sh", entrypointArgs=["-c", first])
+    done = attempt(
+        member, policy, inside("cat /tmp/first", "curl -sf http://other.test", f"curl -sf http://{other.address}")
+    )
+    assert [*map(json.loads, done.stdout.splitlines())] == ["hello from allowed.test\n", "error: ", "error: "], (
+        done.stderr
+    )
+    assert (len(allowed.requests), other.connections) == (1, 0)
+    assert "add other.test to mcp-servers.box.network.allowed" in done.stderr
+
+
+def test_its_mounts_are_the_callers_and_show_no_socket_or_checkout_token(member):
+    member.make_repository()
+    member.on_host(
+        f"git config http.extraheader 'AUTHORIZATION: {TOKEN}'; mkdir ~/out; echo note > ~/note; chmod 600 ~/note"
+    )
+    with socket.create_server(str(member.workspace / "host.sock"), family=socket.AF_UNIX):
+        os.chown(member.workspace / "host.sock", member.uid, member.uid)
+        policy = boxed(mounts=[".:/work:ro", "~/out:/out:rw", "~/note:/etc/note"])
+        connect = "/usr/bin/python3* -c \"import socket; socket.socket(socket.AF_UNIX).connect('/work/host.sock')\""
+        code = inside("cat /work/tracked /etc/note; touch /out/made", "rev /work/.git/config", "touch /work/x", connect)
+        shown, config, written, connected = drive(member, policy, code)
+    assert shown == "one\nnote\n" and (member.home / "out/made").stat().st_uid == member.uid
+    assert "eroc" in config and TOKEN[::-1] not in config
+    assert "Read-only" in written and "ConnectionRefused" in connected
+
+
+def test_what_would_undo_its_confinement_is_refused(member, bob):
+    bob.home.chmod(0o700)
+    for keys, reason in (
+        ({"mounts": [f"{SOCKET}:{SOCKET}"]}, "it is a socket"),
+        ({"mounts": [f"{bob.home}:/theirs"]}, "not readable by you"),
+        ({"mounts": ["/etc:/host-etc:rw"]}, "not writable by you"),
+        ({"args": ["--network", "host"]}, "none is passed on"),
+    ):
+        assert reason in refusal(member, boxed(**keys))
+    assert "docker.sock" not in drive(member, boxed(mounts=["/:/host"]), inside("ls /host/run /host/var/run/"))[0]
+
+
+def test_only_one_who_may_use_docker_or_the_operator_can_choose_an_image(bob, operate):
+    assert "you may not use unix:///var/run/docker.sock" in refusal(bob, boxed())
+    operate({"ceiling": {"containers": ["lab/*"]}}, bob)
+    assert drive(bob, boxed(), inside("echo hi"), env={"DOCKER_HOST": "unix:///nowhere"}) == ["hi\n"]
+
+
+def test_a_made_up_engine_cannot_have_root_enter_another_process(member):
+    """It names a process of the test's, in namespaces of its own, which must stay as they are."""
+
+    class Engine:
+        def __init__(self):
+            self.requests = []
+
+        def respond(self, request):
+            answer = {"ApiVersion": "1.41", "Id": "x", "Config": {"Cmd": ["x"]}, "State": {"Pid": victim.pid}}
+            return Reply(json.dumps(answer).encode())
+
+    def serve():
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=_Handler, args=(listener.accept()[0], ("", 0), Engine()), daemon=True).start()
+
+    path = member.top / "engine.sock"
+    with (
+        socket.create_server(str(path), family=socket.AF_UNIX) as listener,
+        subprocess.Popen(["unshare", "-nm", "cat"], stdin=subprocess.PIPE) as victim,
+    ):
+        path.chmod(0o666)
+        threading.Thread(target=serve, daemon=True).start()
+        assert "cannot be confined" in refusal(
+            member, boxed(**{"startup-timeout": 3}), env={"DOCKER_HOST": f"unix://{path}"}
+        )
+        assert victim.poll() is None
+
+
+def test_a_crashed_container_is_replaced_and_a_broken_one_says_why(member):
+    code = "box = Client('box'); show(box.text('crash'), box.text('echo', message='back'))"
+    assert drive(member, boxed(), code) == [
+        "error: box gave no result: it exited with status 3: dying with None",
+        "back",
+    ]
+    assert "status 127" in (said := refusal(member, boxed(entrypoint="missing"))) and "missing: not found" in said
+    assert "docker cannot run registry.test/absent" in refusal(member, boxed(container="registry.test/absent"))
+    assert "no Docker engine answers" in refusal(member, boxed(), env={"DOCKER_HOST": "unix:///nowhere"})
+    eventually(lambda: containers() == [])
+
+
+def test_no_container_outlives_a_killed_daemon(member, operate):
+    daemon = operate({}, member)
+    script = f"python3 - <<'END'\n{program('show(1); time.sleep(60)')}\nEND"
+    deaf = boxed(entrypoint="sh", entrypointArgs=["-c", "/usr/bin/python3* /server.py; while :; do :; done"])
+    with member.running(script, "--policy", policy_file(member, deaf)):
+        assert len(containers()) == 1
+        daemon.process.kill()
+        eventually(lambda: containers() == [])
