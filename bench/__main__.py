@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from bench import builds, inspection, memory, model_calls, scale, startup, tunnels
+from bench import builds, inspection, memory, model_calls, scale, startup, tools, tunnels
 from bench.setting import Setting
 
 GROUPS = {
@@ -13,6 +13,7 @@ GROUPS = {
     "tunnels": tunnels.measure,
     "inspection": inspection.measure,
     "models": model_calls.measure,
+    "tools": tools.measure,
     "scale": scale.measure,
     "memory": memory.measure,
 }

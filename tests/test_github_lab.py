@@ -8,6 +8,7 @@ import pytest
 
 from lab.github import API, GitHub
 from lab.github_data import PLANTED, TOKEN
+from lab.github_graphql import execute
 from lab.github_mcp import Server
 from proxy.client import Client
 from proxy.mcp.github.gh import GhProxy
@@ -83,3 +84,8 @@ def test_the_stand_in_server_withholds_nothing_itself(api):
     assert PLANTED in str(server.call("issue_read", {**APP, "method": "get_comments", "issue_number": 1}))
     server.call("add_issue_comment", {**APP, "issue_number": 1, "body": "Hello"})
     assert api.requests[-1].method == "POST"
+
+
+@pytest.mark.heavy
+def test_the_stand_in_holds_queries_to_githubs_published_schema():
+    assert "Cannot query field 'nonsense'" in str(execute([], "{ viewer { nonsense } }", {}))

@@ -146,7 +146,9 @@ def test_the_reference_server_at_a_url(alice, transport, keys):
     ("engine", "provider"), [("claude", "anthropic"), ("codex", "openai"), ("copilot", "copilot"), ("gemini", "gemini")]
 )
 def test_each_agent_finds_the_servers_unasked_and_calls_a_tool(root, run, engine, provider):  # noqa: F811
-    model = ScriptedModel(KEY, Turn("Calling.", tool=("shout", {"words": "from the tool"})), Turn("All done."))
+    # Claude Code names a tool to its model, and describes it only when asked.
+    search = [Turn("Looking.", tool=("ToolSearch", {"query": "shout"}))] * (engine == "claude")
+    model = ScriptedModel(KEY, *search, Turn("Calling.", tool=("shout", {"words": "from the tool"})), Turn("All done."))
     script = {
         "description": "Shouts.",
         "inputs": {"words": {}, "more": {"type": "array"}},

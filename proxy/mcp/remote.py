@@ -65,10 +65,14 @@ class _Transport(httpx2.AsyncBaseTransport):
                 raise
             self.trouble = str(error)
             raise httpx2.ConnectError(self.trouble) from None
+        kept = httpx2.Headers([pair for pair in answer.headers if pair[0].lower() != b"content-encoding"])
+        kind = kept.get("content-type", "").lower()
         if answer.status >= 400 and not (request.method == "GET" and answer.status == 405):
             self.trouble = f"it answered HTTP {answer.status}"
-        kept = httpx2.Headers([pair for pair in answer.headers if pair[0].lower() != b"content-encoding"])
-        is_stream = kept.get("content-type", "").lower().startswith("text/event-stream")
+            if answer.status in (401, 403, 429) or (answer.status >= 500 and "json" not in kind):
+                answer.release()
+                raise httpx2.ConnectError(self.trouble)
+        is_stream = kind.startswith("text/event-stream")
         return httpx2.Response(answer.status, headers=kept, stream=_Body(answer, is_stream))
 
 
