@@ -9,7 +9,9 @@ from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.file import read_policy
 from sandboxd.policy.model import Policy, convert
 from sandboxd.policy.toolbox import Toolbox
+from tests.test_metrics import watched  # noqa: F401
 from tests.tools import TOKEN, drive, lab_server, refusal
+from tests.watched import get
 
 
 @pytest.fixture
@@ -109,11 +111,10 @@ def test_a_private_server_and_a_public_one_need_the_policys_word(alice):
         assert drive(alice, policy, code) == ["hi"]
 
 
-def test_metrics_name_a_servers_tools_but_not_what_the_agent_makes_up(alice, operate):
-    daemon = operate({}, alice)
+def test_metrics_name_a_servers_tools_but_not_what_the_agent_makes_up(root, watched):  # noqa: F811
     code = "lab = Client('lab'); [lab.text(name) for name in ('echo', 'echo', 'sh', 'made-up')]"
-    drive(alice, {"mcp-servers": {"lab": lab_server(alice, allowed=["echo", "made-*"])}}, code)
-    metrics = alice.on_host(f"curl -s --unix-socket {daemon.socket} http://localhost/v1/metrics")
+    drive(root, {"mcp-servers": {"lab": lab_server(root, allowed=["echo", "made-*"])}}, code)
+    metrics = get(watched.address, "/metrics")[1]
     for line in (
         'mcp_calls_total{server="lab",tool="echo",verdict="answered"} 2.0',
         'mcp_calls_total{server="lab",tool="other",verdict="denied"} 1.0',

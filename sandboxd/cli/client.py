@@ -20,7 +20,7 @@ DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
 DEFAULT_STATE_DIR = "/var/lib/sandboxd"
 _JOIN = "Join the group with `sudo groupadd -f sandboxd && sudo usermod -aG sandboxd $USER`"
 _MAX_REDIRECTS = 3
-_DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+_DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "DOCKER_HOST")
 
 
 class Refused(Refusal):
