@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
+VERSION = "2025-11-25"
 Exchange = Callable[[dict], dict | None]
 
 
@@ -43,7 +44,7 @@ def over_http(address: str) -> Exchange:
         lines = [line.decode().strip().partition(": ") for line in iter(replies.readline, b"\r\n")]
         headers = {name.lower(): value for name, _, value in lines}
         if "mcp-session-id" in headers:
-            session[:] = [f"Mcp-Session-Id: {headers['mcp-session-id']}\r\n"]
+            session[:] = [f"Mcp-Session-Id: {headers['mcp-session-id']}\r\n", f"Mcp-Protocol-Version: {VERSION}\r\n"]
         content = replies.read(int(headers.get("content-length", 0)))
         while "transfer-encoding" in headers and (chunk := replies.read(int(replies.readline(), 16) + 2)[:-2]):
             content += chunk
@@ -54,7 +55,7 @@ def over_http(address: str) -> Exchange:
 
 def main(count: str, rest: str, tool: str, arguments_file: str, *way: str) -> None:
     exchange = over_http(way[0]) if way[0].startswith("http") else over_pipes([*way])
-    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+    hello = {"protocolVersion": VERSION, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
     exchange({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello})
     exchange({"jsonrpc": "2.0", "method": "notifications/initialized"})
     with open(arguments_file) as file:

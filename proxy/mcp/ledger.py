@@ -19,6 +19,7 @@ from proxy.mcp.masks import Masks
 MAX_ARGUMENTS_LENGTH = 32_000
 MAX_NAME_LENGTH = 200
 MAX_REASON_LENGTH = 2000
+_LONGEST_CREDENTIAL = 4000
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Ledger:
 
     def _shown(self, text: str, most: int) -> str:
         """Masked before it is cut, or half a secret would stay."""
-        return self._redact(self._masks.text(text)[: 2 * most])[:most]
+        return self._redact(self._masks.text(text)[: most + _LONGEST_CREDENTIAL])[:most]
 
 
 def _judge(error: BaseException) -> tuple[Verdict, str | None, str | None]:
