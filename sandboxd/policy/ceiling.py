@@ -28,7 +28,7 @@ S = TypeVar("S", bound=Struct)
 _REPLACED_WHOLE = ("llm", "dns_servers")
 _LATER_WINS = ("env", "aliases")
 # The first two are chosen by way_out.py, and the rest can have no default.
-_NOT_MERGED = ("upstream_proxy", "no_proxy", "tools", "mcp_servers", "mcp_scripts", "private_to_public_flows")
+_NOT_MERGED = "upstream_proxy no_proxy tools mcp_servers mcp_scripts safe_outputs private_to_public_flows".split()
 
 
 def with_defaults(asked: S, defaults: S) -> S:

@@ -90,6 +90,7 @@ class Policy(Limits, frozen=True):
     tools: Tools = field(default_factory=Tools)
     mcp_servers: Annotated[dict[str, McpServer], Meta(max_length=32)] = {}
     mcp_scripts: Annotated[dict[str, McpScript], Meta(max_length=100)] = {}
+    safe_outputs: dict[str, Any] | None = None  # outputs/settings.py checks it
     private_to_public_flows: Literal["allow"] | Annotated[list[str], FEW] = []
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from sandboxd.policy.templates import literal_secret, named_words
 from sandboxd.policy.tool_model import Input, McpScript, McpServer, check_script_name, check_server_name
 
 FLOWS = "private-to-public-flows"
-KEYS = ("tools", "mcp-servers", "mcp-scripts", FLOWS)
+KEYS = ("tools", "mcp-servers", "mcp-scripts", "safe-outputs", FLOWS)
 MAX_DEPTH, MAX_VALUES = 12, 100_000  # which also stop aliases from multiplying
 _LISTS = ("allowed", "args", "entrypointArgs", "mounts", "credentials")
 _TEXTS = ("env", "headers", "args", "entrypointArgs")
@@ -24,6 +24,8 @@ _ENTRIES: dict[str, tuple[type, Callable[[str], None]]] = {
 def respell(sections: dict[str, Any]) -> dict[str, Any]:
     counter = itertools.count()
     settings = {key: _plain(node, (key,), counter) for key, node in sections.items() if node is not None}
+    if "safe-outputs" in sections:
+        settings.setdefault("safe-outputs", {})
     if isinstance(tools := settings.get("tools"), dict) and "github" in tools:
         if isinstance(tools["github"], bool | None):
             tools["github"] = None if tools["github"] is False else {}

@@ -1,0 +1,1 @@
+"""Safe Outputs: the agent proposes, deterministic gates decide, and a separate step writes."""

@@ -1,0 +1,1 @@
+"""Gates on content: secrets, new dependencies, and scanners."""

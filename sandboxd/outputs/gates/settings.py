@@ -1,0 +1,8 @@
+"""The key `safe-outputs.gates`."""
+
+from sandboxd.policy.values import Strict
+
+
+class Gates(Strict, frozen=True):
+    secrets: bool = True
+    dependencies: bool = True

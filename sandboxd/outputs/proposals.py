@@ -1,0 +1,123 @@
+"""A file of proposals, and what the deterministic gates make of each."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sandboxd.errors import Refusal, explain
+from sandboxd.outputs.attachments import Files
+from sandboxd.outputs.context import Context, context_of, read_trigger
+from sandboxd.outputs.gates.outside import check_outside
+from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
+from sandboxd.outputs.item import Item, Json, Rejected, State
+from sandboxd.outputs.policy_file import OutputsPolicy, read_outputs_policy
+from sandboxd.outputs.vetting import Vetter
+
+NAME = "proposals.jsonl"
+MAX_FILE_BYTES = 1 << 30
+MAX_ITEMS = 50_000
+
+
+@dataclass
+class Outcome:
+    number: int
+    type: str | None
+    state: State
+    reason: str
+    item: Item | None = None  # unless it could not be read, or may not be shown
+
+    def reject(self, reason: str) -> None:
+        self.state, self.reason = "rejected", reason
+
+    def shown(self) -> Json:
+        """An item's own `reason` becomes `given_reason`."""
+        given = self.item.fields if self.item else {}
+        fields = {f"given_{k}" if k in ("item", "state", "reason") else k: value for k, value in given.items()}
+        if self.item and self.item.changes:
+            fields["files"] = sorted({file.path for file in self.item.changes.files})
+        return {"item": self.number, "type": self.type, **fields, "state": self.state, "reason": self.reason}
+
+
+@dataclass
+class Vetted:
+    policy: OutputsPolicy
+    context: Context
+    vetter: Vetter
+    outcomes: list[Outcome]
+    digest: str  # of the file's bytes, and of each file that it names
+
+    @property
+    def approved(self) -> list[Item]:
+        return [each.item for each in self.outcomes if each.item and each.state == "approved"]
+
+
+def vet(policy_path: str, path: str, environment: Mapping[str, str]) -> Vetted:
+    """`path` is the file, or an --audit-dir that holds it. Each file is read once. Raises Refusal."""
+    policy, context = read_outputs_policy(policy_path), context_of(environment, read_trigger(environment))
+    path = os.path.join(path, NAME) if os.path.isdir(path) else path
+    content, gates = _content(path), policy.settings.general.gates
+    files = Files(os.path.dirname(os.path.abspath(path)), hashlib.sha256(content))
+    vetter = Vetter(policy.settings, context, policy.hosts, SecretGate(gates, secrets_in(environment)), files)
+    try:
+        lines = [line for line in content.decode("utf-8-sig").split("\n") if line.strip()]
+    except UnicodeDecodeError:
+        raise Refusal(f"{path} is not UTF-8 text; save it as that") from None
+    if len(lines) > MAX_ITEMS:
+        raise Refusal(f"{path} has over {MAX_ITEMS:,} items")
+    outcomes = [_vet_line(vetter, number, line) for number, line in enumerate(lines, 1)]
+    vetted = Vetted(policy, context, vetter, outcomes, files.digest.hexdigest())
+    for number, reason in check_outside(vetted.approved, gates, context, environment).items():
+        outcomes[number - 1].reject(reason)
+    _reject_dangling(vetted)
+    return vetted
+
+
+def _content(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(min(os.fstat(file.fileno()).st_size or MAX_FILE_BYTES, MAX_FILE_BYTES) + 1)
+    except OSError as error:
+        raise Refusal(f"cannot read {explain(error)}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise Refusal(f"{path} is over {MAX_FILE_BYTES >> 30} GiB")
+    return content
+
+
+def _vet_line(vetter: Vetter, number: int, line: str) -> Outcome:
+    outcome = Outcome(number, None, "proposed", "")
+    try:
+        record = _record(line)
+        outcome.type = vetter.type_of(record)
+        outcome.item = item = vetter.read(number, record)
+        vetter.check(item)
+        vetter.admit(item)
+        outcome.state, outcome.reason = "approved", "; ".join(item.notes) or "it passed every gate"
+    except Rejected as rejection:
+        outcome.reject(str(rejection))
+    return outcome
+
+
+def _record(line: str) -> Json:
+    try:
+        record = json.loads(line)
+        if "\\ud" in line or "\\uD" in line:
+            json.dumps(record, ensure_ascii=False).encode()  # half an emoji is JSON, but no text
+    except (ValueError, RecursionError) as error:
+        raise Rejected(f"the line is not JSON text: {getattr(error, 'msg', type(error).__name__)}") from None
+    if not isinstance(record, dict):
+        raise Rejected('the line is not an object such as {"type": "noop", "message": "..."}')
+    return record
+
+
+def _reject_dangling(vetted: Vetted) -> None:
+    """An item stands only if each that it names by a temporary id does, with no circle among them."""
+    waiting, made = {item.number: item for item in vetted.approved}, set[str | None]()
+    while ready := [item for item in waiting.values() if item.needs <= made]:
+        for item in ready:
+            made.add(waiting.pop(item.number).fields.get("temporary_id"))
+    for item in waiting.values():
+        vetted.outcomes[item.number - 1].reject(
+            f"no approved item that can come first is called {min(item.needs - made)}"
+        )
