@@ -38,6 +38,8 @@ def test_each_mode_only_reads_and_keeps_the_token_from_the_agent():
         ({"GITHUB_SERVER_URL": "https://git.example.test/"}, "https://git.example.test/api/graphql"),
         ({"GITHUB_API_URL": "https://git.example.test/api/v3"}, "https://git.example.test/api/graphql"),
         ({"GITHUB_SERVER_URL": "https://acme.ghe.com"}, "https://api.acme.ghe.com/graphql"),
+        ({"GITHUB_API_URL": "https://api.acme.ghe.com"}, "https://api.acme.ghe.com/graphql"),
+        ({"GITHUB_API_URL": "https://mirror.example.test"}, "https://mirror.example.test/graphql"),
     ],
 )
 def test_an_enterprises_token_goes_to_no_other_server(environment, graphql):

@@ -94,6 +94,7 @@ def set_up(asked: GitHubTools, environment: Mapping[str, str], token: str, place
         token=token,
         api_url=api,
         graphql_url=graphql,
+        site_urls=(_api_of(site), _graphql_of(_api_of(site))),
         repository=environment.get("GITHUB_REPOSITORY", "").lower() or None,
         gh_proxy=asked.mode == "gh-proxy",
         log_domains=LOG_DOMAINS if {"actions", "all"} & set(toolsets) else (),
@@ -115,6 +116,8 @@ def set_up(asked: GitHubTools, environment: Mapping[str, str], token: str, place
         # Without a version, gh would first try to migrate the file.
         config = f'version: "1"\nhttp_unix_socket: "@{GH_SOCKET}"\n'
         return Setup(rules, None, hosts + logs, variables, {".config/gh/config.yml": config})
+    if site == PUBLIC_SERVER and api != _api_of(site):  # or the server would take its token to github.com
+        site = "://".join(urlsplit(api)[:2])
     if asked.mode == "remote":
         if not asked.url and site != PUBLIC_SERVER:
             raise Refusal(f"GitHub's remote server does not serve {site}; give tools.github.url, or use mode: local")
@@ -152,11 +155,19 @@ def _addresses(environment: Mapping[str, str]) -> tuple[str, str, str]:
             raise Refusal(f"{variable}: {error}") from None
 
     site = address("GITHUB_SERVER_URL", PUBLIC_SERVER)
-    is_hosted = site == PUBLIC_SERVER or site.endswith(".ghe.com")
-    api = address("GITHUB_API_URL", site.replace("://", "://api.") if is_hosted else f"{site}/api/v3")
-    if site == PUBLIC_SERVER and api.endswith("/api/v3"):  # or the server would take its token to github.com
-        site = api.removesuffix("/api/v3")
-    return site, api, address("GITHUB_GRAPHQL_URL", f"{api.removesuffix('/v3')}/graphql")
+    api = address("GITHUB_API_URL", _api_of(site))
+    if site == PUBLIC_SERVER:  # an enterprise may be named by its API alone
+        guesses = api.replace("://api.", "://"), api.removesuffix("/api/v3")
+        site = next((each for each in guesses if _api_of(each) == api), site)
+    return site, api, address("GITHUB_GRAPHQL_URL", _graphql_of(api))
+
+
+def _api_of(site: str) -> str:
+    return site.replace("://", "://api.") if site == PUBLIC_SERVER or site.endswith(".ghe.com") else f"{site}/api/v3"
+
+
+def _graphql_of(api: str) -> str:
+    return f"{api.removesuffix('/v3')}/graphql"
 
 
 def _rules_for(*urls: str) -> list[str]:

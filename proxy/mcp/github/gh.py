@@ -40,8 +40,9 @@ class GhProxy:
         self, method: str, host: str, target: str, headers: list[tuple[str, str]], body: bytes
     ) -> GhAnswer:
         path, _, query = target.partition("?")
-        address, api = host.lower() + path, self._rules.api_url.partition("://")[2].lower()
-        is_graphql = method == "POST" and address == self._rules.graphql_url.partition("://")[2].lower()
+        address, (usual_api, usual_graphql) = host.lower() + path, map(_address, self._rules.site_urls)
+        api = usual_api if address.startswith(f"{usual_api}/") else _address(self._rules.api_url)
+        is_graphql = method == "POST" and address in (usual_graphql, _address(self._rules.graphql_url))
         answer = GhAnswer("graphql" if is_graphql else f"{method} {address.removeprefix(api)}"[:200])
         try:
             if len(body) > MAX_REQUEST_BYTES or len(target) > MAX_TARGET_CHARACTERS:
@@ -125,6 +126,10 @@ class GhProxy:
             page = urlencode(dict(parse_qsl(onward[1])) | ({"q": parameters["q"]} if "q" in parameters else {}))
             answer.headers.append(("Link", f'<{self._rules.api_url}{quote(path)}?{page}>; rel="next"'))
         return None
+
+
+def _address(url: str) -> str:
+    return url.partition("://")[2].lower()
 
 
 def _failed(answer: GhAnswer, reply: Reply) -> None:

@@ -15,6 +15,7 @@ class GitHubRules(Struct, frozen=True):
     token: str
     api_url: str = "https://api.github.com"
     graphql_url: str = "https://api.github.com/graphql"
+    site_urls: tuple[str, str] = ("https://api.github.com", "https://api.github.com/graphql")  # where gh looks for them
     repository: str | None = None
     gh_proxy: bool = False
     log_domains: tuple[str, ...] = ()  # to whose subdomains the API may send a request for a job's log
