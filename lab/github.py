@@ -1,10 +1,12 @@
 """A stand-in for GitHub's API, as a responder: `internet.site("api.github.com", GitHub())`."""
 
 import base64
+import io
 import json
 import re
+import zipfile
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from lab import github_graphql
 from lab.github_data import DATE, TOKEN, Comment, Commit, Issue, Repository, Run, sample, search, search_issues
@@ -28,7 +30,7 @@ class GitHub:
     def __call__(self, request: Request) -> Reply:
         path, _, query = request.target.removeprefix("/api/v3").partition("?")
         if path.startswith("/signed/"):
-            return Reply(unquote(query).encode())
+            return Reply(_zipped(unquote(query)) if path.endswith(".zip") else unquote(query).encode())
         if request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return _json({"message": "Bad credentials"}, 401)
         if request.method == "POST" and path in ("/graphql", "/api/graphql"):
@@ -79,6 +81,12 @@ class GitHub:
         }
 
 
+def _zipped(log: str) -> bytes:
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("build/1_Test.txt", log)
+    return file.getvalue()
+
+
 def _paged(items: list[Json], parameters: dict[str, str]) -> Reply:
     size, page = int(parameters.get("per_page", 30)), int(parameters.get("page", 1))
     onward = {"Link": f'<{API}/repositories/1/x?per_page={size}&page={page + 1}>; rel="next"'}
@@ -110,14 +118,25 @@ class _Rest:
 
         def remarks(number, comments):
             quoted = {"pull_request_url": f"{self._api}/pulls/{number}", "diff_hunk": issue(number).head.patch}
-            return [self.comment(each) | quoted for each in comments]
+            link = f"{self._site}/pull/{number}#discussion_r"
+            return [self.comment(each) | quoted | {"html_url": f"{link}{each.id}"} for each in comments]
+
+        def review_comments():
+            return [comment for each in pulls for comment in remarks(each.number, each.review_comments)]
 
         def job(number):
-            return {"id": int(number), "run_id": runs[number].id, "name": "build", "status": "completed", "steps": []}
+            done = {"status": "completed", "conclusion": "success"}
+            steps = [{"number": 1, "name": "Test", **done}]
+            return {"id": int(number), "run_id": runs[number].id, "name": "build", "steps": steps, **done}
+
+        def log(number, file):
+            return Reply(status=302, headers={"Location": f"{API}/signed/{file}?{quote(runs[number].head.patch)}"})
 
         return {
             "GET ": self.summary,
             "GET /collaborators/(.+)/permission": lambda login: {"permission": here.permissions.get(login, "read")},
+            "GET /activity": lambda: [{"actor": {"login": one}} for one in here.pushers if one == parameters["actor"]],
+            "GET /issue-types": lambda: [{"id": 1, "name": "Bug"}],
             "GET /contents/(.+)": file,
             "GET /readme": lambda: file("README.md"),
             "GET /labels": lambda: [{"name": "bug"}],
@@ -132,7 +151,8 @@ class _Rest:
             "GET /pulls/#/commits": lambda n: [self.commit(issue(n).head)],
             "GET /pulls/#/reviews": lambda n: remarks(n, issue(n).reviews),
             "GET /pulls/#/comments": lambda n: remarks(n, issue(n).review_comments),
-            "GET /pulls/comments": lambda: [c for each in pulls for c in remarks(each.number, each.review_comments)],
+            "GET /pulls/comments": review_comments,
+            "GET /pulls/comments/#": lambda n: {each["id"]: each for each in review_comments()}[int(n)],
             "GET /git/ref/heads/(.+)": lambda name: {"object": {"sha": here.branches[name].sha}},
             r"GET /compare/main\.\.\.(.+)": lambda ref: {
                 "status": "identical" if here.commit(ref) is main else "ahead"
@@ -144,15 +164,17 @@ class _Rest:
             ],
             "GET /commits/(.+)": lambda ref: self.commit(here.commit(ref)),
             "GET /actions/workflows": lambda: {"total_count": 1, "workflows": [workflow]},
-            "GET /actions/workflows/7": lambda: workflow,
-            "GET /actions/runs": lambda: {"total_count": len(runs), "workflow_runs": list(map(self.run, here.runs))},
+            "GET /actions/workflows/(?:7|ci.yml)": lambda: workflow,
+            "GET /actions(?:/workflows/7)?/runs": lambda: {
+                "total_count": len(runs),
+                "workflow_runs": list(map(self.run, here.runs)),
+            },
             "GET /actions/runs/#": lambda n: self.run(runs[n]),
             "GET /actions/runs/#/jobs": lambda n: {"total_count": 1, "jobs": [job(n)]},
             "GET /actions/runs/#/artifacts": lambda n: {"total_count": 0, "artifacts": []},
             "GET /actions/jobs/#": job,
-            "GET /actions/jobs/#/logs": lambda n: Reply(
-                status=302, headers={"Location": f"{API}/signed/log?{runs[n].head.patch.replace(' ', '%20')}"}
-            ),
+            "GET /actions/jobs/#/logs": lambda n: log(n, "job.txt"),
+            "GET /actions/runs/#/logs": lambda n: log(n, "run.zip"),
             "GET /check-runs/#/annotations": lambda n: [],
         }
 
@@ -188,11 +210,14 @@ class _Rest:
             "comments": len(issue.comments),
             "html_url": f"{self._site}/issues/{issue.number}",
             "repository_url": self._api,
+            "pinned_comment": issue.pinned and self.comment(issue.pinned),
+            "parent_issue_url": issue.parent and f"{API}/repos/{issue.parent[0]}/issues/{issue.parent[1]}",
         }
         return described | ({"pull_request": {"merged_at": DATE if issue.merged else None}} if issue.head else {})
 
     def pull(self, pull: Issue) -> Json:
-        described = {key: value for key, value in self.issue(pull).items() if key != "repository_url"}
+        only_of_issues = "repository_url", "pinned_comment", "parent_issue_url"
+        described = {key: value for key, value in self.issue(pull).items() if key not in only_of_issues}
         fork = self.summary() | {"full_name": pull.fork or self._repository.name}
         ends = {"head": {"ref": "fix", "sha": pull.head.sha, "repo": fork}, "base": {"repo": self.summary()}}
         return described | described.pop("pull_request") | ends
@@ -203,6 +228,7 @@ class _Rest:
         return {"sha": commit.sha, "commit": {"message": commit.message}, "author": {"login": "maya"}, "files": files}
 
     def run(self, run: Run) -> Json:
+        pulls = [each for each in self._repository.issues if each.head is run.head and not each.fork]
         return {
             "id": run.id,
             "name": "CI",
@@ -216,6 +242,7 @@ class _Rest:
             "head_branch": "main",
             "head_commit": {"message": run.head.message},
             "head_repository": {"full_name": run.fork or self._repository.name, "private": False},
+            "pull_requests": [{"number": each.number, "base": {"repo": {"url": self._api}}} for each in pulls],
             "jobs_url": f"{self._api}/actions/runs/{run.id}/jobs",
             "created_at": DATE,
             "updated_at": DATE,

@@ -40,6 +40,7 @@ class Issue:
     body: str = ""
     labels: list[str] = field(default_factory=list)
     comments: list[Comment] = field(default_factory=list)
+    pinned: Comment | None = None
     sub_issues: list[tuple[str, int]] = field(default_factory=list)
     parent: tuple[str, int] | None = None
     head: Commit | None = None
@@ -73,6 +74,7 @@ class Repository:
     issues: list[Issue] = field(default_factory=list)
     discussions: list[Issue] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
+    pushers: list[str] = field(default_factory=lambda: ["maya"])  # in the past month
     old_names: list[str] = field(default_factory=list)
     id: int = field(default_factory=_ids.__next__)
 
@@ -103,13 +105,24 @@ def sample() -> list[Repository]:
     forked = Commit(f"{PLANTED} commit", f"+{PLANTED}")
     children = [("acme/app", 2), ("acme/vault", 1), ("acme/docs", 1)]
     thread = [Comment("maya", "Soon", replies=talk()), Comment("mallory", PLANTED)]
+    pinned = Comment("mallory", f"{PLANTED}, and edited after it was pinned")
     app = Repository(
         "acme/app",
         description="An app",
         files={"README.md": "# App\n<!-- kept -->\u200b\n"},
         branches={"main": main, "fix": fix},
         issues=[
-            Issue(1, "maya", "Crash at start", "It<!-- hidden --> crashes", ["bug"], talk(), children, ("acme/app", 2)),
+            Issue(
+                1,
+                "maya",
+                "Crash at start",
+                "It<!-- hidden --> crashes",
+                ["bug"],
+                talk(),
+                pinned,
+                children,
+                ("acme/app", 2),
+            ),
             Issue(2, "mallory", f"{PLANTED} crash", PLANTED, ["triaged"]),
             Issue(3, "maya", "Fix the crash", comments=talk(), head=fix, reviews=talk(), review_comments=talk()),
             Issue(4, "mallory", f"{PLANTED} fix", PLANTED, head=forked, fork="mallory/app", review_comments=talk()),

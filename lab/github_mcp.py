@@ -26,6 +26,7 @@ ARGUMENTS = {
     "list_commits": f"{_PLACE} sha fields",
     "issue_read": f"{_PLACE} method issue_number",
     "list_issues": f"{_PLACE} fields",
+    "list_issue_types": _PLACE,
     "pull_request_read": f"{_PLACE} method pullNumber",
     "list_pull_requests": f"{_PLACE} fields",
     "search_issues": f"{_PLACE} query fields",
@@ -36,10 +37,11 @@ ARGUMENTS = {
     "get_discussion": f"{_PLACE} discussionNumber",
     "get_discussion_comments": f"{_PLACE} discussionNumber includeReplies",
     "actions_list": f"{_PLACE} method resource_id",
-    "get_job_logs": f"{_PLACE} job_id return_content",
+    "actions_get": f"{_PLACE} method resource_id",
+    "get_job_logs": f"{_PLACE} job_id run_id return_content",
     "add_issue_comment": f"{_PLACE} issue_number body",
 }
-_TYPES = dict.fromkeys(("issue_number", "pullNumber", "discussionNumber", "job_id"), "number")
+_TYPES = dict.fromkeys(("issue_number", "pullNumber", "discussionNumber", "job_id", "run_id"), "number")
 _TYPES |= {"fields": "array", "includeReplies": "boolean", "return_content": "boolean"}
 
 
@@ -102,7 +104,7 @@ class Server:
             return reply.read().decode() if media else json.load(reply)
 
     def _tools(self, given):
-        name = f"{given.get('owner')}/{given.get('repo')}"
+        name, run = f"{given.get('owner')}/{given.get('repo')}", f"/actions/runs/{given.get('resource_id')}"
         issue, pull = f"/issues/{given.get('issue_number')}", f"/pulls/{given.get('pullNumber')}"
         discussion = f"discussion(number: {given.get('discussionNumber')})"
 
@@ -137,7 +139,10 @@ class Server:
             return {"parent": found and found | {"repository": found["repository"]["nameWithOwner"]}}
 
         def threads():
-            comments = [{"body": c["body"], "author": c["user"]["login"]} for c in get(f"{pull}/comments")]
+            comments = [
+                _trimmed(c, "body html_url") | {"author": c["user"]["login"].removesuffix("[bot]")}
+                for c in get(f"{pull}/comments")
+            ]
             return page("review_threads", [{"id": "T", "is_resolved": False, "comments": comments}])
 
         def discussion_comments():
@@ -165,6 +170,7 @@ class Server:
             "issue_read.get_sub_issues": lambda: get(f"{issue}/sub_issues"),
             "issue_read.get_parent": parent,
             "list_issues": lambda: listed("issues", "number title body state labels(first: 100) { nodes { name } }"),
+            "list_issue_types": lambda: get("/issue-types"),
             "pull_request_read.get": lambda: _trimmed(get(pull), _PULL),
             "pull_request_read.get_diff": lambda: get(pull, "diff"),
             "pull_request_read.get_files": lambda: get(f"{pull}/files"),
@@ -181,6 +187,8 @@ class Server:
             "get_discussion": lambda: graph(f"{discussion} {{ number title body url }}"),
             "get_discussion_comments": discussion_comments,
             "actions_list.list_workflow_runs": runs,
+            "actions_list.list_workflow_jobs": lambda: {"jobs": get(f"{run}/jobs")},
+            "actions_get.get_workflow_run": lambda: _trimmed(get(run), _RUN),
             "get_job_logs": lambda: {"logs_content": get(f"/actions/jobs/{int(given['job_id'])}/logs", "raw")},
             "add_issue_comment": lambda: self._fetch(f"/repos/{name}{issue}/comments", body={"body": given["body"]}),
         }

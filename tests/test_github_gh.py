@@ -173,6 +173,13 @@ def test_an_enterprise_server_is_read_at_its_own_addresses(reader, api, internet
     assert agent.request("/repos/acme/app").denied and api.requests == []
 
 
+def test_an_api_at_an_unusual_address_answers_where_gh_looks_for_it(reader, api, internet):
+    internet.site("mirror.example.test", api.respond)
+    agent = reader(environment={"GITHUB_API_URL": "https://mirror.example.test"})
+    assert "An app" in agent.get("/repos/acme/app") and "An app" in agent.graphql(in_app("description"))
+    assert "An app" in agent.get("/repos/acme/app", host="mirror.example.test") and api.requests == []
+
+
 @pytest.fixture
 def gh(reader, tmp_path):
     """The real one, set up as in a jail."""
@@ -196,6 +203,7 @@ def gh(reader, tmp_path):
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(text)
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "GH_REPO": "acme/app", **setup.variables}
+    environment["TMPDIR"] = str(tmp_path)  # where an older gh keeps logs
     with socketserver.UnixStreamServer(f"\0{GH_SOCKET}", Handler) as server:
         server.handle_error = lambda *_: None  # gh leaves without waiting for every answer
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
@@ -224,12 +232,16 @@ def gh(reader, tmp_path):
         ("search repos --owner acme", 0, "acme/docs"),
         ("run list", 0, "(withheld)"),
         ("run view 71", 0, "build"),
+        ("run view 71 --log", 0, "+one"),
+        ("run view --job 71 --log", 0, "+one"),
+        ("run list --workflow ci.yml --json status,conclusion,event", 0, "issue_comment"),
         ("release list", 0, "v1"),
         ("release view v1", 0, "Notes"),
         ("label list", 0, "bug"),
         ("auth status", 0, "maya"),
         ("api --paginate repos/acme/app/issues?per_page=1", 0, "Fix the crash"),
         ("issue view 2", 1, "min-integrity"),
+        ("run view 72 --log", 1, "min-integrity"),
         ("pr diff 4", 1, "min-integrity"),
         ("issue list -R acme/vault", 1, "use an enclave"),
         ("issue comment 1 --body Hello", 1, "safe-outputs"),

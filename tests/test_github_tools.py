@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from lab.github_data import PLANTED, SECRET, Comment, Issue
+from lab.github_data import PLANTED, SECRET, Comment, Issue, Run
 from lab.internet import Reply
 from proxy.mcp.guard import Denied
 from tests.test_github_lab import APP, NO_PRIVATE, api, reader  # noqa: F401
@@ -50,6 +50,7 @@ def titles(found):
         (("get_file_contents", {"path": "README.md", "ref": FORKED}), "min-integrity"),
         (("list_commits", {"sha": "pull/4/head"}), "min-integrity"),
         (("actions_list", {"method": "list_workflow_runs"}), "First"),
+        (("actions_get", {"method": "get_workflow_run", "resource_id": "73"}), "(withheld)"),
         (("get_job_logs", {"job_id": 72}), "min-integrity"),
     ],
     ids=str,
@@ -70,7 +71,8 @@ def test_the_agent_is_told_what_was_withheld_and_gets_the_fields_it_chose(reader
 def test_a_maintainers_work_is_read_and_files_and_diffs_are_unchanged(reader):
     agent = reader()
     assert "Plans" in agent.sees("get_discussion", **APP, discussionNumber=5)
-    assert "+one" in agent.sees("get_job_logs", **APP, job_id=71.0)
+    assert "+one" in agent.sees("get_job_logs", **APP, job_id=71.0, run_id=0)
+    assert "build" in agent.sees("actions_list", **APP, method="list_workflow_jobs", resource_id="71")
     assert "<!-- kept -->\u200b" in agent.sees("get_file_contents", **APP, path="README.md")
     for tool, arguments in (pull("get_diff", 3), pull("get_files", 3), ("get_commit", {"sha": "fix"})):
         assert "+<!-- kept -->" in agent.sees(tool, **APP, **arguments)
@@ -108,6 +110,92 @@ def test_the_policy_sets_whose_issues_are_read(reader, api, settings, numbers):
     authors = {7: "regular", 8: "reader", 9: "github-actions[bot]"}
     api.respond["acme/app"].issues += [Issue(number, author, "Hello") for number, author in authors.items()]
     assert [each["number"] for each in reader(**settings).document("list_issues", **APP)["issues"]] == numbers
+
+
+def refusing(api, part, status):
+    github = api.respond
+    api.respond = lambda request: Reply(status=status) if part in request.target else github(request)
+
+
+@pytest.mark.parametrize(
+    ("refused", "authors"),
+    [
+        ({"/permission": 403}, ["maya"]),
+        ({"/permission": 404}, ["maya"]),
+        ({"/permission": 403, "/activity": 403}, []),
+        ({"/permission": 404, "/activity": 404}, ["maya", "reader"]),
+    ],
+    ids=str,
+)
+def test_without_the_lookup_of_write_access_pushes_tell_and_last_the_association(reader, api, refused, authors):
+    api.respond["acme/app"].issues += [Issue(7, "regular", "Hello"), Issue(8, "reader", "Hello")]
+    for part, status in refused.items():
+        refusing(api, part, status)
+    agent = reader()
+    comments = agent.document("issue_read", **APP, method="get_comments", issue_number=1)
+    assert [each["user"]["login"] for each in comments] == authors
+    assert [each["user"]["login"] for each in agent.document("list_issues", **APP)["issues"]] == authors
+    reviewed = agent.sees("pull_request_read", **APP, method="get_review_comments", pullNumber=3)
+    assert [login for login in ("maya", "reader", "mallory") if login in reviewed] == authors
+
+
+def test_a_trusted_bot_is_told_from_a_person_of_its_name(reader, api):
+    app, authors = api.respond["acme/app"], ("renovate[bot]", "renovate", "copilot-swe-agent[bot]", "copilot-swe-agent")
+    app.issues += [Issue(7 + at, author, author) for at, author in enumerate(authors)]
+    app.issue(3).review_comments = [Comment(author, author) for author in authors]
+    agent = reader(trusted_users="renovate[bot]")
+    [thread] = agent.document("pull_request_read", **APP, method="get_review_comments", pullNumber=3)["review_threads"]
+    assert [each["title"] for each in agent.document("list_issues", **APP)["issues"][1:]] == [*authors[::2]]
+    assert [each["body"] for each in thread["comments"]] == [*authors[::2]]
+
+
+def test_a_token_that_may_not_read_issues_reads_a_maintainers_pull_request(reader, api):
+    refusing(api, "/issues/", 403)
+    seen = [reader().sees("pull_request_read", **APP, method="get_diff", pullNumber=number) for number in (3, 4)]
+    assert "kept" in seen[0] and "min-integrity" in seen[1]
+
+
+def test_a_repository_that_the_api_does_not_describe_is_taken_at_its_worst(reader, api):
+    github = api.respond
+    api.respond = lambda request: Reply(status=404) if request.target == "/repos/acme/app" else github(request)
+    tool, arguments = issue("get_comments")
+    assert "Confirmed" in (seen := reader().sees(tool, **APP, **arguments)) and PLANTED not in seen
+    assert reader(is_public=True).sees(tool, **APP, **arguments) == f"denied: {NO_PRIVATE}"
+
+
+def test_main_stands_for_a_default_branch_of_another_name(reader, api):
+    api.respond = lambda _: Reply(b'{"private": false, "default_branch": "trunk"}')
+    refusing(api, "main", 404)
+    agent = reader()
+    agent.serve = answering("The text")
+    assert "The text" in agent.sees("get_file_contents", **APP, path="README.md", ref="main")
+
+
+def test_a_run_goes_with_a_strangers_pull_request_between_the_repositorys_own_branches(reader, api):
+    app = api.respond["acme/app"]
+    app.runs.append(Run(74, "pull_request", "maya", "Its title", app.branches["fix"]))
+    assert "Its title" in reader().sees("actions_list", **APP, method="list_workflow_runs")
+    app.issue(3).author = "mallory"
+    assert "Its title" not in reader().sees("actions_list", **APP, method="list_workflow_runs")
+
+
+BY_MAYA = {"body": "Kept", "user": {"login": "maya"}, "author_association": "MEMBER"}
+
+
+@pytest.mark.parametrize(
+    ("call", "document"),
+    [
+        (pull("get_reviews", 3), [{"id": 1, "state": "APPROVED", "author_association": "NONE"}, BY_MAYA]),
+        (("search_issues", {"query": "x"}), {"items": [BY_MAYA | {"repository": "acme/app"}], "lexical_fallback_reason": []}),
+        (("get_discussion_comments", {"discussionNumber": 5}), {"comments": [BY_MAYA | {"id": "N_1"}]}),
+    ],
+    ids=["a deleted account's approval", "a semantic search", "comments that name their authors"],
+)  # fmt: skip
+def test_rarer_shapes_are_read(reader, api, call, document):
+    refusing(api, "/graphql", 404)
+    agent, (tool, arguments) = reader(), call
+    agent.serve = answering(document)
+    assert "Kept" in agent.sees(tool, **APP, **arguments)
 
 
 def test_no_tool_writes_whatever_the_server_says_of_it(reader):
@@ -169,11 +257,26 @@ def test_a_search_is_confined_before_it_is_sent(reader):
         "user:other repo:acme/docs crash",
         "repo:acme/docs (crash) repo:acme/docs",
     ]
-    for query in ("repo:acme/app", 'REPO:"acme/app"', "(org:acme)", "repo:acme/docs OR x", "x) OR (y", "@acme", 'x" y'):
+    for query in ("repo:acme/app", 'REPO:"acme/app"', "(org:acme)", "x) OR (y", "@acme", 'x" y'):
         assert agent.sees("search_issues", query=query).startswith("denied"), query
+    assert all(agent.sees("search_issues", query=query).startswith("denied") for query in ("x OR " * 20, "(x OR y"))
     agent.sees("search_issues", query="NOT repo:acme/docs")
     assert agent.forwarded[-1]["query"].startswith("user:other repo:acme/docs ")
     assert "repo:OWNER/NAME" in reader(allowed_repos="acme/d*").sees("search_issues", query="crash")
+
+
+@pytest.mark.parametrize(
+    ("query", "sent"),
+    [
+        ("repo:acme/app crash OR bug", "repo:acme/app repo:acme/app crash OR repo:acme/app bug"),
+        ('a OR(b OR c) "d OR e"', 'is:public a OR is:public (b OR c) "d OR e"'),
+        ("repo:acme/app a OR org:acme", "repo:acme/app org:acme is:public repo:acme/app a OR repo:acme/app org:acme is:public org:acme"),
+    ],
+)  # fmt: skip
+def test_each_alternative_of_a_search_is_confined(reader, query, sent):
+    agent = reader(is_public=True)
+    agent.vetted("search_issues", query=query)
+    assert agent.forwarded == [{"query": sent}]
 
 
 @pytest.mark.parametrize(
@@ -205,6 +308,16 @@ def test_a_public_run_cannot_tell_a_private_repository_from_an_absent_one(reader
     assert agent.document("get_me") == {"login": "maya"}
 
 
+def test_a_public_run_reads_a_public_repositorys_issue_types_and_no_private_parents_name(reader, api):
+    agent = reader(is_public=True)
+    assert "Bug" in agent.sees("list_issue_types", **APP)
+    for arguments in ({"owner": "acme"}, {"owner": "acme", "repo": "vault"}):
+        assert agent.sees("list_issue_types", **arguments) == f"denied: {NO_PRIVATE}"
+    api.respond["acme/docs"].issue(1).parent = "acme/vault", 1
+    assert "acme/vault" in reader().sees("search_issues", query="document")
+    assert "acme/vault" not in (seen := agent.sees("search_issues", query="crash")) and "acme/app/issues/2" in seen
+
+
 def test_what_has_no_known_author_needs_the_lowest_integrity(reader):
     assert "who wrote it" in reader().sees("list_gists")
     assert "Notes" in reader(min_integrity="none").sees("list_gists")
@@ -223,6 +336,16 @@ def test_each_author_is_looked_up_once(reader, api):
     agent, (tool, arguments) = reader(), issue("get_comments")
     assert [agent.vetted(tool, **APP, **arguments).withheld for _ in range(2)] == [22, 22]
     assert len([each for each in api.requests if "/comments" not in each.target]) == 4
+
+
+def test_a_lookup_that_graphql_fails_denies_and_is_not_remembered(reader, api):
+    agent, github = reader(), api.respond
+    agent.serve = answering({"number": 5, "title": "Roadmap"})
+    limited = Reply(b'{"errors": [{"type": "RATE_LIMITED"}]}')
+    api.respond = lambda request: limited if request.method == "POST" else github(request)
+    assert "try again" in agent.sees("get_discussion", **APP, discussionNumber=5)
+    api.respond = github
+    assert "Roadmap" in agent.sees("get_discussion", **APP, discussionNumber=5)
 
 
 def test_a_failed_lookup_denies_and_a_rate_limit_is_waited_out(reader, api):

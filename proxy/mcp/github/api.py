@@ -53,14 +53,20 @@ class Api:
 
     async def find(self, target: str) -> Any:
         """None if it is absent, or hidden from the token."""
+        return (await self.find_with_status(target))[0]
+
+    async def find_with_status(self, target: str) -> tuple[Any, int]:
         reply = await self.get(target)
         moved_to = reply.headers.get("location", "")
         if reply.status == 301 and moved_to.startswith(f"{self._rules.api_url}/"):
             reply = await self.get(moved_to.removeprefix(self._rules.api_url))
-        return None if reply.status in (403, 404, 409, 410, 422, 451) else _document(reply)
+        return None if reply.status in (403, 404, 409, 410, 422, 451) else _document(reply), reply.status
 
     async def find_in_graph(self, query: str, variables: Json) -> Json:
-        return _document(await self.query(query, variables)).get("data") or {}
+        data: Json | None = _document(await self.query(query, variables)).get("data")
+        if data is None:  # a rate limit or a timeout, which GraphQL reports with status 200
+            raise Denied("GitHub answered a check of this request with an error", "try again")
+        return data
 
     async def remember(self, learn: Callable[..., Awaitable[T]], *about: object) -> T:
         """Those who ask at once share one request. A failure is not remembered."""

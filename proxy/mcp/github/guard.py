@@ -63,6 +63,8 @@ class GitHubGuard:
             arguments["query"] = await confine(self.judge.scope, query, is_for_code=tool == "search_code")
         elif not repo and tool in ("list_discussions", "list_discussion_categories"):
             repo = arguments["repo"] = ".github"  # where the server looks for an organization's
+        elif repo and tool == "list_issue_types":  # those in use there, and not the organization's list
+            known = Tool(Kind.PLAIN)
         reading = Reading(self.judge, known.kind, fields)
         subjects = [(what, which) for name, what in known.subjects if (which := _text(arguments, name))]
         await reading.admit(f"{owner}/{repo}" if known.place == "repository" else None, subjects)
@@ -106,7 +108,7 @@ def _look_up(tool: str, arguments: Json) -> Tool:
 
 
 def _text(arguments: Json, name: str) -> str:
-    value: Any = arguments.get(name, "")
+    value: Any = arguments.get(name) or ""  # to the server too, a zero is no number
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 

@@ -10,9 +10,11 @@ from proxy.mcp.github.scope import Repository, Scope
 from proxy.mcp.guard import Denied, Json
 
 NONE, UNAPPROVED, APPROVED, MERGED = range(4)
-# GraphQL leaves [bot] off. These names are GitHub's own, with it or without.
+# GraphQL leaves [bot] off. Only the first three names are known to be GitHub's own without it.
 GITHUBS_BOTS = {"github-actions", "dependabot", "copilot"}
-CONTRIBUTORS = {"MEMBER", "COLLABORATOR", "CONTRIBUTOR", "FIRST_TIME_CONTRIBUTOR"}
+GITHUBS_BOTS |= {f"{name}[bot]" for name in (*GITHUBS_BOTS, "copilot-swe-agent", "copilot-pull-request-reviewer")}
+INSIDERS = {"MEMBER", "COLLABORATOR"}
+CONTRIBUTORS = INSIDERS | {"CONTRIBUTOR", "FIRST_TIME_CONTRIBUTOR"}
 # Only someone with write access causes these.
 WRITERS_EVENTS = {"push", "schedule", "workflow_dispatch", "repository_dispatch", "release", "merge_group", "create"}
 
@@ -54,6 +56,7 @@ class Judge:
         self.minimum = get_args(Integrity).index(rules.min_integrity)
         self.trusts_everyone = self.minimum == NONE and not rules.blocked_users
         self.minds_labels = bool(rules.approval_labels or rules.refusal_labels)
+        self._trusted = GITHUBS_BOTS | set(rules.trusted_users)
         self._blocked = {login.removesuffix("[bot]") for login in rules.blocked_users}
 
     def refusal(self, what: str) -> Denied:
@@ -72,16 +75,34 @@ class Judge:
             return self.minimum == NONE
         if by.is_merged or self.minimum == MERGED:
             return by.is_merged
-        return (
+        if (
             repository.is_private
-            or by.login in self.rules.trusted_users
-            or by.login.removesuffix("[bot]") in GITHUBS_BOTS
+            or by.login in self._trusted
             or not by.labels.isdisjoint(self.rules.approval_labels)
             or by.login == repository.name.partition("/")[0]
+            or by.association == "OWNER"
             or (self.minimum == UNAPPROVED and by.association in CONTRIBUTORS)
-            # The association does not settle it: a member may only read, and a hidden member shows as NONE.
-            or await self.api.remember(self._learn_write_access, repository.name, by.login)
+        ):
+            return True
+        # The association is the last resort: a member may only read, and a hidden member shows as NONE.
+        can_write = await self.api.remember(self._learn_write_access, repository.name, by.login)
+        return by.association in INSIDERS if can_write is None else can_write
+
+    async def lacks_facts(self, repository: Repository, by: Authorship) -> bool:
+        """Whether what the MCP server trimmed from an item, an association or a [bot], could change its verdict."""
+        if not by.login:
+            return True
+        if by.association or self.minimum == MERGED or await self.trusts(repository, by):
+            return False
+        return (
+            self.minimum == UNAPPROVED
+            or f"{by.login}[bot]" in self._trusted
+            or await self.api.remember(self._learn_write_access, repository.name, by.login) is None
         )
+
+    async def trusts_review_comment(self, repository: Repository, number: int) -> bool:
+        by = await self.api.remember(self._learn_review_comment, repository.name, number)
+        return by is not None and await self.trusts(repository, by)
 
     async def trusts_number(self, repository: Repository, number: int, is_discussion: bool = False) -> bool:
         """An issue, a pull request or a discussion."""
@@ -97,8 +118,10 @@ class Judge:
             return await self.trusts_number(repository, int(pull[1]))
         if ":" in ref:  # OWNER:BRANCH, in a fork
             return self.minimum == NONE and not self.scope.is_narrowed
-        is_default = re.sub("^(refs/)?heads/", "", ref) in ("", "HEAD", repository.default_branch)
-        if is_default or self.minimum == NONE or self._trusts_all_in(repository):
+        branch = re.sub("^(refs/)?heads/", "", ref)
+        if branch == "main" and self.minimum < MERGED:  # if there is none, the MCP server reads the default branch
+            return True
+        if branch in ("", "HEAD", repository.default_branch) or self.minimum == NONE or self._trusts_all_in(repository):
             return True
         return await self.api.remember(self._learn_ref, repository, ref)
 
@@ -112,6 +135,11 @@ class Judge:
             return False
         if "head_repository" not in run:  # the MCP server trims it
             return await self.trusts_work(repository, "runs", int(run["id"]))
+        # Anyone can open a pull request between the repository's own branches, and the run bears its title.
+        for pull in run.get("pull_requests") or ():
+            is_to_here = pull["base"]["repo"]["url"].lower().endswith(f"/repos/{repository.name}")
+            if is_to_here and not await self.trusts_number(repository, pull["number"]):
+                return False
         is_own = (run["head_repository"] or {}).get("full_name", "").lower() == repository.name
         return is_own or await self.trusts_ref(repository, run["head_sha"])
 
@@ -122,16 +150,27 @@ class Judge:
     def _trusts_all_in(self, repository: Repository) -> bool:
         return not self._blocked and self.minimum <= (APPROVED if repository.is_private else NONE)
 
-    async def _learn_write_access(self, name: str, login: str) -> bool:
+    async def _learn_write_access(self, name: str, login: str) -> bool | None:
+        """None if the API has neither way to tell."""
         if not re.fullmatch(r"[\w-]{1,100}(\[bot\])?", login, re.ASCII):
             return False
-        found = await self.api.find(f"/repos/{name}/collaborators/{quote(login)}/permission")
-        return bool(found) and found["permission"] in ("admin", "maintain", "write")
+        if found := await self.api.find(f"/repos/{name}/collaborators/{quote(login)}/permission"):
+            return found["permission"] in ("admin", "maintain", "write")
+        # The token may not ask, as in someone else's repository. Pushes and merges are public.
+        recent = f"/repos/{name}/activity?actor={quote(login)}&time_period=month&per_page=1"
+        pushes, status = await self.api.find_with_status(recent)
+        return None if status == 404 else any(_login(each["actor"]) == login for each in pushes or ())
 
     async def _learn_issue(self, name: str, number: int) -> Authorship | None:
-        found = await self.api.find(f"/repos/{name}/issues/{number}")
-        is_here = found and found["repository_url"].lower().endswith(f"/repos/{name}")  # and was not transferred
+        # A token may be allowed pull requests and no issues.
+        find, here = self.api.find, f"/repos/{name}"
+        found = await find(f"{here}/issues/{number}") or await find(f"{here}/pulls/{number}")
+        is_here = found and found.get("repository_url", here).lower().endswith(here)  # and was not transferred
         return Authorship.of(found) if is_here else None
+
+    async def _learn_review_comment(self, name: str, number: int) -> Authorship | None:
+        found = await self.api.find(f"/repos/{name}/pulls/comments/{number}")
+        return Authorship.of(found) if found else None
 
     async def _learn_discussion(self, name: str, number: int) -> Authorship | None:
         owner, _, rest = name.partition("/")

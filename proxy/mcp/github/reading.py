@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
-from proxy.mcp.github.judge import AUTHORSHIP, UNAPPROVED, Authorship, Judge
+from proxy.mcp.github.judge import AUTHORSHIP, Authorship, Judge
 from proxy.mcp.github.prose import clean
 from proxy.mcp.github.scope import Repository
 from proxy.mcp.guard import Denied, Json
@@ -30,7 +30,7 @@ class Kind(Enum):
 _LISTS = set("items issues pull_requests comments reviews discussions review_threads reviewThreads".split())
 _LISTS |= set("sub_issues workflow_runs parent".split())
 _TOTALS = {"total_count", "totalCount"}
-_ENVELOPE = _LISTS | _TOTALS | {"incomplete_results", "pageInfo", "search_type", "method"}
+_ENVELOPE = _LISTS | _TOTALS | {"incomplete_results", "pageInfo", "search_type", "lexical_fallback_reason", "method"}
 _THREAD = set("id is_resolved is_outdated is_collapsed total_count ID IsResolved IsOutdated IsCollapsed".split())
 _VERBATIM = set("patch diff_hunk path filename previous_filename text_matches".split())
 _CONFIDENTIAL = set("temp_clone_token private_gists total_private_repos owned_private_repos plan".split())
@@ -39,6 +39,7 @@ _RUN_FACTS = set(
     "id workflow_id run_number run_attempt event status conclusion head_sha created_at updated_at run_started_at "
     "url html_url jobs_url".split()
 )
+_AUTHORS = {"user", "author", "Author"}
 _HOME = re.compile(r"https?://[^/]+/(?:(?:api/v3/)?repos/)?([^/]+/[^/#?]+)")
 _COMMENT_AUTHORS = f"query($ids: [ID!]!) {{ nodes(ids: $ids) {{ ... on DiscussionComment {{ id {AUTHORSHIP} }} }} }}"
 _GONE: Any = object()
@@ -107,15 +108,15 @@ class Reading:
     async def _list(self, items: list[Any]) -> list[Any]:
         if not all(isinstance(item, dict) for item in items):
             raise unknown_shape()
-        if self._kind is Kind.DISCUSSION_COMMENTS and items and not self._judge.trusts_everyone:
+        if self._kind is Kind.DISCUSSION_COMMENTS and not self._judge.trusts_everyone:
             items = await self._with_authors(items)
         kept = [item for item in await asyncio.gather(*map(self._item, items)) if item is not _GONE]
         return [{key: item[key] for key in self._fields if key in item} for item in kept] if self._fields else kept
 
     async def _with_authors(self, comments: list[Json]) -> list[Json]:
         """The MCP server leaves them out."""
-        ids = [comment["id"] for comment in comments if isinstance(comment.get("id"), str)]
-        data = await self._judge.api.find_in_graph(_COMMENT_AUTHORS, {"ids": ids})
+        ids = [each["id"] for each in comments if isinstance(each.get("id"), str) and _AUTHORS.isdisjoint(each)]
+        data = await self._judge.api.find_in_graph(_COMMENT_AUTHORS, {"ids": ids}) if ids else {}
         authors = {node.get("id"): node for node in data.get("nodes") or () if node}
         return [comment | authors.get(comment.get("id"), {}) for comment in comments]
 
@@ -154,18 +155,16 @@ class Reading:
         if judge.trusts_everyone:
             return True
         is_discussion = kind is Kind.DISCUSSIONS
-        is_trimmed = (
-            not by.login
-            or (judge.minimum == UNAPPROVED and not by.association)
-            or (is_discussion and judge.minds_labels)
-        )
+        is_trimmed = (is_discussion and judge.minds_labels) or await judge.lacks_facts(home, by)
         if is_trimmed and kind in (Kind.ISSUES, Kind.DISCUSSIONS) and isinstance(item.get("number"), int):
             return await judge.trusts_number(home, item["number"], is_discussion)
-        if not item.keys() & {"user", "author", "Author", "body"}:
+        if not item.keys() & {*_AUTHORS, "author_association", "body"}:
             raise unknown_shape()
+        anchor = is_trimmed and re.search("#discussion_r([0-9]{1,19})$", item.get("html_url") or "")
+        is_trusted = await (judge.trusts_review_comment(home, int(anchor[1])) if anchor else judge.trusts(home, by))
         # A review quotes the diff.
         pull = item.get("pull_request_url", "").rpartition("/")[2]
-        return await judge.trusts(home, by) and (not pull or await judge.trusts_number(home, int(pull)))
+        return is_trusted and (not pull or await judge.trusts_number(home, int(pull)))
 
     async def _run(self, run: Json) -> Json:
         assert self.repository
@@ -188,9 +187,11 @@ class Reading:
         return home
 
     async def _tidy(self, value: Any, key: str = "") -> Any:
-        """Cleans the text of what is kept, and judges the repositories and issues that it embeds."""
+        """Cleans the text of what is kept, and judges the repositories, issues and comments that it embeds."""
         if key in _VERBATIM:
             return value
+        if key == "parent_issue_url" and value and self._scope.is_narrowed:
+            return value if (link := _HOME.match(value)) and await self._scope.admitted(link[1]) else _GONE
         if isinstance(value, str):
             return clean(value)
         if isinstance(value, list):
@@ -202,6 +203,8 @@ class Reading:
             return _GONE
         if key not in ("", "milestone") and "number" in value and value.keys() & {"title", "body"}:
             return await self._authored(value, Kind.ISSUES)
+        if key and "body" in value and "user" in value:  # such as an issue's pinned comment
+            return await self._authored(value, Kind.COMMENTS)
         pairs = [(name, await self._tidy(each, name)) for name, each in value.items() if name not in _CONFIDENTIAL]
         return {name: None if each is _GONE else each for name, each in pairs}
 

@@ -50,15 +50,18 @@ class Scope:
         found = await self.look_up(name)
         if self.bars_private and (not found or found.is_private):
             raise self.refusal_of_private()
-        if not found:
-            raise Denied(f"{name} does not exist, or the token cannot read it")
+        found = found or _unknown(name)
         if not self.permits(found.name, found.is_private):
             raise Denied(f"{name} has moved to a name that is not in allowed-repos", _WIDEN)
         return found
 
     async def admitted(self, name: str) -> Repository | None:
         """For a repository that a result names."""
-        found = await self.look_up(name.lower()) if self.permits(name, is_private=False) else None
+        if not self.permits(name := name.lower(), is_private=False):
+            return None
+        found = await self.look_up(name) or (
+            _unknown(name) if _NAME.fullmatch(name) and not self.bars_private else None
+        )
         return found if found and self.permits(found.name, found.is_private) else None
 
     async def look_up(self, name: str) -> Repository | None:
@@ -68,7 +71,12 @@ class Scope:
         if not (found := await self._api.find(f"/repos/{name}")):
             return None
         is_public = found["private"] is False and found.get("visibility", "public") == "public"
-        return Repository(found["full_name"].lower(), not is_public, found["default_branch"])
+        return Repository(found.get("full_name", name).lower(), not is_public, found.get("default_branch", "HEAD"))
+
+
+def _unknown(name: str) -> Repository:
+    """For a run that may read what is private. Its text is then judged as in a public one, which is the stricter."""
+    return Repository(name, is_private=False, default_branch="HEAD")
 
 
 def refuse_climbing(text: str) -> None:

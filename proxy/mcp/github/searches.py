@@ -1,14 +1,17 @@
 """Confines a search before it is sent. Filtering its results is too late: their number and order are answers too."""
 
 import re
+from itertools import pairwise
 
 from proxy.mcp.github.scope import Scope
 from proxy.mcp.guard import Denied
 
 MAX_QUERY_CHARACTERS = 2000
+MAX_ALTERNATIVES = 20
 
 _WORD = re.compile(r'[()]|(?:"[^"]*"|[^\s()"])+')
 _PLACE = re.compile(r"(?i)(?<![\w.-])(repo|org|user|owner):(\S*)")
+_STRAYS = "this search could reach past the allowed repositories"
 _NAME_ONE = "name a repository with repo:OWNER/NAME"
 
 
@@ -30,34 +33,43 @@ async def confine(scope: Scope, query: str, *, is_for_code: bool = False, is_adv
         else:
             raise Denied(f"allowed-repos does not hold all of {value[:80]}/*", _NAME_ONE)
     # Its own places are repeated in front, where GitHub cannot take them for part of something else.
-    places = [word for word in _required_words(query) if re.fullmatch(r"(repo|org|user):[\w./-]+", word, re.ASCII)]
+    words, cuts = _outline(query)
+    places = list(dict.fromkeys(word for word in words if re.fullmatch(r"(repo|org|user):[\w./-]+", word, re.ASCII)))
     if not places and scope.patterns is not None:
         places = await _places(scope, scope.patterns)
     is_wide = has_owner or not places or not all(place.startswith("repo:") for place in places)
     if scope.bars_private and is_wide and is_for_code:
         raise Denied("a search of code cannot be limited to public repositories", _NAME_ONE)
     front = [f"({' OR '.join(places)})"] if is_advanced and len(places) > 1 else places
-    return " ".join([*front, *["is:public"] * (scope.bars_private and is_wide), query])
+    front = [*front, *["is:public"] * (scope.bars_private and is_wide)]
+    # In advanced search, what follows an OR is free of what came before it. The older search has no parentheses.
+    return " ".join(" ".join([*front, query[start:end].strip()]) for start, end in pairwise([0, *cuts, len(query)]))
 
 
-def _required_words(query: str) -> list[str]:
-    """Those that every result must match."""
-    depth, previous, required = 0, "", []
-    for word in _WORD.findall(query):
+def _outline(query: str) -> tuple[list[str], list[int]]:
+    """Outside parentheses: the words that are not negated, and where each OR ends."""
+    depth, previous, words, cuts = 0, "", [], []
+    for found in _WORD.finditer(query):
+        word = found[0]
         depth += (word == "(") - (word == ")")
-        if depth < 0 or (depth == 0 and word == "OR") or word.startswith("@"):  # @NAME is short for user:NAME
-            raise Denied(
-                "this search could reach past the allowed repositories", "put OR in parentheses, and @NAME in quotes"
-            )
-        if depth == 0 and previous != "NOT":
-            required.append(word)
+        if depth < 0 or word.startswith("@"):  # @NAME is short for user:NAME
+            raise Denied(_STRAYS, "pair its parentheses, and put @NAME in quotes")
+        if depth == 0 and word.upper() == "OR":
+            cuts.append(found.end())
+        elif depth == 0 and previous != "NOT":
+            words.append(word)
         previous = word
-    return required
+    if depth and re.search(r"(?i)\bOR\b", query):  # GitHub might take the parenthesis for text
+        raise Denied(_STRAYS, "pair its parentheses")
+    if len(cuts) >= MAX_ALTERNATIVES:
+        raise Denied(f"a search has at most {MAX_ALTERNATIVES} alternatives")
+    return words, cuts
 
 
 async def _places(scope: Scope, patterns: tuple[str, ...]) -> list[str]:
     places = [f"user:{pattern[:-2]}" for pattern in patterns if pattern.endswith("/*")]
-    places += [f"repo:{found.name}" for each in patterns if "*" not in each and (found := await scope.admitted(each))]
+    present = [each for each in patterns if await scope.look_up(each)]
+    places += [f"repo:{found.name}" for each in present if (found := await scope.admitted(each))]
     if not places or any(re.search(r"[^/]\*", pattern) for pattern in patterns):
         raise Denied("allowed-repos cannot be put as a search", _NAME_ONE)
     return places
