@@ -2,13 +2,16 @@
 
 # ruff: noqa: F811
 import json
+import os
 import shutil
 
 import pytest
 
 from lab import github_mcp
+from lab.docker import engine, make_image
 from lab.github_data import PLANTED, SECRET, TOKEN
-from sandboxd.policy.github import BINARY
+from lab.places import scratch
+from sandboxd.policy.github import BINARY, IMAGE, VERSION
 from tests.test_github_lab import api  # noqa: F401
 from tests.tools import drive, refusal
 
@@ -74,6 +77,20 @@ def test_a_write_tool_is_neither_listed_nor_called_even_if_allowed(run, api):
     tools, refused = run(code, allowed=["issue_read", "add_issue_comment"])
     assert tools == ["issue_read"] and refused.startswith("error: ")
     assert {each.method for each in api.requests} == {"GET"}
+
+
+@pytest.mark.heavy
+def test_without_the_binary_the_servers_container_is_used(alice, api, internet, etc):
+    python = os.path.realpath("/usr/bin/python3")
+    library = f"/usr/lib/{os.path.basename(python)}"
+    files = {library: library, "/server/main": github_mcp.__file__, "/ca.pem": internet.authority.file}
+    changes = f'ENTRYPOINT ["{python}", "/server/main"]', 'CMD ["stdio"]', "ENV SSL_CERT_FILE=/ca.pem"
+    alice.groups = [41900]
+    with engine(scratch() / "github-docker"):
+        os.chown("/run/docker.sock", 0, alice.groups[0])
+        make_image(f"{IMAGE}:{VERSION}", [python, "/usr/bin/curl"], files, *changes)  # curl brings libssl
+        [seen] = drive(alice, {"tools": {"github": {}}}, READ["mcp"] + "show(read('app'))", env={"GITHUB_TOKEN": TOKEN})
+    assert "Confirmed on Linux" in seen and PLANTED not in seen
 
 
 def test_a_run_without_a_token_does_not_begin(alice):
