@@ -15,6 +15,7 @@ from sandboxd.cli.arguments import run_argument
 from sandboxd.cli.client import Daemon
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
+from sandboxd.cli.outputs import outputs
 from sandboxd.cli.registries import registries, writable_places
 from sandboxd.cli.summary import describe_changes
 from sandboxd.errors import EXIT_FAILED
@@ -32,7 +33,7 @@ def dispatch() -> None:
 
 
 @click.group(
-    commands=[*operating.COMMANDS, *forensics.COMMANDS],
+    commands=[*operating.COMMANDS, *forensics.COMMANDS, outputs],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__)

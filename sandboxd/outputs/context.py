@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.policy.github import _addresses as addresses
+from sandboxd.policy.github import addresses
 
 MAX_EVENT_BYTES = 26 << 20  # GitHub's own limit is 25 MB
 

@@ -87,7 +87,7 @@ class Setup(NamedTuple):
 def set_up(asked: GitHubTools, environment: Mapping[str, str], token: str, placeholder: str, has_binary: bool) -> Setup:
     if not re.fullmatch("[!-~]+", token):
         raise Refusal("tools.github needs a token on one line; set GITHUB_TOKEN, or give github-token")
-    site, api, graphql = _addresses(environment)
+    site, api, graphql = addresses(environment)
     toolsets = _toolsets(asked)
     repos = asked.names("allowed-repos")
     rules = GitHubRules(
@@ -145,7 +145,7 @@ def _toolsets(asked: GitHubTools) -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
-def _addresses(environment: Mapping[str, str]) -> tuple[str, str, str]:
+def addresses(environment: Mapping[str, str]) -> tuple[str, str, str]:
     """Of the site, its REST API and its GraphQL API."""
 
     def address(variable: str, default: str) -> str:

@@ -1,0 +1,135 @@
+"""`sandboxd outputs`. None of these needs root or the daemon but `detect`, and each imports its own code."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from sandboxd.cli.output import say, write_all
+from sandboxd.cli.views import inert_json
+from sandboxd.errors import Refusal
+
+if TYPE_CHECKING:
+    from sandboxd.outputs.proposals import Outcome, Vetted
+
+EXIT_REJECTED = 1
+_policy = click.option("--policy", required=True, metavar="FILE", help="The policy, with its `safe-outputs`.")
+_proposals = click.argument("proposals", metavar="PROPOSALS.jsonl|AUDIT_DIR")
+
+
+@click.group()
+def outputs() -> None:
+    """Vet what an agent proposed, and write it to GitHub."""
+
+
+def _vet(policy: str, proposals: str) -> Vetted:
+    from sandboxd.outputs.proposals import vet
+
+    return vet(policy, proposals, os.environ)
+
+
+def _print(*outcomes: Outcome) -> None:
+    lines = (json.dumps(each.shown(), ensure_ascii=False).encode(errors="replace") for each in outcomes)
+    write_all(1, b"".join(map(inert_json, lines)))
+
+
+def _status(vetted: Vetted) -> int:
+    return EXIT_REJECTED if any(each.state == "rejected" for each in vetted.outcomes) else 0
+
+
+@outputs.command()
+@_policy
+@_proposals
+def vet(policy: str, proposals: str) -> int:
+    """Run the deterministic gates, and print a line of JSON for each item. The status is 1 if any is rejected."""
+    vetted = _vet(policy, proposals)
+    _print(*vetted.outcomes)
+    return _status(vetted)
+
+
+@outputs.command()
+@_policy
+@click.argument("audit_dir")
+@click.option("--task", metavar="FILE", help="What the agent was asked. Default: its command and first request.")
+@click.option("-o", "--output", required=True, metavar="VERDICT", help="Write the verdict here.")
+def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
+    """Have a second agent judge a run and its proposals. The status is 1 unless it finds them clear."""
+    from sandboxd.outputs.detection.detect import detect
+    from sandboxd.outputs.detection.verdict import objection
+
+    vetted = _vet(policy, audit_dir)
+    evidence = audit_dir if os.path.isdir(audit_dir) else os.path.dirname(audit_dir) or "."
+    detect(vetted, evidence, task, output, os.environ)
+    problem = objection(output, vetted)
+    say(problem or "no threat was found")
+    return EXIT_REJECTED if problem else 0
+
+
+@outputs.command()
+@_policy
+@_proposals
+@click.option("--verdict", metavar="FILE", help="From `outputs detect`, and never from the agent's own job.")
+@click.option("--staged", is_flag=True, help="Preview everything, and write nothing.")
+@click.option("--ask", is_flag=True, help="Ask on the terminal before each item, as `approval: true` does.")
+@click.option("--approve", metavar="N,...", help="In place of asking: the items that a person has approved.")
+@click.option("--journal", metavar="FILE", help="Append each item's states here.")
+@click.option("--output", metavar="FILE", help="Write the applied items here, for custom jobs.")
+def apply(
+    policy: str,
+    proposals: str,
+    verdict: str | None,
+    staged: bool,
+    ask: bool,
+    approve: str | None,
+    journal: str | None,
+    output: str | None,
+) -> int:
+    """Vet again, and write each item once. The status is 1 if any is rejected or fails."""
+    from sandboxd.cli.approving import approver
+    from sandboxd.outputs import applying
+    from sandboxd.outputs.detection.verdict import objection
+
+    vetted = _vet(policy, proposals)
+    general = vetted.policy.settings.general
+    is_preview = staged or general.staged
+    if general.jobs and not output and not is_preview:
+        raise Refusal("the policy has custom jobs, which read their items from a file; name it with --output")
+    if (verdict or not is_preview) and (problem := objection(verdict, vetted)):
+        for each in vetted.outcomes:
+            each.reject(problem if each.state == "approved" else each.reason)
+    asks = approver(approve) if approve is not None or ((ask or general.approval) and not is_preview) else None
+    printed: set[int] = set()
+
+    def report(outcome: Outcome) -> None:
+        printed.add(outcome.number)
+        _print(outcome)
+
+    applying.apply(vetted, os.environ, staged=staged, approve=asks, journal=journal, report=report)
+    _print(*(each for each in vetted.outcomes if each.number not in printed))
+    if output:
+        items = [{"type": e.type, **e.item.fields} for e in vetted.outcomes if e.item and e.state == "applied"]
+        with open(output, "w", encoding="utf-8") as file:
+            json.dump({"items": items, "errors": []}, file, ensure_ascii=False)
+    return _status(vetted)
+
+
+@outputs.command()
+def expire() -> None:
+    """Close the repository's issues, pull requests and discussions whose `expires` has passed."""
+    from sandboxd.outputs.applying import close_expired
+    from sandboxd.outputs.context import context_of
+
+    say(*(f"closed {url}" for url in close_expired(context_of(os.environ, None), os.environ)))
+
+
+@outputs.command()
+@click.argument("pull_number", type=click.IntRange(1), required=False)
+@click.option("--required", type=click.IntRange(0, 10), default=1, show_default=True, help="Approvals that count.")
+def approvals(pull_number: int | None, required: int) -> None:
+    """Set a pull request's status `sandboxd/approvals`, for which a requester's own approval does not count."""
+    from sandboxd.outputs.approvals import check
+
+    say(check(os.environ, pull_number, required)[1])
