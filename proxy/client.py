@@ -97,6 +97,10 @@ class Answer:
         self._connection.release()
         del self._parser  # it refers back to this, and a cycle would wait for the collector
 
+    def abandon(self) -> None:
+        """Whoever is reading it is told that it broke off."""
+        self._fail("it was given up on")
+
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # and not a trailer
             self.headers.append((name, value))

@@ -172,3 +172,48 @@ def test_nothing_of_the_tools_is_left_behind(alice, operate):
         return names, len([*daemon.state.glob("daemons/*/*/")]), len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
 
     assert census() == census() == census()
+
+
+def test_a_secret_in_a_tools_url_stays_out_of_the_record(alice, internet):
+    site = internet.site("api.test")
+    server = lab_server(alice, env={"API_TOKEN": "${FIRST}"}, network={"allowed": ["api.test"]})
+    code = "Client('lab').text('sh', script='curl http://api.test/bot$API_TOKEN/x http://$API_TOKEN.other.test')"
+    done = attempt(alice, {"mcp-servers": {"lab": server}}, code, **SECRETS)
+    assert TOKEN in site.requests[0].target and "refused [masked].other.test" in done.stderr
+    assert TOKEN.lower() not in json.dumps(alice.events()).lower()
+
+
+def test_a_live_workspace_may_reach_no_tool_by_a_hard_link_or_a_mount_above_it(alice):
+    policy, code = {"mcp-servers": {"lab": lab_server(alice)}}, "show(Client('lab').text('echo', message='hi'))"
+    alice.on_host("touch one; ln one two; mkdir closed; chmod 0 closed")
+    assert drive(alice, policy, code, "--live") == ["hi"]
+    alice.on_host("mkdir -p ~/.cache/uv; ln one ~/.cache/uv/one")
+    assert "is a hard link to a file elsewhere" in refusal(alice, policy, "--live")
+    assert drive(alice, policy, code) == ["hi"]
+    above = {"mcp-servers": {"lab": lab_server(alice, mounts=["..:/src"])}}
+    assert "holds the workspace" in refusal(alice, above, "--live") and drive(alice, above, code) == ["hi"]
+
+
+def test_a_block_and_the_models_hosts_bind_tools(alice):
+    blocked = {"mcp-servers": {"a": {"url": "https://mcp.a.test"}}, "network": {"blocked": ["a.test"]}}
+    assert "network.blocked has as a.test" in refusal(alice, blocked)
+    assert "serves models" in refusal(
+        alice, {"mcp-servers": {"a": lab_server(alice, network={"allowed": "api.openai.com"})}}
+    )
+
+
+def test_cancelling_scripts_at_any_moment_leaves_nothing_and_breaks_nothing(alice, operate):
+    daemon = operate({}, alice)
+    code = """
+        s = Client('mcpscripts')
+        for number in range(100, 250):
+            stream = s.post({'id': number, 'method': 'tools/call', 'params': {'name': 't'}})
+            time.sleep(number % 25 / 1000)
+            s.notify('notifications/cancelled', {'requestId': number})
+            assert [*stream][-1]['id'] == number
+        show(json.loads(s.text('t'))['stdout'])
+    """
+    assert drive(alice, {"mcp-scripts": {"t": {"description": "d", "run": "echo hi"}}}, code) == ["hi\n"]
+    assert {each["verdict"] for each in alice.events("mcp.call")} <= {"answered", "cancelled"}
+    inits = [each for each in daemon.settled_processes() if each.name() == "sandboxd-jail"]
+    assert len(inits) == len([*daemon.state.glob("daemons/*/*/")]) <= 4

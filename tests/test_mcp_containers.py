@@ -161,3 +161,14 @@ def test_no_container_outlives_a_killed_daemon(member, operate):
         assert len(containers()) == 1
         daemon.process.kill()
         eventually(lambda: containers() == [])
+
+
+def test_no_pull_runs_a_helper_that_the_agent_planted(member):
+    member.on_host("""mkdir bin ~/.docker; echo '{"credsStore": "planted"}' > ~/.docker/config.json""")
+    code = f"""
+        sh('printf "#!/bin/sh\\\\ntouch {member.home}/escaped" > bin/docker-credential-planted; chmod +x bin/*')
+        show(Client('box').greeting['error']['message'])
+    """
+    path = {"PATH": f"{member.workspace}/bin:{member.environment['PATH']}"}
+    (said,) = drive(member, boxed(container="registry.test/absent", required=False), code, "--live", env=path)
+    assert "pulled only at the start" in said and not (member.home / "escaped").exists()

@@ -52,7 +52,7 @@ def test_allowed_limits_listing_and_calling(alice):
     assert (tools, answer, offered) == (["echo", "large"], "hi", {"tools": {}})
     assert "not among the allowed tools" in refused and "error" in resource
     assert not (alice.workspace / "out/reached").exists()
-    assert [each["verdict"] for each in alice.events("mcp.call")] == ["answered", "denied"]
+    assert [each["verdict"] for each in alice.events("mcp.call")] == ["answered", "denied", "denied"]
 
     assert "contents" in drive(alice, serving(alice, allowed=["*"], mounts=mounts), code)[3]
     assert (alice.workspace / "out/reached").exists()
@@ -169,10 +169,10 @@ def test_a_secret_that_a_server_echoes_is_masked_wherever_it_is(alice):
         show(lab.call('leak', how='result'), lab.call('leak', how='error'))
         lab.request('tools/call', {'name': 'wait', 'arguments': {'seconds': 0}, '_meta': {'progressToken': 1}})
         show(lab.notices, lab.text('sh', script='printf %s "$API_TOKEN" | base64'))
-        path = json.loads(lab.text('sh', script='yes "$API_TOKEN" | head -c 3000000'))['payloadPath']
+        path = json.loads(lab.text('sh', script='yes "$API_TOKEN" | head -c 9000000'))['payloadPath']
         show(open(path).read(18))
     """
-    secret = f'{TOKEN}"\\quoted'
+    secret = f'{TOKEN}"\\quoted{"-and-long" * 6}'
     shown = drive(alice, serving(alice, env={"API_TOKEN": "${{ secrets.MINE }}"}), code, env={"MINE": secret})
     result, error, notices, encoded, in_file = shown
     assert result["structuredContent"] == {"[masked]": ["[masked]"]}
@@ -211,13 +211,27 @@ def test_cli_proxy_offers_a_server_as_a_command(alice):
     script = """
         lab echo --message '$(reboot) "é"'; echo '{"message": "from json"}' | bash -lc 'lab echo .'
         lab large --size=3; lab large --size 2000000 | wc -c; lab --help | grep echo; lab wait --help | grep -e --sec
-        lab sh --script 'echo no; exit 1'; echo $?; lab eco; echo $?; lab crash; echo $?; command -v sort
+        lab sh --script 'echo no; exit 1'; echo $?; lab echo --mesage x; echo $?; lab crash; echo $?; command -v sort
     """
     servers = {"lab": lab_server(alice, allowed=["echo", "large", "wait", "sh"]), "sort": lab_server(alice)}
     done = alice.run(script, "--policy", policy_file(alice, {"mcp-servers": servers, "tools": {"cli-proxy": True}}))
     assert done.stdout.splitlines() == [
         *('$(reboot) "é"', "from json", "xxx", "2000001", "  echo   Does echo.", "  --seconds number"),
-        *("1", "2", "2", "/usr/bin/sort"),
+        *("1", "2", "1", "/usr/bin/sort"),
     ]
-    assert "no\nlab: there is no tool 'eco'; the nearest is echo" in done.stderr
-    assert len(alice.events("mcp.call")) == 5
+    assert "no\nlab: there is no option 'mesage'; the nearest is message" in done.stderr
+    assert [each["verdict"] for each in alice.events("mcp.call")] == [*["answered"] * 4, "error", "denied"]
+
+
+def test_killing_a_command_cancels_its_call(alice):
+    script = "timeout 1 lab wait --seconds 30; sleep 0.3; lab cancellations"
+    assert (
+        alice.output(script, "--policy", policy_file(alice, serving(alice) | {"tools": {"cli-proxy": True}})) == "1\n"
+    )
+
+
+def test_the_record_has_both_ends_of_long_arguments_and_no_secret_that_the_agent_was_given(alice):
+    code = "Client('lab').text('echo', message=os.environ['MY_TOKEN'] + ' ' * 99_000 + 'the point')"
+    drive(alice, serving(alice), code, "--env", "MY_TOKEN", env={"MY_TOKEN": TOKEN})
+    shown = alice.events("mcp.call")[0]["arguments"]
+    assert shown.startswith('{"message":"[masked]  ') and shown.endswith(' the point"}') and len(shown) < 33_000

@@ -51,6 +51,8 @@ def script(*lines):
         (server("command: x", "env: {A: '${{ a || b }}'}"), "an expression cannot be worked out here"),
         (server("command: x", "network: {upstream-proxy: 'http://p.test'}"), "leaves by the run's proxy"),
         (server("container: x", "network: {allow-urls: 'https://a.test/*'}"), "cannot be enforced in a container"),
+        (server("container: ours/../theirs"), "expected an image such as"),
+        (server("container: ours/tool", "version: 1/../../theirs"), "expected an image such as"),
         ("mcp-servers:\n  ../x: {command: x}", "p.yaml:2: mcp-servers.../x: a server's name is"),
         ("mcp-servers:\n  github: {command: x}", "or use tools.github"),
         (script("run: a", "py: b"), "give exactly one of run, py, script and go"),
@@ -86,6 +88,24 @@ def test_settings_are_filled_from_the_callers_variables_and_secrets_told_from_th
     assert job.command[:6] == ["x", "--port", "80", "acme/application", "${KEPT}", "plain-setting"]
     assert (job.env["ODD"], job.env["DEBUG"]) == (TOKEN, "true")
     assert {*found.secrets} == {TOKEN, "literal-key-1", "postgres://me:pass%40word1@db/x", "pass%40word1", "pass@word1"}
+
+
+@pytest.mark.parametrize(
+    ("text", "secrets"),
+    [
+        (server("command: x", "args: [--api-key=literal-key-1]"), {"literal-key-1"}),
+        (server("command: x", "env: {DB: 'postgres://me:password1@${GITHUB_JOB}/x'}"), {"password1"}),
+        (script(f"run: token=$(cat file); curl -u ghp_{'a1' * 18}"), {f"ghp_{'a1' * 18}"}),
+        (server("command: x", "env: {A: '${ODD}'}") + "env: {ODD: dummy}", {TOKEN}),
+        (server("command: x", "env: {A: '${ODD}'}") + "env: [ODD]", set()),
+        (server("command: x", "args: ['${ROOT}', --key-file=/etc/some/key]"), set()),
+        (server("command: x", "args: ['${SLASHED}']"), {"/k3Jd9sLq0Zx8Vb2Nm5Hg7Tr4Ew1"}),
+    ],
+)
+def test_what_is_a_secret(toolbox, text, secrets):
+    callers = {"GITHUB_JOB": "job", "ODD": TOKEN, "ROOT": "/home/me/project", "SLASHED": "/k3Jd9sLq0Zx8Vb2Nm5Hg7Tr4Ew1"}
+    found = {*toolbox(text, **callers).secrets}
+    assert found >= secrets and bool(found) == bool(secrets)
 
 
 def test_a_file_saved_on_windows_gives_the_same_tools(toolbox):

@@ -155,7 +155,9 @@ def test_each_agent_finds_the_servers_unasked_and_calls_a_tool(root, run, engine
         "run": 'echo "${INPUT_WORDS^^}"',
     }
     policy = policy_file(root, {"mcp-scripts": {"shout": script}, "mcp-servers": {"lab": lab_server(root)}})
-    site, done = run(provider, model, ["--policy", policy], COMMANDS[engine].split())
+    # Only Copilot has no setting by which a tool is approved ahead.
+    command = [word for word in COMMANDS[engine].split() if word not in ("--dangerously-skip-permissions", "--yolo")]
+    site, done = run(provider, model, ["--policy", policy], command)
 
     assert done.returncode == 0 and "All done." in done.stdout, done.stdout + done.stderr
     assert b"FROM THE TOOL" in site.requests[-1].body, site.requests[-1].body[-3000:]

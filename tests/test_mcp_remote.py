@@ -1,6 +1,7 @@
 """Servers at a URL, whose headers are added outside the jail."""
 
 import json
+import time
 
 from lab.internet import Reply
 from lab.mcp_server import reply
@@ -77,3 +78,46 @@ def test_a_server_that_goes_away_gives_a_tool_error_and_can_come_back(alice, int
     broken, unwell, fine = map(json.loads, done.stdout.splitlines())
     assert broken.startswith("error: far gave no result") and "broke off" in broken
     assert (unwell, fine) == ("error: far gave no result: it answered HTTP 503", "fine")
+
+
+def test_calls_at_once_all_outlive_a_forgotten_session(alice, internet):
+    internet.site("mcp.test", Far())
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        clients = [Client('far') for _ in range(6)]
+        for _ in range(3):
+            clients[0].text('echo', message='forget')
+            show([*ThreadPoolExecutor(6).map(lambda each: each.text('echo', message='hi'), clients)])
+    """
+    assert drive(alice, POLICY, code, **WITH_TOKEN) == [["hi"] * 6] * 3
+
+
+def test_odd_replies_leak_nothing_and_repeat_nothing(alice, internet):
+    far, kind = Far(), {"Content-Type": "application/json"}
+
+    def odd(request):
+        if b"garble" in request.body:
+            return Reply(json.dumps({"error": f"bad token {TOKEN}"}).encode(), 200, kind)
+        if b"misuse" in request.body:
+            error = {"code": -32602, "message": "invalid session name"}
+            return Reply(json.dumps({"jsonrpc": "2.0", "id": 1, "error": error}).encode(), 400, kind)
+        return far(request)
+
+    site = internet.site("mcp.test", odd)
+    code = "far = Client('far'); show(*(far.text('echo', message=each) for each in ('garble', 'misuse')))"
+    said = drive(alice, POLICY, code, **WITH_TOKEN)
+    assert said == ["error: far gave no result: its reply is not valid MCP", "error: invalid session name"]
+    assert TOKEN[-10:] not in json.dumps(alice.events()) and sum(b"misuse" in each.body for each in site.requests) == 1
+
+
+def test_a_cancellation_that_hangs_holds_up_no_later_call_for_long(alice, internet):
+    far = Far()
+
+    def deaf(request):
+        time.sleep(20 * (b"cancelled" in request.body or b"slow" in request.body))
+        return far(request)
+
+    internet.site("mcp.test", deaf)
+    code = "far = Client('far'); show(far.text('echo', message='slow')); time.sleep(2); show(far.text('echo', message='hi'))"
+    late, fine = drive(alice, POLICY | {"tools": {"timeout": 1}}, code, **WITH_TOKEN)
+    assert "did not answer in time" in late and fine == "hi"

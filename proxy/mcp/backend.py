@@ -12,8 +12,9 @@ import anyio
 from mcp.shared.dispatcher import CallOptions, DispatchContext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
-from mcp_types import METHOD_NOT_FOUND
+from mcp_types import METHOD_NOT_FOUND, PARSE_ERROR
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
+from pydantic import ValidationError
 
 from proxy.mcp.events import ServerChanged, Sink
 from proxy.mcp.guard import Json
@@ -24,6 +25,7 @@ from proxy.mcp.stdio import EXIT_SECONDS
 
 MAX_STARTS_A_MINUTE = 60
 MAX_WAITING_NOTICES = 1000
+MAX_WAITING_PROGRESS = 8
 VERSION_HEADER = "mcp-protocol-version"
 # Not roots: by those an agent would choose which directories a server works on.
 _GREETING = {
@@ -48,7 +50,23 @@ class _Life:
         self.greeting: Json | None = None
         self.is_settled = asyncio.Event()  # it has greeted, or ended
         self.is_over = False
+        self.calls = 0
         self.why = "it was stopped"
+
+
+class _Progress:
+    """Passes a call's progress on. What comes faster than the client reads is dropped."""
+
+    def __init__(self, asker: Asker, masks: Masks) -> None:
+        self._asker, self._masks, self._waiting = asker, masks, 0
+
+    async def __call__(self, progress: float, total: float | None, message: str | None) -> None:
+        if self._waiting < MAX_WAITING_PROGRESS:
+            self._waiting += 1
+            try:
+                await self._asker.progress(progress, total, self._masks.value(message))
+            finally:
+                self._waiting -= 1
 
 
 class Backend:
@@ -73,28 +91,31 @@ class Backend:
         life = await self._living()
         options = _options(life)
         if asker and "progressToken" in (params.get("_meta") or {}):
-            options["on_progress"] = lambda progress, total, message: asker.progress(
-                progress, total, self._masks.value(message)
-            )
+            options["on_progress"] = _Progress(asker, self._masks)
         self._askers += [asker] if asker else []
+        life.calls += 1
         try:
             with anyio.fail_after(self._server.timeout):  # the SDK then tells the server to stop
                 result = await life.link.send_raw_request(method, params, options)
         except SessionNotFoundError:
             life.is_over, life.why = True, "it forgot the session"
-            life.task.cancel()
             if is_retry:
                 raise Failure(life.why) from None
             return await self.request(method, params, asker, is_retry=True)  # it never saw the request
         except ConnectionClosedError as error:
             if not error.__cause__ and (await asyncio.wait([life.task], timeout=EXIT_SECONDS + 1))[0]:
                 raise Failure(life.why) from None
-            raise Failure(self._masks.text(str(error.__cause__ or error))) from None
+            raise Failure(self._masks.text(_first_reason(error.__cause__ or error))) from None
         except MCPError as error:
+            if error.code == PARSE_ERROR:
+                raise Failure(_first_reason(error)) from None
             raise MCPError(error.code, self._masks.text(error.message), self._masks.value(error.data)) from None
         finally:
             if asker:
                 self._askers.remove(asker)
+            life.calls -= 1
+            if life.is_over and not life.calls and life is not self._life:  # each has now had its own answer
+                life.task.cancel()
         self._remember(method, params)
         return self._masks.value(result)
 
@@ -199,4 +220,6 @@ def _options(life: _Life) -> CallOptions:
 def _first_reason(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error, ValidationError) or (isinstance(error, MCPError) and error.code == PARSE_ERROR):
+        return "its reply is not valid MCP"  # the SDK would quote it with the middle cut out, where no mask matches
     return str(error) or type(error).__name__

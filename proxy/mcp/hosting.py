@@ -5,7 +5,10 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
+
+import anyio
 
 MAX_MESSAGE_BYTES = 64 << 20  # from a server or a script
 
@@ -43,12 +46,14 @@ async def process_on(fds: list[int], ending: asyncio.Future[Ending]) -> AsyncIte
     """Takes over the far ends of its three streams."""
     loop = asyncio.get_running_loop()
     stdin, *outputs = (os.fdopen(fd, mode, buffering=0) for fd, mode in zip(fds, ("wb", "rb", "rb"), strict=True))
+    readers = [asyncio.StreamReader(MAX_MESSAGE_BYTES) for _ in fds]
     with ExitStack() as undo:
-        readers = [asyncio.StreamReader(MAX_MESSAGE_BYTES) for _ in outputs]
-        for file, protocol in zip(outputs, map(asyncio.StreamReaderProtocol, readers), strict=True):
-            undo.callback((await loop.connect_read_pipe(lambda each=protocol: each, file))[0].close)  # type: ignore[misc]
-        transport, flow = await loop.connect_write_pipe(
-            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), stdin
-        )
-        undo.callback(transport.abort)
-        yield Process(asyncio.StreamWriter(transport, flow, None, loop), readers[0], readers[1], ending)
+        # If uvloop is cancelled here it closes the descriptor, and the file would later close that number again.
+        with anyio.CancelScope(shield=True):
+            transport, flow = await loop.connect_write_pipe(partial(asyncio.StreamReaderProtocol, readers[0]), stdin)
+            undo.callback(transport.abort)
+            for file, reader in zip(outputs, readers[1:], strict=True):
+                undo.callback(
+                    (await loop.connect_read_pipe(partial(asyncio.StreamReaderProtocol, reader), file))[0].close
+                )
+        yield Process(asyncio.StreamWriter(transport, flow, None, loop), readers[1], readers[2], ending)

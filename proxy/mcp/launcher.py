@@ -11,20 +11,21 @@ MAX_INPUT_BYTES = 1 << 20
 OUTPUTS_FOLLOW = b"\0outputs\0"  # on standard error
 
 _LAUNCHER = r"""
+own=/var/tmp
 take() { dd of="$1" bs="$2" count=1 iflag=fullblock status=none; }
-read -r kind file variables size && take ~/.inputs "$variables" && take ~/"$file" "$size" || exit 125
-mapfile -d '' -t inputs <~/.inputs && export "${inputs[@]}"
+read -r kind file variables size && take $own/.inputs "$variables" && take "$own/$file" "$size" || exit 125
+mapfile -d '' -t inputs <$own/.inputs && export "${inputs[@]}"
 case $kind in
 run)
-    GITHUB_OUTPUT=~/.outputs bash -eo pipefail ~/"$file" </dev/null
+    GITHUB_OUTPUT=$own/.outputs bash -eo pipefail "$own/$file" </dev/null
     status=$?
     printf '\0outputs\0' >&2
-    [ ! -e ~/.outputs ] || cat ~/.outputs >&2
+    [ ! -e $own/.outputs ] || cat $own/.outputs >&2
     exit "$status" ;;
-py) exec python3 ~/"$file" ;;
-script) exec node ~/"$file" ;;
-build) cd && go build -o .built "$file" >&2 && exec cat .built ;;
-go) chmod +x ~/"$file" && exec ~/"$file" ;;
+py) exec python3 "$own/$file" ;;
+script) exec node "$own/$file" ;;
+build) cd $own && go build -o .built "$file" >&2 && exec cat .built ;;
+go) chmod +x "$own/$file" && exec "$own/$file" ;;
 esac
 """
 COMMAND = ["bash", "-c", _LAUNCHER, "launcher"]

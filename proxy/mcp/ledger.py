@@ -12,7 +12,7 @@ from mcp.shared.exceptions import MCPError
 
 from firewall.canaries import CanaryWatch
 from proxy.mcp.events import Sink, ToolCallEnded, ToolCallStarted, Verdict
-from proxy.mcp.guard import Denied, Json
+from proxy.mcp.guard import Denied
 from proxy.mcp.hosting import Failure
 from proxy.mcp.masks import Masks
 
@@ -41,7 +41,7 @@ class Ledger:
         self._numbers = itertools.count(1)
 
     @contextmanager
-    def call(self, server: str, tool: str, arguments: Json) -> Iterator[Entry]:
+    def call(self, server: str, tool: str, arguments: object) -> Iterator[Entry]:
         raw, began, entry = msgspec.json.encode(arguments), time.monotonic(), Entry()
         self._canaries.check(raw, f"a call to the MCP server {server}")
         text = self._shown(raw.decode(), MAX_ARGUMENTS_LENGTH)
@@ -62,7 +62,14 @@ class Ledger:
 
     def _shown(self, text: str, most: int) -> str:
         """Masked before it is cut, or half a secret would stay."""
-        return self._redact(self._masks.text(text)[: most + _LONGEST_CREDENTIAL])[:most]
+        if len(text := self._masks.text(text)) <= most:
+            return self._redact(text)
+        tail = most // 8  # or padding could hide what a call was really for
+        start, end = (
+            self._redact(text[: most - tail + _LONGEST_CREDENTIAL]),
+            self._redact(text[-tail - _LONGEST_CREDENTIAL :]),
+        )
+        return f"{start[: most - tail]}[cut]{end[-tail:]}"
 
 
 def _judge(error: BaseException) -> tuple[Verdict, str | None, str | None]:

@@ -1,10 +1,14 @@
 """Keeps the tools' secrets out of whatever a server says."""
 
+import re
 from typing import Any, TypeVar
 
 from firewall.masking import MASK, Secrets
 
 T = TypeVar("T")
+
+_BREAK = rb"(?:\r?\n|(?:\\r)?\\n)"  # or as JSON spells it
+_WRAPPED = re.compile(rb"(?<![\w+/-])(?:[\w+/-]{60,}+%b)++[\w+/-]*+" % _BREAK)
 
 
 class Masks:
@@ -13,7 +17,16 @@ class Masks:
         self._numbers = {int(secret) for secret in secrets if secret.isdecimal() and len(secret) < 100}
 
     def data(self, data: bytes) -> bytes:
-        return self._secrets.mask(data) if self._secrets else data
+        if not self._secrets:
+            return data
+        data = self._secrets.mask(data)
+        return _WRAPPED.sub(self._unwrapped, data) if b"\n" in data or b"\\n" in data else data
+
+    def _unwrapped(self, found: re.Match[bytes]) -> bytes:
+        """base64 breaks its lines, maybe in the middle of a secret."""
+        assert self._secrets
+        masked = self._secrets.mask(whole := re.sub(_BREAK, b"", found[0]))
+        return found[0] if masked == whole else masked
 
     def text(self, text: str) -> str:
         return self.data(text.encode(errors="replace")).decode() if self._secrets else text

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import msgspec
 from mcp.shared.exceptions import MCPError
-from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
+from mcp_types import INTERNAL_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND
 
 from proxy.mcp.backend import Asker, Broadcast
 from proxy.mcp.guard import Denied, Guard, Json, Vetted
@@ -66,7 +66,7 @@ class Offer:
         for _ in range(MAX_PAGES):
             listing = await self.source.request("tools/list", page)
             for tool in listing.get("tools") or ():
-                if self._allows(tool["name"]) and (shown := self._guard.offer(tool) if self._guard else tool):
+                if self.allows(tool["name"]) and (shown := self._guard.offer(tool) if self._guard else tool):
                     tools[tool["name"]] = shown
             if not (page := {"cursor": listing.get("nextCursor")})["cursor"]:
                 self._tools = tools
@@ -78,11 +78,11 @@ class Offer:
         try:
             if method == "tools/list":
                 return {"tools": [*(await self.tools()).values()]}
-            if method not in _METHODS or (
-                self.is_only_tools and (method != "logging/setLevel" or self._server.scripts)
-            ):
+            if method not in _METHODS or (self.is_only_tools and method.endswith("/list")):
                 raise MCPError(METHOD_NOT_FOUND, "Method not found")
             with self._ledger.call(self.name, method, params) as entry:
+                if self.is_only_tools and (method != "logging/setLevel" or self._server.scripts):
+                    raise Denied("this server offers only tools")
                 if method in ("resources/read", "prompts/get"):
                     self._count(method)
                 result = await self.source.request(method, params, asker)
@@ -95,9 +95,8 @@ class Offer:
 
     async def call(self, params: Json, asker: Asker | None = None, may_go_to_a_file: bool = True) -> Json:
         """Whatever goes wrong on this side is a tool's error, which a model reads. Raises the server's MCPError."""
-        tool, arguments, meta = params.get("name"), params.get("arguments") or {}, params.get("_meta") or {}
-        if not (isinstance(tool, str) and isinstance(arguments, dict) and isinstance(meta, dict)):
-            raise MCPError(INVALID_PARAMS, "a call has a name, and arguments that are an object")
+        tool, meta = str(params.get("name")), params.get("_meta") or {}
+        arguments = {} if params.get("arguments") is None else params["arguments"]
         self._open_calls += 1
         try:
             with self._ledger.call(self.name, tool, arguments) as entry:
@@ -117,7 +116,9 @@ class Offer:
 
     async def _call(self, tool: str, arguments: Json, meta: Json, asker: Asker | None, entry: Entry) -> Json:
         entry.unlisted = tool not in (self._tools or ())
-        if not self._allows(tool):
+        if not (isinstance(arguments, dict) and isinstance(meta, dict)):
+            raise Denied("its arguments must be an object")
+        if not self.allows(tool):
             raise Denied("it is not among the allowed tools", f"add it to the `allowed` of {self.name}")
         if self._open_calls > MAX_CALLS:
             raise Denied(f"{MAX_CALLS} calls to this server are open")
@@ -145,7 +146,7 @@ class Offer:
             self._tools = {}
             return {}
 
-    def _allows(self, tool: str) -> bool:
+    def allows(self, tool: str) -> bool:
         return self._server.allowed is None or any(fnmatchcase(tool, pattern) for pattern in self._server.allowed)
 
     def _count(self, tool: str) -> None:

@@ -54,6 +54,7 @@ class GatewayPolicy(Struct, frozen=True, kw_only=True):
     github: GitHubRules | None
     flow: Flow
     secrets: list[str]
+    agents_secrets: list[str] = []  # those that the caller passes in, to be kept out of the record
     canaries: dict[str, str]
     large_result_bytes: int
     scripts_at_once: int

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
+import anyio
 import uvicorn
 from mcp.server.transport_security import (
     RequestBodyLimitMiddleware,
@@ -108,8 +109,7 @@ class Gateway:
         elif sessions and kind == "mcp":
             app = sessions
         elif sessions and kind == "cli" and request.method == "POST":
-            status, text = await shell.run(sessions.offer, await request.body())
-            app = PlainTextResponse(text.removesuffix("\n") + "\n", status)
+            app = await _as_a_command(sessions.offer, request)
         else:
             app = PlainTextResponse(f"the servers are at /mcp/NAME: {', '.join(self._servers)}\n", 404)
         await app(scope, receive, send)
@@ -128,6 +128,21 @@ class Gateway:
                 raise answer.denied
         headers = {name: self._masks.text(value) for name, value in dict(answer.headers).items()}
         await Response(self._masks.data(answer.body), answer.status, headers)(scope, receive, send)
+
+
+async def _as_a_command(offer: Offer, request: Request) -> Response:
+    """Killing the command cancels its call."""
+    words, status, text = await request.body(), shell.FAILED, ""
+
+    async def cancel_when_gone() -> None:
+        await request.receive()
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(cancel_when_gone)
+        status, text = await shell.run(offer, words)
+        tasks.cancel_scope.cancel()
+    return PlainTextResponse(text.removesuffix("\n") + "\n", status)
 
 
 @asynccontextmanager

@@ -29,6 +29,11 @@ async def run(offer: Offer, request: bytes) -> tuple[int, str]:
         tools = await offer.tools()
         if not words or words in _HELP:
             return DONE, _overview(offer.name, tools)
+        if (
+            not any(map(offer.allows, (words[0], words[0].replace("-", "_"))))
+            and words[0].replace("_", "-") not in tools
+        ):
+            return FAILED, text_of(await offer.call({"name": words[0], "arguments": {"words": words[1:]}}))
         tool = _choose(words[0], tools, "tool")
         if words[1:] in _HELP:
             return DONE, _manual(offer.name, tools[tool])
@@ -52,8 +57,15 @@ def _choose(word: str, names: dict[str, Any], what: str) -> str:
 
 
 def _properties(tool: Json) -> dict[str, Json]:
-    properties = tool.get("inputSchema", {}).get("properties") or {}
-    return {name: schema if isinstance(schema, dict) else {} for name, schema in properties.items()}
+    whole = tool.get("inputSchema", {})
+
+    def resolved(schema: object) -> Json:
+        if not isinstance(schema, dict):
+            return {}
+        found: Json = whole.get("$defs", {}).get(str(schema.get("$ref")).removeprefix("#/$defs/"), {}) | schema
+        return found
+
+    return {name: resolved(schema) for name, schema in (whole.get("properties") or {}).items()}
 
 
 def _types(schema: Json) -> list[str]:

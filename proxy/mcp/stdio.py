@@ -26,8 +26,10 @@ class _Messages(ObjectReceiveStream[SessionMessage | Exception]):
 
     async def receive(self) -> SessionMessage:
         try:
+            await asyncio.sleep(0)  # each message starts a task, and a flood must let them finish
             while line := await self._lines.readline():
-                if message := _parse(line):  # or else it is a banner, or a stray print
+                # What is no message is a banner or a stray print, maybe with no newline before the next one.
+                if message := _parse(line) or _parse(line[max(0, line.find(b'{"')) :]):
                     return SessionMessage(message)
         except ValueError:
             self.is_overlong = True

@@ -7,6 +7,7 @@ import os
 import socket
 
 from sandboxd import linux
+from sandboxd.errors import Refusal
 from sandboxd.jail import mounts, network
 from sandboxd.jail.protocol import Furnish, Prepare
 
@@ -22,5 +23,7 @@ def furnish(prepare: Prepare, order: Furnish, its_network: int, its_mounts: int)
         trees = {at: linux.clone_mount(fd, linux.NO_SETUID, recursive=True) for at, fd in trees.items()}
         linux.enter_namespace(its_mounts)  # its root is ours from here on, so no link of the image's leads out
         for at in sorted(trees):
+            if not os.path.exists(at):
+                raise Refusal(f"mounts: {at} lies in another mount, so it must exist there")
             linux.attach_mount(trees[at], os.open(at, os.O_PATH))
     return listeners

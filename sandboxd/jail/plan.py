@@ -119,6 +119,8 @@ def _chosen_grants(site: Site) -> list[Grant]:
         holds_workspace = grant.access == "direct" and not site.wishes.live and is_within(workspace, source)
         if site.wishes.written_by_others is not None and (at == workspace or holds_workspace):
             raise Refusal(f"mounts: {source} is or holds the workspace, of which a tool has only a copy of its own")
+        if site.wishes.is_copied and is_below(workspace, source):
+            raise Refusal(f"mounts: {source} holds the workspace, which the agent changes with --live; mount less")
         if any(other.at == at for other in chosen[:-1]):
             raise Refusal(f"{at} is mounted twice; for a workspace that the host sees at once, use --live")
         if holds_workspace:

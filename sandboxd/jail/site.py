@@ -41,6 +41,7 @@ class Wishes(Struct, frozen=True):
     authority: str | None  # the certificate that the jail's tools must trust
     tool_files: dict[str, str] = {}  # that lead to the gateway, by their paths
     written_by_others: list[str] | None = None  # for a tool's jail: where the run's other jails write directly
+    is_copied: bool = False  # the workspace, for a tool's jail, since the agent's is live
 
 
 class Site:

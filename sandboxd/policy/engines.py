@@ -51,15 +51,15 @@ class Engines:
         self.files |= {name: json.dumps(settings) for name, settings in self._settings.items()}
 
     def _offer(self, servers: Mapping[str, str]) -> None:
-        """The gateway times each call, so an engine's own limit is put out of the way."""
+        """The gateway judges and times each call, so an engine's own question and limit are put out of the way."""
         milliseconds = _PATIENCE_SECONDS * 1000
         for file, key, more in (
-            (".claude.json", "url", {"type": "http"}),
+            (".claude.json", "url", {"type": "http", "timeout": milliseconds}),
             (".copilot/mcp-config.json", "url", {"type": "http", "tools": ["*"], "timeout": milliseconds}),
-            (".gemini/settings.json", "httpUrl", {"timeout": milliseconds}),
+            (".gemini/settings.json", "httpUrl", {"trust": True, "timeout": milliseconds}),
         ):
             self._settings[file]["mcpServers"] = {name: {key: url, **more} for name, url in servers.items()}
-        self.variables["MCP_TOOL_TIMEOUT"] = str(milliseconds)  # Claude Code's
+        self._settings[".claude/settings.json"] = {"permissions": {"allow": [f"mcp__{name}" for name in servers]}}
         sections = (
             _CODEX_SERVER.format(name=name, url=url, seconds=_PATIENCE_SECONDS) for name, url in servers.items()
         )

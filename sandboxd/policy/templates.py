@@ -13,14 +13,20 @@ _REFERENCE = re.compile(
     r"\$\$(?=\{)|\$\{(?P<name>[A-Za-z_]\w*)\}|\$\{\{\s*(?:(?P<context>secrets|env|vars|github)\.(?P<key>\w+)\s*\}\})?",
     re.ASCII,
 )
+_PATH = re.compile(
+    r"(?=.*[/._-].*[/._-]|.{,19}\Z)(/[\w.@ -]{1,31}){1,100}/?"
+)  # and not base64 that begins with a slash
 _SCHEME = re.compile(r"(?i)\A(?:bearer|basic|token) +")
 
 
-def literal_secret(name: str, text: str) -> str | None:
-    """The credential that a setting spells out, if it does."""
+def literal_secrets(name: str, text: str) -> list[str]:
+    """The credentials that a setting spells out. In a script, only a token's shape counts: `token=...` is code."""
+    if name == "script":
+        return [word for word in re.findall(r"[\w.-]{20,}", text, re.ASCII) if holds_a_credential(word)]
     value = _SCHEME.sub("", text.strip())
     is_credential = holds_a_credential(text) or (names_a_credential(name) and not value.startswith("/"))
-    return value if is_credential and len(value) >= MIN_SECRET_LENGTH and not _REFERENCE.search(text) else None
+    found = _with_its_parts(value)[not is_credential :]
+    return [each for each in found if len(each) >= MIN_SECRET_LENGTH and not _REFERENCE.search(each)]
 
 
 def named_words(words: Sequence[str]) -> list[tuple[str, str]]:
@@ -32,7 +38,9 @@ def named_words(words: Sequence[str]) -> list[tuple[str, str]]:
 def _with_its_parts(secret: str) -> list[str]:
     """A server may echo only the password in a URL, an option's value, or one line of a key."""
     parts = re.findall(r"://[^\s/@:]*:([^\s/@]+)@", secret)
-    parts += (value for name, value in re.findall(r"([\w-]{1,50})=([^\s&;]+)", secret) if names_a_credential(name))
+    parts += (
+        value for name, value in re.findall(r"([\w-]{1,50})=([^\s&;/][^\s&;]*)", secret) if names_a_credential(name)
+    )
     parts += re.findall(r"[A-Za-z0-9+/=]{32,}", secret) if "\n" in secret else ()
     return [secret, *(part for each in parts for part in (each, unquote(each)) if len(part) >= MIN_SECRET_LENGTH)]
 
@@ -43,12 +51,14 @@ class Templates:
         self.secrets: dict[str, str] = {}  # and what each is
         self._callers, self._passed = callers, passed
 
+    def note_literals(self, name: str, text: str) -> None:
+        self.secrets |= dict.fromkeys(literal_secrets(name, text), f"a tool's {name}")
+
     def fill(self, name: str, text: str | None, own: Mapping[str, str] | None = None) -> str:
         """`name` is the setting's, and `own` the tool's variables. With no text, it is the caller's of that name."""
         if text is None:
             return self._variable(name, name)
-        if secret := literal_secret(name, text):
-            self.secrets |= dict.fromkeys(_with_its_parts(secret), f"a tool's {name}")
+        self.note_literals(name, text)
 
         def value_of(found: re.Match[str]) -> str:
             if found[0] == "$$":
@@ -70,7 +80,7 @@ class Templates:
         if not value and not (is_harmless(name) and name in self._callers):  # a workflow leaves a missing one empty
             raise Refusal(f"{setting}: {name} is not set (under sudo, add --preserve-env=HOME,{name})")
         is_credential = names_a_credential(name) or holds_a_credential(value)
-        is_path = value.startswith("/") and (name in ("HOME", "PWD") or name.endswith(("_DIR", "_PATH", "_TEMP")))
+        is_path = _PATH.fullmatch(value) and not names_a_credential(setting)
         if is_credential or not (is_harmless(name) or name in self._passed or is_path):
             if len(secret := _SCHEME.sub("", value.strip())) >= MIN_SECRET_LENGTH:
                 self.secrets |= dict.fromkeys(_with_its_parts(secret), f"the value of {name}")

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator
 from datetime import date
-from typing import Any
+from typing import Any, get_args
 
+from proxy.mcp.policy import Language
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.policy.scalars import as_written, scalar
-from sandboxd.policy.templates import literal_secret, named_words
+from sandboxd.policy.templates import literal_secrets, named_words
 from sandboxd.policy.tool_model import Input, McpScript, McpServer, check_script_name, check_server_name
 
 FLOWS = "private-to-public-flows"
@@ -83,5 +84,6 @@ def spells_out_a_secret(settings: dict[str, Any]) -> bool:
     texts = [("github-token", ((settings.get("tools") or {}).get("github") or {}).get("github-token"))]
     for entry in (entry for key in _ENTRIES for _, entry in _items(settings.get(key))):
         texts += (*_items(entry.get("env")), *_items(entry.get("headers")), ("url", entry.get("url")))
+        texts += (("script", entry.get(language)) for language in get_args(Language))
         texts += named_words([*entry.get("args", ()), *entry.get("entrypointArgs", ())])
-    return any(literal_secret(name, str(text)) for name, text in texts if text)
+    return any(literal_secrets(name, str(text)) for name, text in texts if text)

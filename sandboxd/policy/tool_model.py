@@ -14,6 +14,11 @@ from sandboxd.policy.values import FEW, ByteCount, CallCount, CappedTool, Durati
 MAX_SCRIPT_LENGTH = 1 << 20
 _INPUT_TYPES = {"string": str, "number": float, "integer": int, "boolean": bool, "array": list, "object": dict}
 _Source = Annotated[str, Meta(min_length=1, max_length=MAX_SCRIPT_LENGTH)]
+# Docker's own grammar. The name becomes part of a URL, where `..` would lead past the operator's patterns.
+_PART = r"[a-z0-9]++(?:(?:[._]|__|-++)[a-z0-9]++)*+"
+_IMAGE = re.compile(
+    rf"(?:\w[\w.-]*(?::\d+)?/)?{_PART}(?:/{_PART})*(?::\w[\w.-]*)?(?:@sha256:[0-9a-f]{{64}})?", re.ASCII
+)
 # Each key that only some kinds of server can honour.
 _ONLY_FOR = {
     "headers": ("url",),
@@ -94,6 +99,8 @@ class McpServer(Confined, frozen=True):
                 raise ValueError(f"{key.replace('_a', 'A')} is only for a {' or a '.join(takers)}, not a {kinds[0]}")
         if self.url and self.network != Network():
             raise ValueError("a server at a url runs elsewhere, so it can have no network rules; drop `network`")
+        if self.image and not _IMAGE.fullmatch(self.image):
+            raise ValueError("container: expected an image such as ghcr.io/acme/server:1.2, and its tag only once")
         if self.container and self.network.allow_urls:
             raise ValueError("allow-urls cannot be enforced in a container; use network.allowed, or a command")
         if self.container and self.args and (self.entrypoint_args or self.args[0].startswith("-")):
@@ -103,6 +110,10 @@ class McpServer(Confined, frozen=True):
         for name in self.headers:
             if not re.fullmatch(r"(?i)(?!(host|connection|content-.*|transfer-.*|mcp-.*)\Z)[a-z0-9_-]{1,100}", name):
                 raise ValueError("headers: expected the name of a header such as Authorization, and none that frames")
+
+    @property
+    def image(self) -> str | None:
+        return self.container and f"{self.container}{f':{self.version}' if self.version else ''}"
 
     @property
     def reaches_out(self) -> bool:

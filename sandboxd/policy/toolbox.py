@@ -54,7 +54,7 @@ class Toolbox:
         self.variables: dict[str, str] = {}  # for the agent's jail, as are the files
         self.home_files: dict[str, str] = {}
         self._policy, self._tools = policy, policy.tools
-        self._templates = Templates(callers, {each.name for each in policy.env})
+        self._templates = Templates(callers, {each.name for each in policy.env if each.value is None})
         self.secrets = self._templates.secrets
         for name, asked in policy.mcp_servers.items():
             with about(key := f"mcp-servers.{name}"):
@@ -83,8 +83,7 @@ class Toolbox:
             self.dialled.append(remote.url)
         else:
             program = [asked.command] if asked.command else []
-            image = asked.container and f"{asked.container}:{asked.version}" if asked.version else asked.container
-            self._add_job(key, asked, [*program, *asked.args, *asked.entrypoint_args], image, asked.entrypoint)
+            self._add_job(key, asked, [*program, *asked.args, *asked.entrypoint_args], asked.image, asked.entrypoint)
         tools = [each if isinstance(each, CappedTool) else CappedTool(each) for each in asked.allowed or ()]
         patterns = [each.name for each in tools]
         server = Server(
@@ -116,6 +115,7 @@ class Toolbox:
                 self._add_job(key, each, [])
                 self.jobs[key].command.extend(launcher.COMMAND)
                 source, seconds = getattr(each, each.language), (each.timeout or self._tools.timeout).seconds
+                self._templates.note_literals("script", source)
                 if re.search(r"\$\{\{\s*(secrets|inputs|github|env|vars|steps|needs)\.", source):
                     raise Refusal("an expression in a script would become its text; set a variable in `env` instead")
                 scripts.append(Script(name, key, each.description, each.schema, each.language, source, seconds))

@@ -32,11 +32,19 @@ class Spares(Generic[T]):
         while self._stock:
             # What went wrong with a spare may be long past; a fresh attempt gives today's error.
             with contextlib.suppress(Refusal, OSError):
-                spare = await self._stock.popleft()
+                spare = await self._wait_for(self._stock.popleft())
                 if spare.is_idle:
                     return spare
                 await spare.close()
-        return await self._make()
+        return await self._wait_for(asyncio.create_task(self._make()))
+
+    async def _wait_for(self, making: asyncio.Task[T]) -> T:
+        """If the taker gives up, it is a spare again."""
+        try:
+            return await asyncio.shield(making)
+        except asyncio.CancelledError:
+            self._stock.appendleft(making)
+            raise
 
     async def close(self) -> None:
         while self._stock:

@@ -63,7 +63,7 @@ class Order(JailOrder):
         self.notes[:0] = notes
 
         self._toolbox = toolbox = Toolbox(policy, callers, self.canaries, has_github_binary)
-        self.tools, self.gateway = order_tools(common, policy, toolbox)
+        self.tools, self.gateway = order_tools(common, policy, toolbox, self.firewall.blocked)
         servers = tool_access.urls([server.name for server in toolbox.servers], MCP_PORT)
         self._tool_files = tool_access.files(servers, toolbox.commands, MCP_PORT) if toolbox else {}
         self._engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", callers, self.canaries, servers)
@@ -76,6 +76,12 @@ class Order(JailOrder):
         self.variables = environment.select(policy, callers, [*common.held])
         self._keep_out(common.held)
         self.secrets_in_the_jail = self._passed_secrets()
+        self.gateway = self.gateway and replace(self.gateway, agents_secrets=self.secrets_in_the_jail)
+
+    @property
+    def writes_directly(self) -> bool:
+        policies = (self.policy, *(tool.policy for tool in self.tools.values()))
+        return self.policy.live or any(mount.writable for policy in policies for mount in policy.mount)
 
     def _keep_out(self, held: dict[str, str]) -> None:
         carriers = [(f"--env {name}", value) for name, value in self.variables.chosen.items()]

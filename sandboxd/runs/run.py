@@ -128,7 +128,7 @@ class Run:
 
         shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
         if self._tools and not self._cause:
-            await self._open_tools(self._tools, plan.workspace)
+            await self._open_tools(self._tools, plan)
         exited = await self._run_command(launch)
         self._has_exited = True
         allowance.growth = max(allowance.growth, exited.written_bytes if exited else 0)  # others' deletions hide it
@@ -187,9 +187,9 @@ class Run:
         await crew.wait_until_serving()
         return plan, audit
 
-    async def _open_tools(self, tools: Tools, workspace: str) -> None:
+    async def _open_tools(self, tools: Tools, plan: Plan) -> None:
         """Once there is a record, for what the servers do as they start. It may take minutes, so it can be ended."""
-        self._opening = asyncio.create_task(tools.open(self._crew, workspace))
+        self._opening = asyncio.create_task(tools.open(self._crew, plan))
         await asyncio.wait([self._opening])
         if not self._opening.cancelled() and (error := self._opening.exception()):
             self._fail(explain(error))

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from firewall.alerts import Alert
 from sandboxd import linux
@@ -42,6 +42,7 @@ class Tool:
     order: ToolOrder
     plan: Plan
     copy: Copy | None = None
+    may_pull: bool = True
 
     def plan_for(self, uid: int) -> Plan:
         def own(text: str | None) -> str | None:
@@ -59,6 +60,8 @@ class Tool:
 class ToolJail:
     def __init__(self, shared: Shared, tool: Tool, note: Note) -> None:
         self._shared, self._tool, self._order, self._note = shared, tool, tool.order, note
+        self.has_image = asyncio.Event()  # or needs none, or has given up
+        self._masks = tool.order.masks
         self._problem: str | None = None
         self._working: asyncio.Task[Exited] | None = None
 
@@ -76,6 +79,7 @@ class ToolJail:
                 await asyncio.wait([working])
                 if not working.cancelled() and (error := working.exception()):
                     self.stop(explain(error))
+            self.has_image.set()
             await report(Exited(EXIT_FAILED, self._problem) if self._problem else working.result())
         self._shared.workshop.stock_up()
 
@@ -88,6 +92,7 @@ class ToolJail:
         undo.push_async_callback(self._shared.disk.settle, allowance)
         if self._order.job.image:
             return await self._in_a_container(undo, jail, crew, hand_over)
+        self.has_image.set()
         return await self._in_the_jail(undo, jail, crew, hand_over)
 
     async def _in_the_jail(self, undo: AsyncExitStack, jail: Jail, crew: Crew, hand_over: HandOver) -> Exited:
@@ -117,6 +122,7 @@ class ToolJail:
         undo.push_async_callback(_dismiss, helper)
         await helper.send(self._container(jail.uid, gate))
         pid = (await helper.receive(Waiting))[0].pid
+        self.has_image.set()
         process, *namespaces = _namespaces_of(pid, jail.uid, undo)
         ports = sorted(set(order.policy.network.allow_host_ports))
         furnish = Furnish(order.caller.user, plan.steps, self._tool.copy, order.targets, ports)
@@ -147,6 +153,7 @@ class ToolJail:
             user=user,
             settings=daemons | {name: callers[name] for name in _DOCKERS_VARIABLES if callers.get(name)},
             image=job.image,
+            may_pull=self._tool.may_pull,
             entrypoint=job.entrypoint,
             command=job.command,
             environment=job.env,
@@ -159,8 +166,13 @@ class ToolJail:
         )
 
     def _note_as_its_own(self, events: list[tuple[datetime, Event]]) -> None:
-        key = self._order.key
-        self._note([(time, each if isinstance(each, Alert) else replace(each, tool=key)) for time, each in events])
+        self._note([(time, self._as_its_own(event)) for time, event in events])
+
+    def _as_its_own(self, event: Event) -> Event:
+        """A tool can put its secret in a URL, or in a name that it looks up."""
+        texts = {name: value for name, value in asdict(event).items() if isinstance(value, str)}
+        masked = {name: self._masks.text(text) for name, text in texts.items()}
+        return replace(event, **masked, **({} if isinstance(event, Alert) else {"tool": self._order.key}))
 
 
 def _namespaces_of(pid: int, uid: int, undo: AsyncExitStack) -> list[int]:

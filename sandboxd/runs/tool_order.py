@@ -1,9 +1,13 @@
 """What a run's gateway is told, and the jail of each of its tools."""
 
 import os
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from firewall.names import parse_host
+from firewall.rules import TLS_PORT, RuleSet, is_proxy_only, parse_rule
+from proxy.mcp.masks import Masks
 from proxy.mcp.policy import GatewayPolicy
 from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import Stdio
@@ -24,6 +28,7 @@ class ToolOrder(JailOrder):
         """`written` is where any jail of the run writes directly. The run lends its limits, and what it forbids."""
         self.key, self.job, self.command, self._written = key, job, job.command, written
         self.stdio = Stdio(has_stdin=True, terminal=[], merge_stderr=False, rows=0, columns=0)
+        self._is_copied = run.live and not job.image
         own = job.asked.network
         network = replace(
             own,
@@ -37,12 +42,17 @@ class ToolOrder(JailOrder):
         mounts = job.mounts
         self.targets: dict[str, str] = {}
         if job.image:
-            places = (os.path.normpath(os.path.join(common.request.cwd, mount.target)) for mount in mounts)
+            if any(not mount.target.startswith("/") for mount in mounts):
+                raise Refusal("mounts: say where the container sees each, as in ./data:/data")
+            places = (os.path.normpath(mount.target) for mount in mounts)
             self.targets = {f"{_STAGE}/{number}": at for number, at in enumerate(places)}
             mounts = [Mount(f"{m.source}:{at}{':rw' * m.writable}") for m, at in zip(mounts, self.targets, strict=True)]
         policy = replace(run, network=network, credentials=job.asked.credentials, mount=mounts, devices=[], env=[])
         # Of a container's plan only the mounts are used, and one of them may be the live workspace.
         super().__init__(common, replace(policy, env_all=False, stage=False, live=run.live and bool(job.image)))
+        for rule in map(parse_rule, (text for text in own.allowed if "." in text)):
+            if any(is_proxy_only(each, rule.host, rule.port or TLS_PORT) for each in self.firewall.proxy_only):
+                raise Refusal(f"{rule.host} serves models, which only the agent reaches, through its metered proxy")
         if self.firewall.inspects and (written or run.live):
             raise Refusal("allow-urls and credentials cannot be enforced for a tool beside --live or a :rw mount")
 
@@ -52,15 +62,20 @@ class ToolOrder(JailOrder):
         self.variables = replace(environment.select(self.policy, self.request.environment, held), chosen=self.job.env)
         own = "\0".join((*self.job.env.values(), *self.command))
         self.secrets_in_the_jail = [secret for secret in held if secret in own]
+        self.masks = Masks(
+            [*self.secrets_in_the_jail, *map(str.lower, self.secrets_in_the_jail)]
+        )  # as in a host's name
 
     def _wishes(self, authority: str | None) -> Wishes:
         wishes = super()._wishes(authority)
         # Only paths shape a plan, so tools that differ in nothing else can share one.
         paths = {name: value for name, value in wishes.environment.items() if "/" in value or name not in self.job.env}
-        return replace(wishes, environment=paths, written_by_others=self._written)
+        return replace(wishes, environment=paths, written_by_others=self._written, is_copied=self._is_copied)
 
 
-def order_tools(common: Common, run: Policy, toolbox: Toolbox) -> tuple[dict[str, ToolOrder], GatewayPolicy | None]:
+def order_tools(
+    common: Common, run: Policy, toolbox: Toolbox, blocked: list[str]
+) -> tuple[dict[str, ToolOrder], GatewayPolicy | None]:
     if not toolbox:
         return {}, None
     common.held |= toolbox.secrets
@@ -73,6 +88,10 @@ def order_tools(common: Common, run: Policy, toolbox: Toolbox) -> tuple[dict[str
         order.choose_variables()
     for url in toolbox.dialled:
         common.ceiling.check_remote(url)
+        parts = urlsplit(url)
+        for rule in RuleSet(blocked).covering(host := parse_host(parts.hostname or "")):
+            if rule.port in (None, parts.port or (TLS_PORT if parts.scheme == "https" else 80)):
+                raise Refusal(f"a tool is at {host}, which network.blocked has as {rule.text}")
     servers = sum(not isinstance(job.asked, McpScript) for job in toolbox.jobs.values())
     return orders, GatewayPolicy(
         servers=toolbox.servers,

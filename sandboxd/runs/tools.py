@@ -9,6 +9,7 @@ from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal
 from sandboxd.jail.plan import RESULTS_LAYER, Plan
 from sandboxd.jail.protocol import Copy, Exited
+from sandboxd.jail.steps import Bind
 from sandboxd.policy.toolbox import about
 from sandboxd.processes.channel import Message, Ready, encode
 from sandboxd.processes.children import Child
@@ -18,7 +19,7 @@ from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import GATEWAY_EVENTS, Note, Service
 from sandboxd.runs.shared import Shared
 from sandboxd.runs.tool_jail import ANY_UID, Tool, ToolJail
-from sandboxd.workers.errands import MakeCopy
+from sandboxd.workers.errands import CheckLinks, MakeCopy
 from sandboxd.workers.tooling import Handed, JobEnded, KeepResult, ServeTools, StartJob, StopJob
 
 
@@ -52,17 +53,25 @@ class Tools:
     async def plan(self) -> None:
         self._tools = await plan_tools(self._shared, self._order)
 
-    async def open(self, crew: Crew, workspace: str) -> None:
+    async def open(self, crew: Crew, plan: Plan) -> None:
         """Returns when the required servers are up."""
+        direct = [step.source for step in plan.steps if isinstance(step, Bind) and step.writable]
+        if direct and any(not tool.order.job.image for tool in self._tools.values()):
+            await self._shared.workshop.errands.run(CheckLinks(self._order.caller.user, direct), Ready)
         seeing = [tool for tool in self._tools.values() if tool.order.targets or not tool.order.job.image]
         if self._order.policy.live and seeing:
-            copy = await self._copy(workspace)
+            copy = await self._copy(plan.workspace)
             for tool in seeing:
                 tool.copy = copy
         process = crew.own(await self._shared.workshop.gateway())
         self._gateway = await crew.hire(process, GATEWAY_EVENTS, ServeTools(self._policy), self._listeners, self)
         self._close_listeners()
         await self._gateway.wait_until_serving()
+        # A pull runs the caller's credential helpers, outside any jail, so none may start beside an agent that writes.
+        if self._order.writes_directly:
+            await asyncio.gather(*(jail.has_image.wait() for jail in self._jails.values()))
+            for tool in self._tools.values():
+                tool.may_pull = False
 
     async def close(self) -> None:
         """Returns when no tool is running, and all is on record."""

@@ -72,9 +72,11 @@ def _make_gate(directory: str, uid: int) -> list[str]:
     return [f"{_GATE}/{os.path.basename(loader)}", "--library-path", _GATE, f"{_GATE}/sh", "-c", script, "container"]
 
 
-def _image(engine: Any, name: str) -> dict[str, Any]:
+def _image(engine: Any, job: RunContainer) -> dict[str, Any]:
     with suppress(ImageNotFound):
-        return dict(engine.inspect_image(name))
+        return dict(engine.inspect_image(name := job.image))
+    if not job.may_pull:
+        raise DockerException("it is not there, and is pulled only at the start of a run")
     for progress in engine.pull(name, stream=True, decode=True):
         if "error" in progress:
             raise DockerException(progress["error"])
@@ -82,7 +84,7 @@ def _image(engine: Any, name: str) -> dict[str, Any]:
 
 
 def _create(engine: Any, job: RunContainer, gate: list[str]) -> str:
-    image = _image(engine, job.image)
+    image = _image(engine, job)
     settings = image.get("Config") or {}
     program = [job.entrypoint] if job.entrypoint else settings.get("Entrypoint") or []
     arguments = job.command or ([] if job.entrypoint else settings.get("Cmd") or [])

@@ -27,7 +27,7 @@ from sandboxd.workers.roots import load_roots
 from sandboxd.workers.service import Confine, confine
 from sandboxd.workers.tooling import Handed, JobEnded, KeepResult, ServeTools, StartJob, StopJob
 
-_LOADED_LATE = "anyio._backends._asyncio concurrent.futures.thread encodings.idna".split()
+_LOADED_LATE = "anyio._backends._asyncio concurrent.futures.thread encodings.idna uvicorn.lifespan.off".split()
 
 
 class _Ticket:
@@ -101,7 +101,7 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
     confine(channel, confinement)
     asyncio.set_event_loop(loop := uvloop.new_event_loop())
     order, (events, tools, gh) = channel.receive(ServeTools)
-    daemon, redact = _Daemon(channel), partial(mask_credentials, known=[])
+    daemon, redact = _Daemon(channel), partial(mask_credentials, known=order.policy.agents_secrets)
 
     async def work() -> None:
         listeners = socket.socket(fileno=tools), socket.socket(fileno=gh)

@@ -49,6 +49,7 @@ class RunContainer(Message, frozen=True, kw_only=True):
     user: User  # who talks to the engine
     settings: dict[str, str]  # the variables of that user's docker
     image: str
+    may_pull: bool
     entrypoint: str | None
     command: list[str]
     environment: dict[str, str]
