@@ -1,0 +1,109 @@
+"""The policy on commits. It holds for each of them, since what a later one takes back is published too."""
+
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+from sandboxd.outputs import sanitise
+from sandboxd.outputs.changes import LINK, SUBMODULE, Changes, Commit, FileChange
+from sandboxd.outputs.code import paths
+from sandboxd.outputs.item import Item, Rejected
+from sandboxd.outputs.settings import General
+from sandboxd.outputs.types.pulls import ProtectedFiles
+
+MAX_CONTENT_BYTES = 32 << 20  # files are pushed whole, however small their diffs
+MAX_COMPARED_LINES = 1_000_000
+MESSAGE_LENGTH = 10_000
+UNTITLED = "Apply the proposed changes"
+_OUR_TRAILER = re.compile(r"(?im)^[ \t]*(sandboxd-[\w-]+|co-authored-by)[ \t]*:.*\n?")
+
+
+@dataclass(frozen=True)
+class Unapplied(Changes):
+    """Only the paths of a patch that does not apply. It is always rejected: for a path if need be, else for this."""
+
+    reason: str
+
+
+def check_changes(item: Item, general: General, rules: sanitise.Rules) -> None:
+    """Leaves in `item.changes` what is to be pushed. Raises Rejected."""
+    assert item.changes
+    given, options = item.changes, item.options
+    kept = [(each, [f for f in each.files if not _is_excluded(f, options.excluded_files)]) for each in given.commits]
+    files = [file for _, files in kept for file in files]
+    changed = sorted({file.path for file in files})
+    if options.allowed_files is not None:
+        allowed = ", ".join(options.allowed_files) or "nothing"
+        outside = [path for path in changed if not paths.matches(path, options.allowed_files)]
+        _refuse(outside, f"not among the allowed-files ({allowed})")
+    item.protected = _protected(changed, options.protected_files)
+    if isinstance(given, Unapplied):
+        raise Rejected(given.reason)
+    for mode, what in ((LINK, "a symbolic link"), (SUBMODULE, "a submodule")):
+        special = {file.path for file in files if mode in (file.old_mode, file.new_mode)}
+        _refuse(sorted(special), f"{what}, which a commit signed through GitHub's API cannot carry")
+    if len(changed) > (most := options.max_patch_files or general.max_patch_files):
+        raise Rejected(f"the commits change {len(changed):,} files, and max-patch-files is {most:,}")
+    _check_size(files, options.max_patch_size or general.max_patch_size)
+
+    if left_out := {file.path for file in given.files}.difference(changed):
+        item.notes.append(f"excluded-files left out {len(left_out):,} of the files")
+    if not files:
+        if options.if_no_changes == "error":
+            raise Rejected("the commits change nothing that may be pushed, and if-no-changes is error")
+        item.notes.append("there are no changes, so nothing is pushed")
+    item.changes = Changes(given.base, [Commit(_message(each.message, rules), files) for each, files in kept if files])
+
+
+def _is_excluded(file: FileChange, patterns: list[str]) -> bool:
+    """As in .gitignore, a pattern with no slash holds at any depth."""
+    return paths.matches(file.path, (each if "/" in each else f"**/{each}" for each in patterns))
+
+
+def _refuse(found: list[str], why: str) -> None:
+    if found:
+        more = f" and {len(found) - 5:,} more" if len(found) > 5 else ""
+        raise Rejected(f"{', '.join(map(repr, found[:5]))}{more}: {why}; leave that out of every commit")
+
+
+def _protected(changed: list[str], setting: str | ProtectedFiles) -> list[str]:
+    policy, exclude = (setting, []) if isinstance(setting, str) else (setting.policy, setting.exclude)
+    found = [] if policy == "allowed" else [path for path in changed if paths.is_protected(path, exclude)]
+    if policy == "blocked":
+        _refuse(found, "protected, and protected-files is blocked")
+    if policy != "fallback-to-issue":
+        why = "protected, and once pushed it could run with the repository's secrets before anyone reviews it"
+        _refuse([path for path in found if paths.runs_when_pushed(path)], why)
+    return found
+
+
+def _check_size(files: list[FileChange], kilobytes: int) -> None:
+    if sum(len(file.new or b"") for file in files) > MAX_CONTENT_BYTES:
+        raise Rejected(f"the changed files, taken whole in each commit, are over {MAX_CONTENT_BYTES >> 20} MiB")
+    lines = sum((file.old or b"").count(b"\n") + (file.new or b"").count(b"\n") for file in files)
+    size = sum(len(file.path) + _diff_size(file.old or b"", file.new or b"", lines) for file in files)
+    if size > kilobytes * 1024:
+        raise Rejected(f"the diff is {-(-size // 1024):,} KB, and max-patch-size is {kilobytes:,}; propose less")
+
+
+def _diff_size(old: bytes, new: bytes, lines: int) -> int:
+    """The bytes of lines that come or go. Each is paired with the one before, so moves count, in linear time."""
+    if old == new:
+        return 0
+    if b"\0" in old or b"\0" in new:
+        return len(new)
+    if not old or not new or lines > MAX_COMPARED_LINES:
+        return len(old) + len(new)
+    before, after = (Counter(pairwise(chain([b""], io.BytesIO(text)))) for text in (old, new))
+    after.subtract(before)
+    return sum(len(line) * abs(count) for (_, line), count in after.items())
+
+
+def _message(text: str, rules: sanitise.Rules) -> str:
+    """Who asked for a commit is for `apply` to say."""
+    cleaned = sanitise.commit_message(_OUR_TRAILER.sub("", text[: 10 * MESSAGE_LENGTH]), rules, MESSAGE_LENGTH)
+    if _OUR_TRAILER.search(cleaned):  # cleaning can join what hidden characters had parted
+        raise Rejected("a commit's message has a disguised Sandboxd- or Co-authored-by trailer; remove it")
+    return cleaned.strip() or UNTITLED
