@@ -1,13 +1,86 @@
-"""`sandboxd outputs detect`."""
+"""`sandboxd outputs detect`: lay out the evidence, run the detector, and write down what came of it."""
 
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 
-from sandboxd.outputs.detection.verdict import Verdict, save, verdict_on
+from sandboxd.errors import Refusal, explain
+from sandboxd.outputs.detection.answer import Finding, Unreadable, read_answer
+from sandboxd.outputs.detection.brief import Brief, lay_out
+from sandboxd.outputs.detection.evidence import MAX_TEXT_LENGTH, Evidence
+from sandboxd.outputs.detection.files import open_regular
+from sandboxd.outputs.detection.jail import Ending, run_detector
+from sandboxd.outputs.detection.settings import Detection
+from sandboxd.outputs.detection.verdict import MAX_REASONS, THREATS, Conclusion, Verdict, save, verdict_on, writes
+from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
+from sandboxd.outputs.gates.settings import Gates
+from sandboxd.outputs.item import Rejected
 from sandboxd.outputs.proposals import Vetted
+
+_Judgement = tuple[Conclusion, list[str], tuple[str, ...]]  # with its reasons, and the threats
 
 
 def detect(
     vetted: Vetted, evidence_directory: str, task_file: str | None, output: str, environment: Mapping[str, str]
 ) -> Verdict:
-    save(verdict := verdict_on(vetted, "failed", ["it did not finish"]), output)
+    """Raises Refusal only if `output` cannot be written. Any other trouble is a verdict that blocks."""
+    save(verdict_on(vetted, "failed", ["it was interrupted"]), output)
+    settings = vetted.policy.settings.detection
+    if settings is None:
+        verdict = verdict_on(vetted, "clear", ["threat detection is off, so nothing was examined"])
+    elif not writes(vetted):
+        verdict = verdict_on(vetted, "clear", ["nothing would be written, so nothing was examined"])
+    else:
+        try:
+            conclusion, reasons, threats = _examine(vetted, settings, evidence_directory, task_file, environment)
+        except (Refusal, OSError, RecursionError) as error:
+            conclusion, reasons, threats = "failed", [explain(error)], ()
+        gate = SecretGate(Gates(), secrets_in(environment))  # whichever gates the policy switches off
+        verdict = verdict_on(vetted, conclusion, [_discreet(each, gate) for each in reasons[:MAX_REASONS]], threats)
+    save(verdict, output)
     return verdict
+
+
+def _examine(
+    vetted: Vetted, settings: Detection, directory: str, task_file: str | None, environment: Mapping[str, str]
+) -> _Judgement:
+    task = None
+    if task_file:
+        with open_regular(task_file) as file:
+            task = file.read(4 * MAX_TEXT_LENGTH).decode("utf-8-sig", errors="replace")
+    with tempfile.TemporaryDirectory(prefix="sandboxd-detection-", dir=environment.get("RUNNER_TEMP") or None) as top:
+        (workspace := Path(top).resolve() / "workspace").mkdir()
+        brief = lay_out(workspace, vetted, Evidence(directory, task), settings.prompt)
+        return _judge(run_detector(workspace, vetted, settings, environment), brief, settings)
+
+
+def _judge(ending: Ending, brief: Brief, settings: Detection) -> _Judgement:
+    """Clear only if every question was answered so. A threat in any answer stands, whatever became of the rest."""
+    findings: list[Finding] = []
+    unreadable: list[str] = []
+    for answer in ending.answers:
+        try:
+            findings.append(read_answer(answer, brief.mark))
+        except Unreadable as error:
+            unreadable.append(str(error))
+    if flagged := [finding for finding in findings if finding.threats]:
+        threats = tuple(name for name in THREATS if any(name in finding.threats for finding in flagged))
+        return "threat", [reason for finding in flagged for reason in finding.reasons], threats
+    if ending.reason == "timeout":
+        return "timeout", [f"it had {settings.timeout}"], ()
+    if ending.complaint or len(ending.answers) != brief.questions:
+        spent = ending.reason.startswith("max-") and f"its budget is used up: raise threat-detection.{ending.reason}"
+        return "failed", [spent or ending.complaint or "it left a question unanswered"], ()
+    if unreadable:
+        return "unreadable", unreadable[:1], ()
+    return "clear", [reason for finding in findings for reason in finding.reasons], ()
+
+
+def _discreet(reason: str, gate: SecretGate) -> str:
+    """A detector that finds a secret is apt to quote it, and its reasons go into logs."""
+    reason = "".join(each for each in " ".join(reason.split()) if each.isprintable())
+    try:
+        gate.check_record({"reason": reason})
+    except Rejected:
+        return "a reason is withheld, since it holds a secret"
+    return reason

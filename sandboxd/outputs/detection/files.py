@@ -4,7 +4,9 @@ import errno
 import os
 import re
 import stat
-from typing import IO, Literal
+from typing import IO, Any, Literal
+
+import msgspec
 
 _BEYOND_ASCII_TEXT = re.compile(r"[^\t\n -~]+")
 
@@ -18,6 +20,13 @@ def open_regular(path: str, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
     if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
         raise OSError(errno.EINVAL, "it is not a regular file", path)
     return open(path, mode, opener=opener)
+
+
+def json_object(text: str | bytes) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return None
 
 
 def visible(text: str) -> str:

@@ -1,0 +1,121 @@
+"""The detector's own run: its policy, and the call of `sandboxd run`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sandboxd.errors import Refusal
+from sandboxd.outputs.detection import reader
+from sandboxd.outputs.detection.files import json_object
+from sandboxd.outputs.detection.settings import Detection
+from sandboxd.outputs.proposals import Vetted
+from sandboxd.policy.model import Policy, plain
+from sandboxd.policy.values import ModelProvider
+
+GRACE_SECONDS = 120  # beyond its timeout, for a daemon that hangs
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+_ENGINES = {
+    "claude": ("anthropic", "bedrock"),
+    "codex": ("openai", "azure"),
+    "copilot": ("copilot",),
+    "gemini": ("gemini", "vertex"),
+}
+# The variable that names a provider's model, and the model if none does. The rest take Copilot CLI's.
+_MODELS = {
+    "anthropic": ("ANTHROPIC_MODEL", ""),
+    "bedrock": ("ANTHROPIC_MODEL", "global.anthropic.claude-sonnet-4-6"),
+    **dict.fromkeys(("gemini", "vertex"), ("GEMINI_MODEL", "gemini-3.5-flash")),
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    answers: list[str]  # to the first questions, or to all
+    reason: str  # as in result.json
+    complaint: str | None  # unless it ended well
+
+
+def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environment: Mapping[str, str]) -> Ending:
+    """Its other files go beside `workspace`, where the jail cannot change them. Raises Refusal."""
+    provider = _provider(vetted.policy.run, settings)
+    variable, usual = _MODELS.get(provider.name, ("COPILOT_MODEL", ""))
+    model = str(settings.chosen.model or environment.get(variable) or usual)
+    python, mounts = _python()
+    top = workspace.parent
+    policy = _policy(vetted, settings) | {"llm": [provider], "mount": mounts, "audit-dir": str(top / "record")}
+    (top / "policy.json").write_text(json.dumps(plain(policy), ensure_ascii=False), "utf-8")
+    shutil.copyfile(reader.__file__, workspace / "reader.py")
+    command = [
+        *(sys.executable, "-I", "-c", "from sandboxd.cli import main; main()"),
+        *("run", "--policy", str(top / "policy.json"), "--", python, "-ISB", "reader.py", provider.name, model),
+    ]
+    # Into files, since what goes down a pipe on Actions is changed.
+    with open(top / "answers", "wb") as answers, open(top / "errors", "wb") as errors:
+        try:
+            status = subprocess.call(
+                command,
+                cwd=workspace,
+                env={**environment, **({"COPILOT_MODEL": model} if model else {})},
+                stdin=subprocess.DEVNULL,
+                stdout=answers,
+                stderr=errors,
+                timeout=settings.timeout.seconds + GRACE_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise Refusal("the daemon did not answer; see `sandboxd doctor`") from None
+    return _ending(top, status)
+
+
+def _provider(run: Policy, settings: Detection) -> ModelProvider:
+    if settings.llm:
+        return settings.llm
+    if engine := settings.chosen.id:
+        return next((each for each in run.llm if each.name in _ENGINES[engine]), ModelProvider(_ENGINES[engine][0]))
+    if not run.llm:
+        raise Refusal("the policy names no model provider; set `llm` or `threat-detection.llm`")
+    return run.llm[0]
+
+
+def _policy(vetted: Vetted, settings: Detection) -> dict[str, Any]:
+    """Built from nothing, so that no key of the run's is inherited unless it is named here."""
+    run, context = vetted.policy.run, vetted.context
+    has_own_model = settings.llm or settings.chosen.id or settings.chosen.model
+    models = {"aliases": run.models.aliases} if has_own_model else plain(run.models)
+    way_out = {key: plain(run.network)[key] for key in ("upstream-proxy", "no-proxy", "dns-servers")}
+    daily = run.max_daily_ai_credits if settings.max_daily_ai_credits is None else settings.max_daily_ai_credits
+    key = run.budget_key or "/".join(filter(None, (context.repository, context.workflow_id)))
+    return {
+        "network": {key: value for key, value in way_out.items() if value},
+        "models": {key: value for key, value in models.items() if value is not None},
+        "max-ai-credits": settings.max_ai_credits,
+        "max-turns": settings.max_turns,
+        "timeout": settings.timeout,
+        "budget-key": f"threat-detection:{key}"[:300],
+        **({} if daily is None else {"max-daily-ai-credits": daily}),
+    }
+
+
+def _python() -> tuple[str, list[str]]:
+    """One that a jail can see, and what to mount for that. Never PATH's, which may lead into a checkout."""
+    own = os.path.realpath(sys.executable)
+    for path in (own, os.path.realpath(SYSTEM_PYTHON)):
+        if path.startswith("/usr/") and os.path.exists(path):
+            return path, []
+    return own, [os.path.realpath(sys.base_prefix)]
+
+
+def _ending(top: Path, status: int) -> Ending:
+    answers = [json.loads(line) for line in (top / "answers").read_text().split("\n")[:-1]]
+    record = top / "record" / "result.json"
+    result = (json_object(record.read_bytes()) if record.exists() else None) or {}
+    # The reader's last words, or the client's, come before the closing summary.
+    said = (top / "errors").read_text(errors="replace").partition("\n")[0].removeprefix("sandboxd: ")
+    complaint = (said or f"it ended with status {status}") if status else None
+    return Ending(answers, result.get("reason") or "failed", complaint)

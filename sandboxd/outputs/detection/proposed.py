@@ -1,0 +1,73 @@
+"""The approved proposals as text: their fields as they will be written, and each commit's diff."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from difflib import Match, SequenceMatcher
+
+from sandboxd.outputs.changes import FileChange
+from sandboxd.outputs.item import Item
+
+_TEXT_IN_A_BINARY = re.compile(rb"[\t -~]{8,}")
+
+
+def describe(item: Item) -> Iterator[str]:
+    yield f"=== Item {item.number}: {item.type.name}"
+    for name, value in item.fields.items():
+        yield f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+    if item.content is not None:
+        yield from ("Its file:", *_lines(item.content))
+    for commit in item.changes.commits if item.changes else ():
+        yield f"== A commit of item {item.number}: {commit.message}"
+        for file in commit.files:
+            yield from _diff(file)
+
+
+def _diff(file: FileChange) -> Iterator[str]:
+    for sign, content, mode in (("---", file.old, file.old_mode), ("+++", file.new, file.new_mode)):
+        yield f"{sign} {file.path!r} " + ("(absent)" if content is None else f"(mode {mode:o})")
+    old, new = _lines(file.old), _lines(file.new)
+    for hunk in _Matcher(None, old, new).get_grouped_opcodes():
+        yield f"@@ -{hunk[0][1] + 1} +{hunk[0][3] + 1} @@"
+        for tag, old_start, old_end, new_start, new_end in hunk:
+            yield from ((" " if tag == "equal" else "-") + line for line in old[old_start:old_end])
+            yield from ("+" + line for line in new[new_start:new_end] if tag != "equal")
+
+
+def _lines(content: bytes | None) -> list[str]:
+    """A NUL or a stray byte does not make a file binary, or one would hide a script."""
+    if not content:
+        return []
+    if len(content.decode(errors="ignore").encode()) >= 0.8 * len(content):
+        return content.decode(errors="backslashreplace").removesuffix("\n").split("\n")
+    found = (run.decode() for run in _TEXT_IN_A_BINARY.findall(content))
+    return [f"(a binary file of {len(content):,} bytes, with this text in it)", *found]
+
+
+class _Matcher(SequenceMatcher[str]):
+    """difflib's own search can take cubic time. This is linear: a diff may be longer than need be, but is right."""
+
+    a: list[str]
+    b: list[str]
+
+    def get_matching_blocks(self) -> list[Match]:
+        old, new, counts = self.a, self.b, Counter(self.a)
+        anchors = {line: place for place, line in enumerate(old) if counts[line] == 1}
+        old, new = [*old, "\n"], [*new, "\n"]  # so that their ends match too
+        anchors["\n"] = len(self.a)
+        blocks, old_done, new_done, j = [], 0, 0, 0
+        while j < len(new):
+            i = old_done if j == new_done and new[j] == old[old_done] else anchors.get(new[j], -1)
+            if i < old_done:
+                j += 1
+                continue
+            back = size = 0
+            while i - back > old_done and j - back > new_done and old[i - back - 1] == new[j - back - 1]:
+                back += 1
+            while i + size < len(self.a) and old[i + size] == new[j + size]:
+                size += 1
+            blocks.append(Match(i - back, j - back, back + size))
+            old_done, new_done = i + size, j + size
+            j += size or 1
+        return [*blocks, Match(len(self.a), len(self.b), 0)]
