@@ -1,0 +1,28 @@
+"""What holds for all text, code included."""
+
+import re
+
+from proxy.mcp.github.prose import clean
+
+_ANSI_OR_SURROGATE = re.compile(r"\x1b\[[0-?]*+[ -/]*+[@-~]|[\ud800-\udfff]")
+_LINE_END = re.compile("\r\n?|[\u2028\u2029]")
+_MARKER = re.compile(r"<!--\s*+(?=gh-aw|sandboxd)", re.IGNORECASE)
+
+
+def visible(text: str) -> str:
+    """With no hidden character, and one kind of line end."""
+    text = _LINE_END.sub("\n", _ANSI_OR_SURROGATE.sub("", text))
+    return "<!--".join(map(clean, text.split("<!--")))  # which comments are code is decided later
+
+
+def without_markers(text: str) -> str:
+    """Our markers are looked for in the source, where code would not set a forged one apart."""
+    return _MARKER.sub(r"\g<0>quoted: ", text)
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\t\n]+", " ", visible(text))
+
+
+def is_visible(text: str) -> bool:
+    return one_line(text) == text

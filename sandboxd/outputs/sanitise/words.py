@@ -1,0 +1,71 @@
+"""Words on which GitHub acts: mentions, references to issues, and closing keywords."""
+
+import re
+from bisect import bisect
+
+from sandboxd.outputs.sanitise.review import Review
+
+_FLAGS = re.ASCII | re.IGNORECASE
+_MARKUP = r"(?:[*_~\\\[\]]|</?[a-z][^<>]*+>)*+"  # what may part a word in the source, and not on the page
+_NUMBER = rf"(?:\\?#{_MARKUP}(?:\d++|aw\\?_\w*+)|gh{_MARKUP}-{_MARKUP}\d++)"
+_REPOSITORY = r"[\w.\\-]{1,100}+(?:/[\w.\\-]{1,100}+)?"
+_ISSUE_PATH = rf"/({_REPOSITORY})/(?:issues|pull|discussions)/(?:\d|#?aw_)"
+_KEYWORDS = "closes closed close fixes fixed fix resolves resolved resolve".split()
+_CLOSING = re.compile(
+    rf"(?=[cfr])(?<![a-z0-9])(?:{'|'.join(map(_MARKUP.join, _KEYWORDS))})"
+    r"(?=(?:(?u:\s)|[:*_~\\\[\]>]|<(?=https?:)|</?[a-z][^<>]*+>|&#?\w++;)*+"
+    rf"(?:{_NUMBER}|{_REPOSITORY}(?<!\\)\\?{_MARKUP}{_NUMBER}|{_REPOSITORY}{_NUMBER}"
+    rf"|(?:[^\[\]\n]{{0,200}}+\]\()?(?:https?://|www\.)[^\s/]{{1,260}}+{_ISSUE_PATH}))",
+    _FLAGS,
+)
+_AFTER_AT = re.compile(rf"{_MARKUP}[a-z0-9]", _FLAGS)
+_NAME = re.compile(r"@([a-z0-9](?:[\w-]*[a-z0-9])?(?:/[a-z0-9](?:[\w-]*[a-z0-9])?)?)(-*+)", _FLAGS)
+_NAME_GOES_ON = re.compile(rf"{_MARKUP}(?:[a-z0-9@-]|/{_MARKUP}\w)", _FLAGS)
+_REFERENCE = re.compile(_NUMBER, _FLAGS)
+_BEFORE_NUMBER = re.compile(r"[\w.\\-]*+(?:/[\w.\\-]+)?", re.ASCII)  # matched backwards
+_ISSUE_URL = re.compile(rf"(?:https?://|www\.)[^/]*{_ISSUE_PATH}", _FLAGS)
+_WIDE = {ord(sign): ord(sign) + 0xFEE0 for sign in "@#/-\\"}
+
+
+def widened(sign: str) -> str:
+    """Its full-width form, which reads the same and does nothing: for where there are no code spans."""
+    return sign.translate(_WIDE)
+
+
+def is_forbidden_mention(review: Review, text: str, at: int) -> bool:
+    """Of the `@` at `at`. It counts those that it lets be."""
+    before = text[at - 1 : at]
+    if (before.isascii() and before.isalnum()) or not _AFTER_AT.match(text, at + 1):
+        return False
+    name = _NAME.match(text, at)
+    if not name or name[2] or name[1].lower() not in review.rules.mentions or _NAME_GOES_ON.match(text, name.end()):
+        return True
+    review.mentions += 1
+    return review.mentions > review.rules.max_mentions
+
+
+def forbidden_reference(review: Review, text: str, at: int) -> tuple[int, int] | None:
+    """The extent of the reference whose `#` or `GH` is at `at`."""
+    if review.rules.references is None or not (number := _REFERENCE.match(text, at)):
+        return None
+    found = _BEFORE_NUMBER.match(text[max(at - 200, 0) : at][::-1])
+    before = found[0][::-1] if found and text[at] == "#" else ""
+    repository = before.replace("\\", "").lstrip("_") if "/" in before else None
+    return None if review.rules.may_refer(repository) else (at - len(before), number.end())
+
+
+def refers_elsewhere(review: Review, url: str) -> bool:
+    """GitHub reads an issue's URL as a reference to it."""
+    issue = review.rules.references is not None and _ISSUE_URL.match(url)
+    return bool(issue and not review.rules.may_refer(issue[1]))
+
+
+def part_closing_keywords(review: Review, text: str) -> None:
+    """`Fixes issue #1` still links to the issue, and no longer closes it."""
+    allowed = review.rules.closing_keywords
+    for keyword in _CLOSING.finditer(text):
+        index = bisect(review.code, (keyword.start(), len(text)))
+        if not index or review.code[index - 1][1] <= keyword.start():
+            allowed -= 1
+            if allowed < 0:
+                review.insert(keyword.end(), " issue")
