@@ -49,4 +49,4 @@ def redacted(url: str) -> str:
     """The host alone, in a form that nothing links, with `-` for each letter that could pass for another."""
     found = _HOST.match(url.lower())
     host = re.sub(r"[^a-z0-9.-]", "-", found[1][:60] if found else "").replace("www.", "www-").strip(".-")
-    return f"({host}/redacted)" if "." in host or "//" in url and host else "(redacted)"
+    return f"({host}/redacted)" if "." in host or (host and "//" in url) else "(redacted)"
