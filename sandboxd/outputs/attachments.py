@@ -76,7 +76,7 @@ class Files(Inline):
             except FileNotFoundError:
                 raise _Absent(f"{key}: there is no {name[:200]!r} beside the proposals") from None
             except OSError as error:
-                why = "no link is followed" if error.errno in (errno.ELOOP, errno.ENOTDIR) else error.strerror
+                why = "it lies beneath a link or a file" if error.errno == errno.ENOTDIR else error.strerror
                 raise Rejected(f"{key}: cannot read {name[:200]!r}: {why}") from None
             if len(data) + sum(map(len, self._read.values())) > MAX_TOTAL_BYTES:
                 raise Rejected(f"{key}: the proposals' files are over {MAX_TOTAL_BYTES >> 20} MiB in all")

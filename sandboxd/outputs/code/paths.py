@@ -56,12 +56,13 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 def is_protected(path: str, exclude: Iterable[str]) -> bool:
     """Excluding a name leaves dot directories protected, and excluding a directory leaves the names in it so."""
-    path, exclude = folded(path), [folded(each.removeprefix("./")) for each in exclude]
+    directory, _, name = folded(path).rpartition("/")
+    # Exceptions go by the path as it is spelt, or `*.md` would admit `a.md:b.yml`.
+    path, exclude = path.lower(), [each.lower() for each in exclude]
     directories = [each for each in exclude if each.endswith("/")]
     if matches(path, set(exclude).difference(directories)):
         return False
-    directory, _, name = path.rpartition("/")
-    by_name = name in _PROTECTED_NAMES and name not in exclude
+    by_name = name in _PROTECTED_NAMES and path.rpartition("/")[2] not in exclude
     return by_name or (directory.startswith(".") and not matches(path, directories))
 
 

@@ -74,7 +74,7 @@ class History:
     def commit(self, name: bytes) -> tuple[bytes, list[bytes], str]:
         """Its tree, parents and message. The rest is not pushed, so it is not read."""
         header, _, message = self._content(name, b"commit").partition(b"\n\n")
-        if not (found := re.match(rb"tree ([0-9a-f]{40})\n((?:parent [0-9a-f]{40}\n){0,2})", header)):
+        if not (found := re.match(rb"tree ([0-9a-f]{40})((?:\nparent [0-9a-f]{40}){0,2})", header)):
             raise Rejected(f"commit {name[:12].decode()} is damaged")
         return found[1], found[2].split()[1::2], message.decode(errors="replace")
 

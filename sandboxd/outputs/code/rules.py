@@ -31,8 +31,8 @@ def check_changes(item: Item, general: General, rules: sanitise.Rules) -> None:
     """Leaves in `item.changes` what is to be pushed. Raises Rejected."""
     assert item.changes
     given, options = item.changes, item.options
-    kept = [(each, [f for f in each.files if not _is_excluded(f, options.excluded_files)]) for each in given.commits]
-    files = [file for _, files in kept for file in files]
+    kept = _without(given, options.excluded_files)
+    files = kept.files
     changed = sorted({file.path for file in files})
     if options.allowed_files is not None:
         allowed = ", ".join(options.allowed_files) or "nothing"
@@ -46,7 +46,7 @@ def check_changes(item: Item, general: General, rules: sanitise.Rules) -> None:
         _refuse(sorted(special), f"{what}, which a commit signed through GitHub's API cannot carry")
     if len(changed) > (most := options.max_patch_files or general.max_patch_files):
         raise Rejected(f"the commits change {len(changed):,} files, and max-patch-files is {most:,}")
-    _check_size(files, options.max_patch_size or general.max_patch_size)
+    _check_size(kept, options.max_patch_size or general.max_patch_size)
 
     if left_out := {file.path for file in given.files}.difference(changed):
         item.notes.append(f"excluded-files left out {len(left_out):,} of the files")
@@ -54,12 +54,16 @@ def check_changes(item: Item, general: General, rules: sanitise.Rules) -> None:
         if options.if_no_changes == "error":
             raise Rejected("the commits change nothing that may be pushed, and if-no-changes is error")
         item.notes.append("there are no changes, so nothing is pushed")
-    item.changes = Changes(given.base, [Commit(_message(each.message, rules), files) for each, files in kept if files])
+    item.changes = Changes(kept.base, [Commit(_message(each.message, rules), each.files) for each in kept.commits])
 
 
-def _is_excluded(file: FileChange, patterns: list[str]) -> bool:
-    """As in .gitignore, a pattern with no slash holds at any depth."""
-    return paths.matches(file.path, (each if "/" in each else f"**/{each}" for each in patterns))
+def _without(changes: Changes, excluded: list[str]) -> Changes:
+    patterns = [each if "/" in each else f"**/{each}" for each in excluded]  # as in .gitignore
+    commits = [
+        Commit(commit.message, [file for file in commit.files if not paths.matches(file.path, patterns)])
+        for commit in changes.commits
+    ]
+    return Changes(changes.base, [commit for commit in commits if commit.files])
 
 
 def _refuse(found: list[str], why: str) -> None:
@@ -79,13 +83,19 @@ def _protected(changed: list[str], setting: str | ProtectedFiles) -> list[str]:
     return found
 
 
-def _check_size(files: list[FileChange], kilobytes: int) -> None:
-    if sum(len(file.new or b"") for file in files) > MAX_CONTENT_BYTES:
+def _check_size(changes: Changes, kilobytes: int) -> None:
+    if sum(len(file.new or b"") for file in changes.files) > MAX_CONTENT_BYTES:
         raise Rejected(f"the changed files, taken whole in each commit, are over {MAX_CONTENT_BYTES >> 20} MiB")
+    files = [file for commit in changes.commits for file in _less_renames(commit.files)]
     lines = sum((file.old or b"").count(b"\n") + (file.new or b"").count(b"\n") for file in files)
     size = sum(len(file.path) + _diff_size(file.old or b"", file.new or b"", lines) for file in files)
     if size > kilobytes * 1024:
         raise Rejected(f"the diff is {-(-size // 1024):,} KB, and max-patch-size is {kilobytes:,}; propose less")
+
+
+def _less_renames(files: list[FileChange]) -> list[FileChange]:
+    moved = {file.old for file in files if file.new is None} & {file.new for file in files if file.old is None}
+    return [file for file in files if None not in (file.old, file.new) or (file.old or file.new) not in moved]
 
 
 def _diff_size(old: bytes, new: bytes, lines: int) -> int:

@@ -34,8 +34,14 @@ class Scratch:
         self.reader: subprocess.Popen[bytes]
 
     def start(self, *arguments: str) -> subprocess.Popen[bytes]:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        return subprocess.Popen([*self._command, *arguments], cwd=self.directory, env=self._environment, **pipes)  # type: ignore[call-overload, no-any-return]
+        return subprocess.Popen(
+            [*self._command, *arguments],
+            cwd=self.directory,
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
 
     def git(self, *arguments: str, given: bytes = b"") -> bytes:
         with self.start(*arguments) as process:
