@@ -1,8 +1,43 @@
 """The key `safe-outputs.gates`."""
 
-from sandboxd.policy.values import Strict
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from sandboxd.policy.values import BaseUrl, Duration, Strict, Text, VariableName
+
+Level = Literal["note", "warning", "error"]
+Language = Literal["actions", "c-cpp", "csharp", "java", "javascript-typescript", "python", "ruby"]
+Words = Annotated[list[Text], Meta(min_length=1, max_length=200)]
+
+
+class Scanner(Strict, frozen=True, kw_only=True):
+    level: Level = "warning"  # the lowest that rejects
+    timeout: Duration = Duration("10m")
+    env: Annotated[list[VariableName], Meta(max_length=100)] = []  # what it gets of the step's variables
+
+
+class Command(Scanner, frozen=True, kw_only=True):
+    command: Words  # with {source} and {sarif}
+    exit_codes: Annotated[list[int], Meta(min_length=1, max_length=256)] = field(default_factory=lambda: [0])
+
+
+class Semgrep(Scanner, frozen=True, kw_only=True):
+    config: Words = field(default_factory=lambda: [Text("p/default")])
+
+
+class CodeQL(Scanner, frozen=True, kw_only=True):
+    languages: Annotated[list[Language], Meta(min_length=1)] | None = None
 
 
 class Gates(Strict, frozen=True):
     secrets: bool = True
     dependencies: bool = True
+    advisories_url: BaseUrl | None = None  # a GitHub API to ask in place of the job's own
+    semgrep: Semgrep | bool = False
+    codeql: CodeQL | bool = False
+    scanners: Annotated[dict[str, Command | bool], Meta(max_length=20)] = {}
+
+    def __post_init__(self) -> None:
+        if any(each is True for each in self.scanners.values()):
+            raise ValueError("each of `scanners` needs a `command`")
