@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from bench import builds, inspection, memory, model_calls, scale, startup, tools, tunnels
+from bench import builds, inspection, memory, model_calls, outputs, scale, startup, tools, tunnels
 from bench.setting import Setting
 
 GROUPS = {
@@ -14,6 +14,7 @@ GROUPS = {
     "inspection": inspection.measure,
     "models": model_calls.measure,
     "tools": tools.measure,
+    "outputs": outputs.measure,
     "scale": scale.measure,
     "memory": memory.measure,
 }

@@ -19,6 +19,8 @@ FOOTNOTE = re.compile(r"\[\^[^\] \t\n]++\]:")
 DIVIDER = re.compile(r"=++[ \t]*+$|[:| \t]*+-[-:| \t]*+$", re.MULTILINE)  # under a heading, or a table's first row
 BLOCK_START = re.compile(r"(?:[-+*]|[0-9]{1,9}[.)]|#{1,6})(?:[ \t]|$)|>|```|~~~|<[^\n]*>[ \t]*$", re.MULTILINE)
 _LANGUAGE = re.compile(r"[ \t]*(?:[\w+#.,:/{}-]{1,40}(?![^ \t]))?")
+_CHECKBOX = re.compile(r"\[[ xX]\]([ \t]++)")
+_SPACES_UNDER_EMPTY_ITEM = re.compile(r"^[-+*>0-9.) \t]++\n(?=([> \t]++)(?<!>)$)", re.MULTILINE)
 _PREFIX = re.compile(r"[-+*>0-9.) \t]*")
 _ODD_SPACE_AFTER_TAG = re.compile(r"<[^>\n]*+>[ \t]*+[^\S \t\n]\s*?$", re.MULTILINE)
 
@@ -44,6 +46,9 @@ def read(review: Review) -> list[Block]:
     """Those that are not code. Raises TooIntricate."""
     reading = _Reading(review, budget=100_000 + 10 * len(review.text))
     _PARSER.block.parse(review.text, _PARSER, {"reading": reading}, [])
+    for item in _SPACES_UNDER_EMPTY_ITEM.finditer(review.text):  # for GitHub's parser, they keep it open
+        if not review.is_code(item.start(1) - 1):
+            review.replace(*item.span(1), item[1].rstrip())
     return reading.blocks
 
 
@@ -57,6 +62,10 @@ def _line_start(state: StateBlock, line: int) -> int:
 
 def _keep(state: StateBlock, kind: Literal["paragraph", "heading", "html"], first: int) -> None:
     start = _first(state, first)
+    if state.level and (box := _CHECKBOX.match(state.src, start)):  # a task's paragraph begins after it
+        start = box.end()
+        if start == state.eMarks[first]:  # for GitHub's parser, the item would be empty
+            state.env["reading"].review.replace(*box.span(1), "")
     text, lines = [state.src[start : state.eMarks[first]]], [0]
     for line in range(first + 1, state.line):
         at = _first(state, line)

@@ -50,7 +50,7 @@ class Inline:
         self._review, self._block, self._layout, self._is_title = review, block, layout, is_title
         self._text, self._is_html = block.text, block.kind == "html"
         self._table = len(block.text) + 1 if layout.table is None else layout.table
-        self._floor = 0 if layout.table is None and layout.footnotes is None else len(review.open_tags)
+        self._floor = 0 if layout.table is None else len(review.open_tags)
         self._last_close = block.text.rfind("-->")
         self._last_angle = block.text.rfind(">")
         self._has_math = "$" in block.text
@@ -61,6 +61,7 @@ class Inline:
         self._opener: int | None = None  # the last, if it is certain to be open
         self._link_end = 0  # a bare URL may swallow all before this, backticks and backslashes too
         self._run_end = 0  # so that no run of URLs is searched twice
+        self._defused = 0  # where the last code span of our own ends
         self._taken = 0  # all before this is code, or has been edited
 
     def read(self) -> None:
@@ -90,7 +91,8 @@ class Inline:
         if self._is_html:
             return self._replace(sign, sign + 1, words.widened(text[sign]))
         start = max(start, self._taken)
-        joins = start < self._link_end or (start and (text[start - 1] in "`\\" or start == self._taken))
+        joins = start < self._link_end or (start and (text[start - 1] in "`\\" or start == self._defused))
+        self._defused = end
         word = text[start:end].replace("\\", "")
         return self._replace(start, end, f"{' ' if joins else ''}`{word}`{' ' * text.startswith('`', end)}")
 
@@ -105,7 +107,7 @@ class Inline:
             if following == "/" and self._text[at - 1 : at] in " \n" and _COMMAND.match(self._text, at + 1):
                 return self._replace(at, at + 1, "")
             return at + 1
-        if at < self._link_end and following in "`<":
+        if at < self._link_end and following in "`<&":
             self._replace(at, at, " ")
         return at + 2
 
@@ -151,8 +153,7 @@ class Inline:
         if tag and self._is_title:
             return self._defuse(at, tag.end(), at)
         if tag and (new := tags.rewritten(tag, review.rules)) is not None:
-            if new == tag[0]:
-                new = tags.balanced(review, tag, len(review.open_tags) if self._images else self._floor)
+            new = tags.balanced(review, tag, len(review.open_tags) if self._images else self._floor) or new
             return tag.end() if new == tag[0] else self._replace(at, tag.end(), new)
         is_comparison = not self._is_html and at > self._last_angle and text[at - 1 : at].isalnum()
         if _MAY_BE_TAG.match(text, at) and not (is_comparison and text[at + 1].isalnum()):
@@ -180,7 +181,7 @@ class Inline:
         return at + 1
 
     def _is_image(self, opener: int | None) -> bool:
-        return opener is not None and self._text[opener - 1 : opener] == "!"
+        return opener is not None and not self._is_html and self._text[opener - 1 : opener] == "!"
 
     def _is_in_link_text(self, at: int) -> bool:
         if self._opener is not None and self._layout.is_divided:
@@ -207,10 +208,7 @@ class Inline:
             return self._replace(at, link.end(), " " + redacted(url))
         if link[2] or "\n" in link[0] or _UNSAFE_IN_DESTINATION.search(link[1]):
             return self._replace(at, link.end(), f"]({_encoded(url)})")
-        if not is_certain:
-            return at + 1
-        self._link_end = 0  # GitHub links no bare URL between brackets
-        return link.end()
+        return link.end() if is_certain else at + 1
 
     def _use_label(self, opener: int, at: int) -> None:
         label, layout = self._text[opener + 1 : at], self._layout
@@ -249,7 +247,7 @@ class Inline:
         if not ends_well and not (in_link_text and text.startswith("]", origin_end)):
             return self._replace(origin_end, origin_end, " ")  # or what follows would be part of the host
         before, is_first = text[at - 1 : at], at >= self._link_end
-        if is_first:
+        if is_first and not in_link_text:  # GitHub links no bare URL between brackets
             self._link_end = self._run_end = _end(_RUN, text, max(at, self._run_end))
         starts_well = before in " \t\n*_~(" if implied else not (before.isascii() and before.isalpha())
         is_certain = is_first and starts_well and not (self._brackets or self._is_html or "[" in text[at:origin_end])

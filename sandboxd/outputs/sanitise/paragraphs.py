@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sandboxd.outputs.sanitise.blocks import BLOCK_START, DIVIDER, FOOTNOTE, Block
 from sandboxd.outputs.sanitise.review import Review
+from sandboxd.outputs.sanitise.tags import TAG
 
 PIPE = re.compile(r"(?<!\\)\|")
 # GitHub's parser takes a second word for a title only in quotes or brackets.
@@ -23,7 +24,7 @@ class Layout:
     is_divided: bool = False  # some of its lines are read apart from the others
     table: int | None = None  # where one may begin
     footnotes: int | None = None  # where the first begins
-    holds_blocks: bool = False  # a footnote might
+    holds_blocks: bool = False  # or HTML: a footnote might
     labels: set[int] = field(default_factory=set)  # where a label is defined, not used
 
 
@@ -102,7 +103,6 @@ def _footnote(review: Review, block: Block, at: int, layout: Layout, definitions
         not found
         or block.is_nested
         or any(start.match(block.text, found.end()) for start in (BLOCK_START, FOOTNOTE, MAY_DEFINE))
-        or block.text.startswith("<", found.end())
         or layout.holds_blocks
     ):
         review.replace(*escape)
@@ -114,7 +114,7 @@ def _footnote(review: Review, block: Block, at: int, layout: Layout, definitions
 
 def _holds_blocks(review: Review, block: Block, at: int) -> bool:
     later = (line for line in block.lines if line > at)
-    return bool(_INDENTED.match(review.text, block.start + len(block.text))) or any(
+    return bool(_INDENTED.match(review.text, block.start + len(block.text)) or TAG.search(block.text, at)) or any(
         BLOCK_START.match(block.text, line) or DIVIDER.match(block.text, line) or block.text[line - 1] != "\n"
         for line in later
     )

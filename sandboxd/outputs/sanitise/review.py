@@ -1,5 +1,6 @@
 """One reading of a text, and the edits that it calls for. A text is safe once a reading calls for none."""
 
+from bisect import bisect
 from dataclasses import dataclass, field
 
 from sandboxd.outputs.sanitise.rules import Rules
@@ -24,6 +25,10 @@ class Review:
 
     def insert(self, at: int, new: str) -> None:
         self.edits.append((at, at, new))
+
+    def is_code(self, at: int) -> bool:
+        index = bisect(self.code, (at, len(self.text)))
+        return index > 0 and at < self.code[index - 1][1]
 
     def edited(self) -> str:
         """Of two edits that overlap, the second is left to the next reading."""

@@ -44,22 +44,22 @@ def rewritten(tag: re.Match[str], rules: Rules) -> str | None:
     return (tag[0] if kept == attributes else f"<{name}{kept}>").replace("\n", " ")
 
 
-def balanced(review: Review, tag: re.Match[str], floor: int) -> str:
-    """What should stand in a safe tag's place. It cannot close the first `floor` of the open tags."""
+def balanced(review: Review, tag: re.Match[str], floor: int) -> str | None:
+    """What must stand in a safe tag's place, if anything. It cannot close the first `floor` of the open tags."""
     name, stack = tag[2].lower(), review.open_tags
     if name in _EMPTY or name in _END_IMPLIED:
-        return tag[0]
+        return None
     if not tag[1]:
         stack.append(name)
         if len(stack) > MAX_OPEN:
             raise TooIntricate
-        return tag[0]
+        return None
     if name not in stack[floor:]:
         return "&lt;" + tag[0][1:]
     inner = ""
     while (top := stack.pop()) != name:
         inner += f"</{top}>"
-    return inner + tag[0]
+    return inner + tag[0] if inner else None
 
 
 def close_all(review: Review) -> None:

@@ -1,7 +1,6 @@
 """Words on which GitHub acts: mentions, references to issues, and closing keywords."""
 
 import re
-from bisect import bisect
 
 from sandboxd.outputs.sanitise.review import Review
 
@@ -64,8 +63,7 @@ def part_closing_keywords(review: Review, text: str) -> None:
     """`Fixes issue #1` still links to the issue, and no longer closes it."""
     allowed = review.rules.closing_keywords
     for keyword in _CLOSING.finditer(text):
-        index = bisect(review.code, (keyword.start(), len(text)))
-        if not index or review.code[index - 1][1] <= keyword.start():
+        if not review.is_code(keyword.start()):
             allowed -= 1
             if allowed < 0:
                 review.insert(keyword.end(), " issue")
