@@ -394,6 +394,7 @@ def test_gh_aws_files_are_read_with_none_of_the_checkouts_configuration(origin, 
     for key in ("core.fsmonitor", "filter.f.clean", "filter.f.smudge"):
         work.output("config", key, f"touch {tmp_path}/ran")
     work.git("config apply.whitespace fix")
+    work.git("config i18n.commitEncoding latin1")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(work.path / ".git/config"))
     monkeypatch.chdir(work.path)
     before = {path: path.is_file() and path.read_bytes() for path in work.path.rglob("*")}
@@ -468,3 +469,13 @@ def test_a_record_names_only_regular_files_beside_it(files, tmp_path):
     for record in ({"path": "a.png"}, {"content": "é"}, {"content": 5}):
         with pytest.raises(Rejected):
             Inline().content(record)
+
+
+def test_commits_are_packed_in_a_jail(alice):
+    script = """
+        git init -qb main && git config user.name a && git config user.email a@b.test && git commit -qm Base --allow-empty
+        start=$(git rev-parse HEAD) && echo text >new && git add new && git commit -qm New
+        printf '\\0%s\\0main\\0yes\\0' "$start" | "$@" | base64 -w0
+    """
+    done = alice.sandboxd("run", "--", "bash", "-c", script, "bash", *packing.COMMAND)
+    assert Inline().changes({"bundle": done.stdout}).commits == [adding("new", message="New\n")]
