@@ -50,7 +50,7 @@ demo: .venv/lab.done
 
 test: .venv/test.done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
-	@$(LAB) -m pytest -m "not heavy" $(ARGS)
+	@$(LAB) $(if $(ARGS),,--halves) -m pytest -m "not heavy" $(ARGS)
 
 lint: .venv/all.done
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """`python -m lab ARG...` runs `python ARG...` as root in the lab: no route out, and a clean environment.
 
 The lab has its own network, mounts and processes, so whatever is started in it ends with it.
+With `--halves` first, two labs run at once, and each gets `--half=N` last.
 """
 
 import os
@@ -23,6 +24,8 @@ def main() -> int:
     if os.geteuid() != 0:
         print("The lab makes namespaces, which needs root: using sudo.", flush=True)
         os.execvp("sudo", ["sudo", "env", f"PATH={os.environ['PATH']}", *command])
+    if sys.argv[1] == "--halves":
+        return _in_halves([word for word in command if word != "--halves"])
     scratch = tempfile.mkdtemp(prefix="sandboxd-lab-", dir="/var/tmp")
     node = [os.path.dirname(os.path.realpath(found)) for found in [shutil.which("node")] if found]
     environment = {
@@ -39,6 +42,17 @@ def main() -> int:
         return subprocess.run([*namespaces, *command], env=environment, cwd=CHECKOUT, check=False).returncode
     finally:
         subprocess.run(["rm", "-rf", scratch], check=True)
+
+
+def _in_halves(command: list[str]) -> int:
+    """The second one's output waits for the first one's end."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    with tempfile.TemporaryFile() as output:
+        second = subprocess.Popen([*command, "--half=1"], stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        statuses = subprocess.run([*command, "--half=0"], check=False).returncode, second.wait()
+        output.seek(0)
+        shutil.copyfileobj(output, sys.stdout.buffer)
+    return statuses[0] or statuses[1]
 
 
 def _furnish_and_run(scratch: Path, arguments: list[str]) -> int:

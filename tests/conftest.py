@@ -19,6 +19,16 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(0, 1), help="Run every other file.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("--half")) is not None:
+        files = sorted({item.path for item in items})[half::2]
+        items[:] = [item for item in items if item.path in files]
+
+
 @pytest.fixture(scope="session")
 def _internet():
     return Internet(scratch() / "internet")

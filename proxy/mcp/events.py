@@ -42,5 +42,13 @@ class ServerChanged(Struct, tag="mcp.server", frozen=True, omit_defaults=True):
     reason: str | None = None
 
 
-GatewayEvent = ToolCallStarted | ToolCallEnded | ServerChanged | Alert
+class OutputProposed(Struct, tag="output.proposed", frozen=True, omit_defaults=True):
+    kind: str | None  # None if there is no such type
+    state: Literal["validated", "rejected"]
+    reason: str
+    item: int | None = None  # its line in proposals.jsonl
+    sha256: str | None = None  # of that line, with its newline
+
+
+GatewayEvent = ToolCallStarted | ToolCallEnded | ServerChanged | OutputProposed | Alert
 Sink = Callable[[GatewayEvent], None]

@@ -5,10 +5,15 @@ from msgspec import Struct
 from proxy.mcp.guard import Denied
 
 
+def output_sink(repository: str) -> str:
+    return f"{repository} by safe-outputs, which are public unless they say `visibility: private`"
+
+
 class Flow(Struct, frozen=True):
     public_sinks: list[str] = []  # each as a phrase
     private_sources: list[str] = []  # servers, less those that the policy lets flow
     github_may_flow: bool = False
+    repositories: list[str] = []  # that outputs go to, each a sink unless GitHub says that it is private
 
     def check(self) -> None:
         if self.public_sinks and self.private_sources:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import anyio
 
 MAX_MESSAGE_BYTES = 64 << 20  # from a server or a script
+STATUS_FOLLOWS = b"\0status\0"  # at the end of standard error, from a job in the agent's own jail
 
 
 class Failure(Exception):
@@ -31,6 +32,12 @@ class Process:
     stdout: asyncio.StreamReader
     stderr: asyncio.StreamReader
     ending: asyncio.Future[Ending]
+
+
+class Done(NamedTuple):
+    stdout: bytes
+    stderr: bytes
+    ending: Ending
 
 
 class Host(Protocol):
@@ -57,3 +64,20 @@ async def process_on(fds: list[int], ending: asyncio.Future[Ending]) -> AsyncIte
                     (await loop.connect_read_pipe(partial(asyncio.StreamReaderProtocol, reader), file))[0].close
                 )
         yield Process(asyncio.StreamWriter(transport, flow, None, loop), readers[1], readers[2], ending)
+
+
+async def run_to_the_end(host: Host, job: str, feed: bytes) -> Done:
+    async with host.start(job) as process:
+        with suppress(RuntimeError):  # it has already ended
+            process.stdin.write(feed)
+        process.stdin.close()
+        stdout, stderr = await asyncio.gather(_read(process.stdout), _read(process.stderr))
+        return Done(stdout, stderr, await asyncio.shield(process.ending))
+
+
+async def _read(stream: asyncio.StreamReader) -> bytes:
+    try:
+        await stream.readexactly(MAX_MESSAGE_BYTES + 1)
+    except asyncio.IncompleteReadError as end:
+        return end.partial
+    raise Failure(f"it wrote over {MAX_MESSAGE_BYTES >> 20} MiB")

@@ -49,8 +49,7 @@ class Offer:
             host,
             large_bytes,
         )
-        self.is_only_tools = bool(guard or server.scripts or server.allowed is not None)
-        self.is_guarded = bool(guard)
+        self.is_only_tools = bool(guard or server.is_our_own or server.allowed is not None)
         self._tools: dict[str, Json] | None = None  # as last listed
         self._calls: Counter[str] = Counter()
         self._open_calls = 0
@@ -81,7 +80,7 @@ class Offer:
             if method not in _METHODS or (self.is_only_tools and method.endswith("/list")):
                 raise MCPError(METHOD_NOT_FOUND, "Method not found")
             with self._ledger.call(self.name, method, params) as entry:
-                if self.is_only_tools and (method != "logging/setLevel" or self._server.scripts):
+                if self.is_only_tools and (method != "logging/setLevel" or self._server.is_our_own):
                     raise Denied("this server offers only tools")
                 if method in ("resources/read", "prompts/get"):
                     self._count(method)

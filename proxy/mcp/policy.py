@@ -8,8 +8,8 @@ from firewall.upstream_proxy import UpstreamProxy
 from proxy.mcp.flow import Flow
 from proxy.mcp.github.rules import GitHubRules
 
-GITHUB, SCRIPTS = "github", "mcpscripts"
-BUILT_IN = (GITHUB, SCRIPTS, "safeoutputs", "enclave")
+GITHUB, SCRIPTS, OUTPUTS = "github", "mcpscripts", "safeoutputs"
+BUILT_IN = (GITHUB, SCRIPTS, OUTPUTS, "enclave")
 RESULTS_DIRECTORY = "/run/mcp/results"  # in the agent's jail
 
 Language = Literal["run", "py", "script", "go"]
@@ -35,7 +35,7 @@ class Script(Struct, frozen=True):
 
 
 class Server(Struct, frozen=True, kw_only=True):
-    """It has a job, which the daemon runs confined; or a URL; or scripts."""
+    """It has a job, which the daemon runs confined; or a URL; or scripts. With none, its code is built in."""
 
     name: str
     job: str | None = None
@@ -47,6 +47,10 @@ class Server(Struct, frozen=True, kw_only=True):
     timeout: float
     startup_timeout: float
     required: bool = True
+
+    @property
+    def is_our_own(self) -> bool:
+        return not (self.job or self.remote)
 
 
 class GatewayPolicy(Struct, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 from jsonschema import Draft202012Validator
@@ -13,18 +13,12 @@ from jsonschema.exceptions import best_match
 from proxy.mcp import launcher
 from proxy.mcp.backend import Asker, Broadcast
 from proxy.mcp.guard import Denied, Json
-from proxy.mcp.hosting import MAX_MESSAGE_BYTES, Ending, Failure, Host
+from proxy.mcp.hosting import Done, Ending, Failure, Host, run_to_the_end
 from proxy.mcp.masks import Masks
 from proxy.mcp.policy import Script, Server
 from proxy.mcp.results import text_result, to_json
 
 _OUTPUT = re.compile(r"^([^=\n]+?)(?:=(.*)|<<(.+)\n((?s:.*?))\n?^\3)$", re.MULTILINE)  # as GitHub Actions reads them
-
-
-class _Done(NamedTuple):
-    stdout: bytes
-    stderr: bytes
-    ending: Ending
 
 
 class Scripts:
@@ -66,23 +60,10 @@ class Scripts:
             raise Failure(f"{script.name} cannot be compiled: {said[:1000] or done.ending}")
         return done.stdout
 
-    async def _run(self, script: Script, feed: bytes, seconds: float) -> _Done:
+    async def _run(self, script: Script, feed: bytes, seconds: float) -> Done:
         async with self._slots:
             with anyio.fail_after(seconds):
-                async with self._host.start(script.job) as process:
-                    with suppress(RuntimeError):  # it has already ended
-                        process.stdin.write(feed)
-                    process.stdin.close()
-                    stdout, stderr = await asyncio.gather(_read(process.stdout), _read(process.stderr))
-                    return _Done(stdout, stderr, await process.ending)
-
-
-async def _read(stream: asyncio.StreamReader) -> bytes:
-    try:
-        await stream.readexactly(MAX_MESSAGE_BYTES + 1)
-    except asyncio.IncompleteReadError as end:
-        return end.partial
-    raise Failure(f"it wrote over {MAX_MESSAGE_BYTES >> 20} MiB")
+                return await run_to_the_end(self._host, script.job, feed)
 
 
 def _inputs(script: Script, arguments: Json) -> Json:
@@ -96,7 +77,7 @@ def _inputs(script: Script, arguments: Json) -> Json:
     return {name: int(value) if properties[name]["type"] == "integer" else value for name, value in inputs.items()}
 
 
-def _outcome(script: Script, done: _Done) -> Any:
+def _outcome(script: Script, done: Done) -> Any:
     errors, mark, outputs = done.stderr.rpartition(launcher.OUTPUTS_FOLLOW)
     streams: Json = {"stdout": _text(done.stdout), "stderr": _text(errors if mark else outputs)}
     if done.ending != Ending(0):

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -25,7 +25,7 @@ from proxy.client import Client
 from proxy.mcp import remote, shell, stdio
 from proxy.mcp.backend import Backend, Connect
 from proxy.mcp.events import Sink
-from proxy.mcp.flow import Flow
+from proxy.mcp.flow import Flow, output_sink
 from proxy.mcp.github.gh import GhProxy
 from proxy.mcp.github.guard import GitHubGuard
 from proxy.mcp.guard import Denied
@@ -48,8 +48,15 @@ _ONLY_LOCAL = TransportSecurityMiddleware(
 
 class Gateway:
     def __init__(
-        self, policy: GatewayPolicy, client: Client, host: Host, sink: Sink, redact: Callable[[str], str]
+        self,
+        policy: GatewayPolicy,
+        client: Client,
+        host: Host,
+        sink: Sink,
+        redact: Callable[[str], str],
+        built_in: Mapping[str, Source],
     ) -> None:
+        self._built_in = built_in
         self._policy, self._client, self._host, self._sink = policy, client, host, sink
         self._masks = Masks(policy.secrets)
         self._ledger = Ledger(sink, self._masks, redact, policy.canaries)
@@ -61,7 +68,9 @@ class Gateway:
     def _offer(self, server: Server) -> Offer:
         source: Source
         ways: list[Connect]
-        if server.scripts:
+        if server.name in self._built_in:
+            source = self._built_in[server.name]
+        elif server.scripts:
             source = Scripts(server, self._host, self._masks, self._policy.scripts_at_once)
         else:
             if server.remote:
@@ -91,6 +100,9 @@ class Gateway:
             return
         if await self._github.is_run_public():
             flow = replace(flow, public_sinks=["the log of a repository not known to be private", *flow.public_sinks])
+        for name in flow.repositories:
+            if await self._github.may_be_public(name):
+                flow = replace(flow, public_sinks=[*flow.public_sinks, output_sink(name)])
         flow.check()
         if flow.public_sinks and not flow.github_may_flow:
             self._github.private_denial = flow.denial("that", GITHUB)
@@ -153,12 +165,13 @@ async def serving(
     host: Host,
     sink: Sink,
     redact: Callable[[str], str],
+    built_in: Mapping[str, Source],
 ) -> AsyncIterator[None]:
     """Raises Failure or Denied if the run must not begin. On leaving, every call is on record."""
     async with AsyncExitStack() as undo:
         client = Client(trust, policy.dns_servers, policy.proxy)
         undo.callback(client.close)
-        gateway = Gateway(policy, client, host, sink, redact)
+        gateway = Gateway(policy, client, host, sink, redact, built_in)
         undo.push_async_callback(gateway.close)
         await gateway.start()
         await undo.enter_async_context(_listening(listeners[0], gateway.route))

@@ -12,6 +12,7 @@ from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
 from sandboxd.jail.plan import TRANSCRIPTS
+from sandboxd.paths import PROPOSALS
 from sandboxd.policy.model import Invalid, RunRequest, Window
 from sandboxd.policy.values import Strict
 from sandboxd.records.record import to_json
@@ -150,6 +151,11 @@ async def read_transcripts(call: Call) -> web.StreamResponse:
     return await _send_record(call, TRANSCRIPTS)
 
 
+async def read_proposals(call: Call) -> web.StreamResponse:
+    """A run's proposals.jsonl, if its policy has safe-outputs."""
+    return await _send_record(call, PROPOSALS)
+
+
 async def _send_record(call: Call, name: str) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/jsonl"})
     with open(call.runs.record_file(call.caller, call.run_id, name), "rb", buffering=0) as events:
@@ -212,6 +218,9 @@ OPERATIONS = [
     Operation("GET", f"{_RUN}/events", read_events, query=Following, streams={"application/jsonl": "An event a line."}),
     Operation(
         "GET", f"{_RUN}/transcripts", read_transcripts, query=Following, streams={"application/jsonl": "A call a line."}
+    ),
+    Operation(
+        "GET", f"{_RUN}/proposals", read_proposals, query=Following, streams={"application/jsonl": "An item a line."}
     ),
     Operation("GET", f"{_RUN}/diff", show_changes, streams={"text/x-diff": "In the form of `git diff`."}),
     Operation("POST", f"{_RUN}/apply", apply_changes, body=Applying, reply=Result),

@@ -22,7 +22,8 @@ def _listed(values: tuple[str, ...]) -> list[str]:
 @_source
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print the lines of events.jsonl itself.")
-@click.option("--transcripts", is_flag=True, help="Print transcripts.jsonl instead.")
+@click.option("--transcripts", "part", flag_value="transcripts", help="Print transcripts.jsonl instead.")
+@click.option("--proposals", "part", flag_value="proposals", help="Print proposals.jsonl instead.")
 @click.option("--type", "types", multiple=True, metavar="A,B", help="Types or families, as in llm.call,network.")
 @click.option("--verdict", type=click.Choice(["allowed", "denied"], False), help="Only what was allowed, or denied.")
 @click.option("--host", "hosts", multiple=True, metavar="A,B", help="These hosts and their subdomains.")
@@ -33,7 +34,7 @@ def logs(
     source: str,
     follow: bool,
     as_json: bool,
-    transcripts: bool,
+    part: str | None,
     types: tuple[str, ...],
     verdict: str | None,
     hosts: tuple[str, ...],
@@ -47,11 +48,11 @@ def logs(
 
     times = parse_time("--since", since), parse_time("--until", until)
     wanted = Filter(_listed(types), verdict, _listed(hosts), *times, grep)
-    if wanted and transcripts:
-        raise Refusal("filters select events; leave them out with --transcripts")
-    is_raw, is_for_eyes = as_json or transcripts, os.isatty(1) or reaches_actions_log(1)
+    if wanted and part:
+        raise Refusal(f"filters select events; leave them out with --{part}")
+    is_raw, is_for_eyes = as_json or bool(part), os.isatty(1) or reaches_actions_log(1)
     total = shown = unreadable = 0
-    with open_lines(source, "transcripts" if transcripts else "events", follow) as lines:
+    with open_lines(source, part or "events", follow) as lines:
         for line in lines:
             total += 1
             if wanted or not is_raw:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -60,6 +61,8 @@ def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
     from sandboxd.outputs.detection.detect import detect
     from sandboxd.outputs.detection.verdict import objection
 
+    with suppress(FileNotFoundError):
+        os.unlink(output)  # or a failure here would leave an older verdict standing
     vetted = _vet(policy, audit_dir)
     evidence = audit_dir if os.path.isdir(audit_dir) else os.path.dirname(audit_dir) or "."
     detect(vetted, evidence, task, output, os.environ)

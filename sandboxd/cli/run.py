@@ -32,10 +32,17 @@ def run(settings: Settings, command: list[str]) -> int:
     stdio = describe_stdio()
     request = {"command": [*map(_as_sent, command)], "policy": policy, **_describe_caller(), **stdio}
 
+    if "safe-outputs" in policy:
+        from sandboxd.outputs.policy_file import describe_trigger, read_outputs_policy
+
+        read_outputs_policy(settings["policy"][0])  # for the line of any mistake
+        request["trigger"] = describe_trigger(os.environ)
+
     network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
     tools = [tool for key in ("mcp-servers", "mcp-scripts") for tool in policy.get(key, {}).values()]  # type: ignore[attr-defined]
     needs = {
         "tools": tools or policy.get("tools"),
+        "outputs": "safe-outputs" in policy,
         "jail": True,
         "llm": policy.get("llm"),
         "inspection": policy.get("credentials") or network.get("allow-urls"),
@@ -63,7 +70,7 @@ def run(settings: Settings, command: list[str]) -> int:
     finally:
         daemon.close()
 
-    lines = summarise(result, bool(policy.get("env-all")))
+    lines = summarise(result, bool(policy.get("env-all")), policy.get("audit-dir"))
     status: int = result["exit_status"]
     if attachment.has_changed_stdout:
         lines.append(

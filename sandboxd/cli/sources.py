@@ -34,7 +34,7 @@ def open_lines(source: str, part: str = "events", follow: bool = False) -> Itera
             lines = (line for line in (lines_of(reply) if part == "events" else reply) if line.endswith(b"\n"))
             yield _to_the_end(lines) if follow and part == "events" else lines
     elif follow or part != "events":
-        raise Refusal("--follow and --transcripts need a run's id, not a file")
+        raise Refusal("--follow, --transcripts and --proposals need a run's id, not a file")
     else:
         with open(path, "rb") as file:
             yield _saved_lines(path, file)

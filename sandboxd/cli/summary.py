@@ -12,7 +12,7 @@ MAX_TROUBLES = 50
 _GIT_SCRAPS = ("/COMMIT_EDITMSG", "/ORIG_HEAD", "/FETCH_HEAD", "/AUTO_MERGE", ".sample", "/info/refs")
 
 
-def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
+def summarise(run: dict[str, Any], passes_all_variables: bool, audit_dir: object = None) -> list[str]:
     lines = [run["message"]] if run["message"] else []
     lines += [
         f"a process met the run's {limit} limit; raise it with --{limit}"
@@ -26,6 +26,10 @@ def summarise(run: dict[str, Any], passes_all_variables: bool) -> list[str]:
     lines += _troubles("could not reach", network["failures"])
     lines += _describe_models(run["llm"])
     lines += _describe_tools(run["tools"], run["message"] or "") if "tools" in run else []  # the daemon may be older
+    if proposed := run.get("outputs"):
+        where = f"{audit_dir}/proposals.jsonl" if audit_dir else f"`sandboxd logs --proposals {run['id']}`"
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in proposed.items())
+        lines.append(f"proposed {kinds}: in {where}, and not written until `sandboxd outputs apply`")
     if run["withheld_variables"] and passes_all_variables:
         lines.append(f"withheld as credentials: {_some(run['withheld_variables'])} (--env NAME passes one)")
     lines += describe_changes(run, only_if_notable=not lines)

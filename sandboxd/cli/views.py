@@ -51,6 +51,7 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
         "aliases": policy["models"]["aliases"],
         "MCP servers": [*policy.get("mcp-servers", ()), *["github"] * bool(policy.get("tools", {}).get("github"))],
         "MCP scripts": [*policy.get("mcp-scripts", ())],
+        "safe-outputs": [key for key, value in (policy.get("safe-outputs") or {}).items() if value is not False],
         "limits": limits,
         "variables": plan["variables"],
         "withheld": plan["withheld_variables"],
@@ -171,6 +172,9 @@ def _known_details(event: dict[str, Any]) -> str | None:
             notes += [f"{name} {event[name]}" for name in ("withheld", "file") if name in event]
             notes += [event["reason"]] if "reason" in event and event["verdict"] != "denied" else []
             return f"#{event['call']} {event['server']} {event['tool']}: {outcome}, {', '.join(notes)}"
+        case "output.proposed":
+            place = f" as item {event['item']}" if "item" in event else ""
+            return f"{event['kind']} {event['state']}{place}: {event['reason']}"
         case "mcp.server":
             return f"{event['server']} {event['state']}" + (f": {event['reason']}" if "reason" in event else "")
         case "budget.daily":

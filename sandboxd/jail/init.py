@@ -10,8 +10,10 @@ import socket
 import termios
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from sandboxd.errors import Refusal
-from sandboxd.jail.protocol import Exited, Launch, Signal, Started, Stdio
+from sandboxd.jail.protocol import Aside, Exited, Launch, Signal, Started, Stdio
 from sandboxd.jail.sockets import answer_question
 from sandboxd.processes.channel import Channel
 
@@ -51,9 +53,7 @@ def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitte
         if wakeup in ready:
             os.read(wakeup, 4096)
         if channel.fileno() in ready:
-            number = channel.receive(Signal)[0].number
-            with suppress(ProcessLookupError):
-                (os.killpg if number in _TO_THE_GROUP else os.kill)(command, number)
+            _obey(*channel.receive(Signal | Aside), command, launch)
     questions.close()
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
@@ -62,6 +62,18 @@ def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitte
             os.waitpid(-1, _ALL_CHILDREN)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return channel.send(Exited(status, None, round(used.ru_utime + used.ru_stime, 3), 512 * used.ru_oublock))
+
+
+def _obey(order: Signal | Aside, pipes: list[int], command: int, launch: Launch) -> None:
+    if isinstance(order, Signal):
+        with suppress(ProcessLookupError):
+            (os.killpg if order.number in _TO_THE_GROUP else os.kill)(command, order.number)
+        return
+    with suppress(OSError):  # its reader sees the pipes close with nothing said
+        os.chdir(launch.workspace)
+        _spawn(replace(launch, command=order.command, stdio=replace(launch.stdio, terminal=[])), pipes)
+    for fd in pipes:
+        os.close(fd)
 
 
 def _reap(command: int) -> int | None:

@@ -14,7 +14,7 @@ from sandboxd.jail.notes import notes_on
 from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
 from sandboxd.jail.steps import Cover, Overlay, Scratch, Step
-from sandboxd.paths import is_below, is_within, relative
+from sandboxd.paths import PROPOSALS, is_below, is_within, relative
 from sandboxd.policy import tool_access
 from sandboxd.policy.values import Mount
 from sandboxd.processes.channel import Message
@@ -24,7 +24,7 @@ from sandboxd.workspace.types import StagedTree
 
 TRANSCRIPTS = "transcripts.jsonl"
 RESULTS_LAYER = "results"
-RECORD_FILES = ("events.jsonl", TRANSCRIPTS, "result.json")
+RECORD_FILES = ("events.jsonl", TRANSCRIPTS, PROPOSALS, "result.json")
 
 
 class Plan(Message, frozen=True):

@@ -97,6 +97,12 @@ class Signal(Message, frozen=True):
     number: int
 
 
+class Aside(Message, frozen=True):
+    """With three pipes. It runs beside the command, as one of its own processes would. It is not answered."""
+
+    command: list[str]
+
+
 class Exited(Message, frozen=True):
     """Every process in the jail but init is gone."""
 

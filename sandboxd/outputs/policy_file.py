@@ -1,13 +1,15 @@
 """What the commands that need no daemon take from a policy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sandboxd.errors import Refusal
+from sandboxd.outputs.context import read_trigger
 from sandboxd.outputs.settings import KEY, Settings, parse
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.ecosystem_hosts import HOSTS
 from sandboxd.policy.file import line_in, read_policy
-from sandboxd.policy.model import Invalid, Policy, convert
+from sandboxd.policy.model import Invalid, Policy, convert, plain
 from sandboxd.policy.network_model import Network
 
 
@@ -39,3 +41,8 @@ def read_outputs_policy(path: str) -> OutputsPolicy:
     except Invalid as error:
         location = error.location[error.location[:1] == ("policy",) :]
         raise Refusal(f"{path}:{line_in(path, location)}: {Invalid(location, error.problem)}") from None
+
+
+def describe_trigger(environment: Mapping[str, str]) -> object:
+    """For a run's request, since the daemon opens no file of the caller's."""
+    return plain(read_trigger(environment))

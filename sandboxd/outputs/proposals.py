@@ -14,8 +14,8 @@ from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
 from sandboxd.outputs.item import Item, Json, Rejected, State
 from sandboxd.outputs.policy_file import OutputsPolicy, read_outputs_policy
 from sandboxd.outputs.vetting import Vetter
+from sandboxd.paths import PROPOSALS
 
-NAME = "proposals.jsonl"
 MAX_FILE_BYTES = 1 << 30
 MAX_ITEMS = 50_000
 
@@ -56,7 +56,7 @@ class Vetted:
 def vet(policy_path: str, path: str, environment: Mapping[str, str]) -> Vetted:
     """`path` is the file, or an --audit-dir that holds it. Each file is read once. Raises Refusal."""
     policy, context = read_outputs_policy(policy_path), context_of(environment, read_trigger(environment))
-    path = os.path.join(path, NAME) if os.path.isdir(path) else path
+    path = os.path.join(path, PROPOSALS) if os.path.isdir(path) else path
     content, gates = _content(path), policy.settings.general.gates
     files = Files(os.path.dirname(os.path.abspath(path)), hashlib.sha256(content))
     vetter = Vetter(policy.settings, context, policy.hosts, SecretGate(gates, secrets_in(environment)), files)

@@ -56,6 +56,7 @@ class General(Strict, frozen=True):
 
     staged: bool = False
     approval: bool = False  # a person approves each item
+    visibility: Literal["public", "private"] | None = None  # of where they are written, in place of asking GitHub
     github_token: str | None = None
     footer: bool = True
     messages: Annotated[dict[str, Annotated[str, Meta(max_length=2000)]], Meta(max_length=50)] = {}

@@ -51,8 +51,12 @@ class Vetter:
         kind, options = self._settings.types[name]
         item = Item(number, kind, options, fields.clean(kind, record, self.rules))
         if kind.carries == "commits":
-            item.changes = self._attachments.changes(record)
-            check_changes(item, self._settings.general, self.rules)
+            try:
+                item.changes = self._attachments.changes(record)
+                check_changes(item, self._settings.general, self.rules)
+            except Rejected as rejection:
+                self._secrets.check_record({"a file's name": str(rejection)})  # which it may quote
+                raise
         elif kind.carries == "file":
             item.content = self._attachments.content(record)
         self._secrets.check(item)  # cleaning can join what hidden characters had parted

@@ -127,6 +127,9 @@ class RunRequest(Strict, frozen=True):
         dict[str, Registry],
         Meta(description="Where the caller's package managers fetch from. Default: where the machine's own do."),
     ] = {}
+    trigger: Annotated[
+        dict[str, Any] | None, Meta(description="For safe-outputs: the `subject` and `number` that started the job.")
+    ] = None
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
     stdin: Annotated[bool, Meta(description="Keep stdin open for PUT /stdin. Otherwise it is empty.")] = False
     terminal: Annotated[

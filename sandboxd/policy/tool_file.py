@@ -82,6 +82,12 @@ def _plain(node: Any, location: Location, counter: Iterator[int]) -> Any:
 def spells_out_a_secret(settings: dict[str, Any]) -> bool:
     """Then no jail may read the file."""
     texts = [("github-token", ((settings.get("tools") or {}).get("github") or {}).get("github-token"))]
+    outputs = settings.get("safe-outputs")
+    texts += (
+        ("github-token", e.get("github-token"))
+        for e in (outputs, *dict(_items(outputs)).values())
+        if isinstance(e, dict)
+    )
     for entry in (entry for key in _ENTRIES for _, entry in _items(settings.get(key))):
         texts += (*_items(entry.get("env")), *_items(entry.get("headers")), ("url", entry.get("url")))
         texts += (("script", entry.get(language)) for language in get_args(Language))

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from firewall.names import parse_host
 from proxy.mcp import launcher
-from proxy.mcp.flow import Flow
+from proxy.mcp.flow import Flow, output_sink
 from proxy.mcp.github.rules import GitHubRules
 from proxy.mcp.guard import Denied
-from proxy.mcp.policy import GITHUB, SCRIPTS, Remote, Script, Server
+from proxy.mcp.policy import GITHUB, OUTPUTS, SCRIPTS, Remote, Script, Server
 from sandboxd.errors import Refusal
 from sandboxd.policy import github
 from sandboxd.policy.canaries import Canaries
@@ -36,6 +37,16 @@ class Job(Struct, frozen=True):
     entrypoint: str | None = None
 
 
+class Outputs(Struct, frozen=True):
+    """What the rest of a run needs to know of `safe-outputs`."""
+
+    briefing: dict[str, Any]  # for its server
+    commands: dict[str, list[str]]  # the jobs that it may have run in the agent's jail
+    repositories: list[str]
+    visibility: Literal["public", "private"] | None
+    needs_transcripts: bool
+
+
 @contextmanager
 def about(key: str) -> Iterator[None]:
     """Says which tool a refusal is about."""
@@ -46,7 +57,14 @@ def about(key: str) -> Iterator[None]:
 
 
 class Toolbox:
-    def __init__(self, policy: Policy, callers: Mapping[str, str], canaries: Canaries, has_github_binary: bool) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        callers: Mapping[str, str],
+        canaries: Canaries,
+        has_github_binary: bool,
+        outputs: Outputs | None = None,
+    ) -> None:
         self.servers: list[Server] = []
         self.jobs: dict[str, Job] = {}  # by the policy's key
         self.dialled: list[str] = []  # the URLs that the gateway itself reaches
@@ -64,10 +82,13 @@ class Toolbox:
         if policy.tools.github:
             with about(GITHUB_KEY):
                 self._add_github(policy.tools.github, callers, canaries, has_github_binary)
-        self.flow = self._flow()
+        if outputs:
+            self.servers.append(Server(name=OUTPUTS, timeout=0, startup_timeout=0))  # it keeps its own time
+        self.flow = self._flow(outputs)
         names, wanted = [server.name for server in self.servers], self._tools.cli_proxy
         self.commands = wanted if isinstance(wanted, list) else names * wanted
         _check_among(self.commands, names, "tools.cli-proxy")
+        self.commands = [*self.commands, *[OUTPUTS] * bool(outputs)]
 
     def __bool__(self) -> bool:
         return bool(self.servers or self.github)
@@ -142,7 +163,7 @@ class Toolbox:
         if setup.server:
             self._add_server(GITHUB, GITHUB_KEY, convert(setup.server | {"allowed": plain(asked.allowed)}, McpServer))
 
-    def _flow(self) -> Flow:
+    def _flow(self, outputs: Outputs | None) -> Flow:
         policy = self._policy
         tools = [(name, f"mcp-servers.{name}", each) for name, each in policy.mcp_servers.items()]
         labelled: list[tuple[str, str, Confined]] = [
@@ -155,12 +176,15 @@ class Toolbox:
             if each.visibility == "public" or (each.reaches_out and not each.visibility)
         ]
         sinks += (f"{each.host}, with the credential {each.variable}" for each in policy.credentials if each.writes)
+        repositories = outputs.repositories if outputs and outputs.visibility != "private" else []
+        if outputs and (outputs.visibility or not self.github):  # or else the gateway asks GitHub
+            sinks, repositories = [*sinks, *map(output_sink, repositories)], []
         names = [GITHUB, *(server.name for server in self.servers)]
         lifted = names if policy.private_to_public_flows == "allow" else policy.private_to_public_flows
         _check_among(lifted, names, "private-to-public-flows")
         sources = [name for name, _, each in labelled if each.visibility == "private" and name not in lifted]
         try:
-            (flow := Flow(sinks, sources, GITHUB in lifted)).check()
+            (flow := Flow(sinks, sources, GITHUB in lifted, repositories)).check()
         except Denied as denial:
             raise Refusal(str(denial)) from None
         return flow

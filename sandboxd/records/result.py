@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from firewall.alerts import Alert
 from firewall.events import RESET, ConnectionClosed, NetworkVerdict
 from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused, ModelCallStarted, Usage
-from proxy.mcp.events import ServerChanged, ToolCallEnded
+from proxy.mcp.events import OutputProposed, ServerChanged, ToolCallEnded
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
 from sandboxd.records.events import (
     Consumption,
@@ -91,6 +91,7 @@ class Result(Struct, kw_only=True):
     network: NetworkTotals = field(default_factory=NetworkTotals)
     llm: ModelTotals = field(default_factory=ModelTotals)
     tools: ToolTotals = field(default_factory=ToolTotals)
+    outputs: dict[str, int] = {}  # how many of each type are in proposals.jsonl
     changes: list[WorkspaceSettled] = []
     events: int = 0
     last_hash: str = ""
@@ -128,6 +129,8 @@ class Result(Struct, kw_only=True):
                 if event.verdict in ("denied", "timeout", "failed"):
                     troubles = self.tools.refusals if event.verdict == "denied" else self.tools.failures
                     _note(troubles, f"{event.server} {event.tool}", event.reason or "", event.fix)
+            case OutputProposed(state="validated", kind=str(kind)):
+                self.outputs[kind] = self.outputs.get(kind, 0) + 1
             case ServerChanged(state="stopped"):
                 _note(self.tools.failures, event.server, event.reason or "")
             case ModelCallEnded():

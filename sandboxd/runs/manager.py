@@ -15,6 +15,7 @@ from sandboxd import linux
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
+from sandboxd.paths import PROPOSALS
 from sandboxd.policy import github
 from sandboxd.policy.domains import ecosystems
 from sandboxd.policy.environment import DEFAULT_PATH
@@ -32,7 +33,8 @@ from sandboxd.runs.run import GRACE_SECONDS, Run
 from sandboxd.runs.shared import Shared
 from sandboxd.runs.state import remove_tree, try_lock
 from sandboxd.runs.tools import plan_tools
-from sandboxd.workers.errands import Find, Found, Learn, Learnt
+from sandboxd.workers.errands import Learn, Learnt
+from sandboxd.workers.tool_errands import Find, Found
 
 MAX_RUNS = 512
 MAX_RUNS_PER_CALLER = 256
@@ -166,7 +168,8 @@ class Runs:
     def record_file(self, caller: Caller, run_id: str, name: str) -> str:
         self.describe(caller, run_id)
         if not os.path.exists(path := f"{self._shared.store.directory(caller.user.uid, run_id)}/{name}"):
-            raise WrongState(f"run {run_id} has no {name}; it was not started with --transcripts")
+            wanted = "safe-outputs" if name == PROPOSALS else "--transcripts"
+            raise WrongState(f"run {run_id} has no {name}; it was not started with {wanted}")
         return path
 
     async def diff(self, caller: Caller, run_id: str) -> BinaryIO:

@@ -49,6 +49,12 @@ class Order(JailOrder):
         """`machines` are the registries of the machine's own package managers."""
         callers, ceiling = request.environment, Ceiling(operator, machines)
         policy = ceiling.settle(request.policy)
+        self.outputs = None
+        if policy.safe_outputs is not None:
+            from sandboxd.outputs.briefing import brief  # other runs need not wait for it
+
+            self.outputs = brief(policy, callers, request.trigger)
+            policy = replace(policy, transcripts=policy.transcripts or self.outputs.needs_transcripts)
         assert policy.timeout
         self.timeout, self.command, self.canaries = policy.timeout, request.command, Canaries()
         window, terminal = request.window or Window(24, 80), sorted({_DESCRIPTORS[name] for name in request.terminal})
@@ -62,7 +68,7 @@ class Order(JailOrder):
         super().__init__(common, policy)
         self.notes[:0] = notes
 
-        self._toolbox = toolbox = Toolbox(policy, callers, self.canaries, has_github_binary)
+        self._toolbox = toolbox = Toolbox(policy, callers, self.canaries, has_github_binary, self.outputs)
         self.tools, self.gateway = order_tools(common, policy, toolbox, self.firewall.blocked)
         servers = tool_access.urls([server.name for server in toolbox.servers], MCP_PORT)
         self._tool_files = tool_access.files(servers, toolbox.commands, MCP_PORT) if toolbox else {}
@@ -127,7 +133,10 @@ class Order(JailOrder):
         policy["network"]["upstream-proxy"] = proxy and str(Destination(proxy.host, proxy.port))
         policy["env"] = [variable.name for variable in self.policy.env]
         policy["llm"] = [mask_credentials(provider, secrets) for provider in policy["llm"]]
-        policy |= {key: _without_secrets(policy[key], secrets) for key in ("tools", "mcp-servers", "mcp-scripts")}
+        policy |= {
+            key: _without_secrets(policy[key], secrets)
+            for key in ("tools", "mcp-servers", "mcp-scripts", "safe-outputs")
+        }
         return RunStarted(
             run=run_id,
             caller=self.caller.user.uid,

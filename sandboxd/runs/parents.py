@@ -27,15 +27,25 @@ class Parents:
             for kind in ("plain", "tls-proxy", "inspecting")
         }
         self.llm = WarmParent("LLM proxy", python_command("sandboxd.workers.llm", *trust_paths))
-        self.gateway = WarmParent("MCP gateway", python_command("sandboxd.workers.mcp", *trust_paths))
+        self.gateways = {
+            kind: WarmParent("MCP gateway", python_command("sandboxd.workers.mcp", kind, *trust_paths))
+            for kind in ("plain", "outputs")
+        }
         self.auditor = WarmParent("auditor", python_command("sandboxd.workers.auditor"))
         self.errands = errand_parent()
-        self.all = [self.builder, *self.firewalls.values(), self.llm, self.gateway, self.auditor, self.errands]
+        self.all = [
+            self.builder,
+            *self.firewalls.values(),
+            self.llm,
+            *self.gateways.values(),
+            self.auditor,
+            self.errands,
+        ]
         self._compiler: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def warm(self, needs: Iterable[str]) -> None:
-        if "tools" in needs:
-            self.gateway.start()
+        if "tools" in needs or "outputs" in needs:
+            self.gateways["outputs" if "outputs" in needs else "plain"].start()
         if "llm" in needs:
             self.llm.start()
         if "jail" in needs:

@@ -189,7 +189,7 @@ class Run:
 
     async def _open_tools(self, tools: Tools, plan: Plan) -> None:
         """Once there is a record, for what the servers do as they start. It may take minutes, so it can be ended."""
-        self._opening = asyncio.create_task(tools.open(self._crew, plan))
+        self._opening = asyncio.create_task(tools.open(self._crew, plan, self._record.directory))
         await asyncio.wait([self._opening])
         if not self._opening.cancelled() and (error := self._opening.exception()):
             self._fail(explain(error))

@@ -1,6 +1,8 @@
 """What a run's gateway is told, and the jail of each of its tools."""
 
 import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -10,8 +12,10 @@ from firewall.rules import TLS_PORT, RuleSet, is_proxy_only, parse_rule
 from proxy.mcp.masks import Masks
 from proxy.mcp.policy import GatewayPolicy
 from sandboxd.errors import Refusal
-from sandboxd.jail.protocol import Stdio
+from sandboxd.jail.plan import Plan
+from sandboxd.jail.protocol import Copy, Stdio
 from sandboxd.jail.site import Wishes
+from sandboxd.jail.steps import Cover, Overlay, Scratch
 from sandboxd.policy import environment
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.tool_model import McpScript
@@ -20,7 +24,10 @@ from sandboxd.policy.values import Mount
 from sandboxd.runs.jail_order import Common, JailOrder
 
 SCRIPTS_AT_ONCE = 8
+ANY_UID = 4_294_967_291  # stands for a jail's in a plan that many will use
 _STAGE = "/run/mounts"  # where a plan shows a container's mounts, on their way to it
+
+HandOver = Callable[[list[int]], Awaitable[None]]  # a tool's three streams, to the gateway
 
 
 class ToolOrder(JailOrder):
@@ -71,6 +78,28 @@ class ToolOrder(JailOrder):
         # Only paths shape a plan, so tools that differ in nothing else can share one.
         paths = {name: value for name, value in wishes.environment.items() if "/" in value or name not in self.job.env}
         return replace(wishes, environment=paths, written_by_others=self._written, is_copied=self._is_copied)
+
+
+@dataclass
+class Tool:
+    """The plan is made before the agent starts, so no link of the agent's can steer it."""
+
+    order: ToolOrder
+    plan: Plan
+    copy: Copy | None = None
+    may_pull: bool = True
+
+    def plan_for(self, uid: int) -> Plan:
+        def own(text: str | None) -> str | None:
+            return text and text.replace(str(ANY_UID), str(uid))
+
+        steps = [
+            replace(step, patches=[replace(patch, text=own(patch.text)) for patch in step.patches])
+            if isinstance(step, Overlay | Cover | Scratch)
+            else step
+            for step in self.plan.steps
+        ]
+        return replace(self.plan, steps=steps)
 
 
 def order_tools(

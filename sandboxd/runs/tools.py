@@ -8,18 +8,21 @@ from contextlib import suppress
 from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal
 from sandboxd.jail.plan import RESULTS_LAYER, Plan
-from sandboxd.jail.protocol import Copy, Exited
+from sandboxd.jail.protocol import Aside, Copy, Exited
 from sandboxd.jail.steps import Bind
+from sandboxd.paths import PROPOSALS
 from sandboxd.policy.toolbox import about
 from sandboxd.processes.channel import Message, Ready, encode
 from sandboxd.processes.children import Child
+from sandboxd.records.durability import sync_paths
 from sandboxd.runs.crew import Crew
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import GATEWAY_EVENTS, Note, Service
 from sandboxd.runs.shared import Shared
-from sandboxd.runs.tool_jail import ANY_UID, Tool, ToolJail
-from sandboxd.workers.errands import CheckLinks, MakeCopy
+from sandboxd.runs.tool_jail import ToolJail
+from sandboxd.runs.tool_order import ANY_UID, Tool
+from sandboxd.workers.tool_errands import CheckLinks, FindStart, MakeCopy, Start
 from sandboxd.workers.tooling import Handed, JobEnded, KeepResult, ServeTools, StartJob, StopJob
 
 
@@ -40,8 +43,8 @@ class Tools:
     def __init__(self, shared: Shared, order: Order, agents: Jail, note: Note) -> None:
         assert order.gateway
         self._shared, self._order, self._policy, self._note = shared, order, order.gateway, note
-        self._scratch = agents.scratch
-        self._listeners = [os.dup(agents.listeners[1]), agents.listeners.pop()]
+        self._agents, self._scratch = agents, agents.scratch
+        self._handed = [os.dup(agents.listeners[1]), agents.listeners.pop()]
         self._tools: dict[str, Tool] = {}
         self._gateway: Service | None = None
         self._jails: dict[int, ToolJail] = {}
@@ -53,7 +56,7 @@ class Tools:
     async def plan(self) -> None:
         self._tools = await plan_tools(self._shared, self._order)
 
-    async def open(self, crew: Crew, plan: Plan) -> None:
+    async def open(self, crew: Crew, plan: Plan, record: str) -> None:
         """Returns when the required servers are up."""
         direct = [step.source for step in plan.steps if isinstance(step, Bind) and step.writable]
         if direct and any(not tool.order.job.image for tool in self._tools.values()):
@@ -63,9 +66,15 @@ class Tools:
             copy = await self._copy(plan.workspace)
             for tool in seeing:
                 tool.copy = copy
-        process = crew.own(await self._shared.workshop.gateway())
-        self._gateway = await crew.hire(process, GATEWAY_EVENTS, ServeTools(self._policy), self._listeners, self)
-        self._close_listeners()
+        orders = ServeTools(self._policy)
+        if outputs := self._order.outputs:
+            self._handed.append(os.open(f"{record}/{PROPOSALS}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+            await asyncio.to_thread(sync_paths, record)
+            start = await self._shared.workshop.errands.run(FindStart(self._order.caller.user, plan.workspace), Start)
+            orders = ServeTools(self._policy, outputs.briefing, start[0].commit)
+        process = crew.own(await self._shared.workshop.gateway(bool(outputs)))
+        self._gateway = await crew.hire(process, GATEWAY_EVENTS, orders, self._handed, self)
+        self._close_handed()
         await self._gateway.wait_until_serving()
         # A pull runs the caller's credential helpers, outside any jail, so none may start beside an agent that writes.
         if self._order.writes_directly:
@@ -75,7 +84,7 @@ class Tools:
 
     async def close(self) -> None:
         """Returns when no tool is running, and all is on record."""
-        self._close_listeners()
+        self._close_handed()
         if self._gateway:
             await self._gateway.finish()
         for jail in self._jails.values():
@@ -89,6 +98,8 @@ class Tools:
             return
         if isinstance(message, KeepResult):
             work = self._keep(message, gateway)
+        elif self._order.outputs and (command := self._order.outputs.commands.get(message.job)):
+            work = self._run_aside(message.number, command, gateway)
         elif message.job in self._tools and message.number not in self._jails:
             self._jails[message.number] = ToolJail(self._shared, self._tools[message.job], self._note)
             work = self._host(message.number, gateway)
@@ -107,6 +118,16 @@ class Tools:
         finally:
             del self._jails[number]
 
+    async def _run_aside(self, number: int, command: list[str], gateway: Child) -> None:
+        """In the agent's jail. Its status comes at the end of its standard error, and is only the agent's word."""
+        stdin, stdout, stderr = pipes = [os.pipe() for _ in range(3)]
+        for reading, _ in pipes:
+            os.fchown(reading, self._agents.uid, self._agents.uid)  # or /dev/stdin would not open
+        reporting = ["bash", "-c", r'"$@"; printf "\0status\0%d" $? >&2', "aside", *command]
+        await _tell(self._agents.process, Aside(reporting), [stdin[0], stdout[1], stderr[1]])
+        await _tell(gateway, Handed(number), [stdin[1], stdout[0], stderr[0]])
+        await _tell(gateway, JobEnded(number, 0))
+
     async def _keep(self, asked: KeepResult, gateway: Child) -> None:
         path = f"{self._scratch}/{RESULTS_LAYER}/{asked.number}.{asked.suffix}"
         try:
@@ -124,16 +145,16 @@ class Tools:
             await self._shared.workshop.errands.run(MakeCopy(caller, workspace), Ready, [directory])
         return Copy(workspace, copy)
 
-    def _close_listeners(self) -> None:
-        while self._listeners:
-            os.close(self._listeners.pop())
+    def _close_handed(self) -> None:
+        while self._handed:
+            os.close(self._handed.pop())
 
 
-async def _tell(gateway: Child, message: Message, fds: Sequence[int] = ()) -> None:
+async def _tell(process: Child, message: Message, fds: Sequence[int] = ()) -> None:
     """The descriptors are given away."""
     try:
         with suppress(Refusal, OSError):  # its own watch reports its death
-            await gateway.send(message, fds)
+            await process.send(message, fds)
     finally:
         for fd in fds:
             os.close(fd)

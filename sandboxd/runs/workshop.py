@@ -66,8 +66,8 @@ class Workshop:
         kind = "inspecting" if policy.inspects else "tls-proxy" if policy.has_secure_proxy else "plain"
         return await self._service(self._parents.firewalls[kind])
 
-    async def gateway(self) -> Part:
-        return await self._service(self._parents.gateway)
+    async def gateway(self, has_outputs: bool) -> Part:
+        return await self._service(self._parents.gateways["outputs" if has_outputs else "plain"])
 
     async def _service(self, parent: WarmParent) -> Part:
         """A parent is started, and its spares kept, only once a run has needed one."""

@@ -22,7 +22,7 @@ from firewall.alerts import Alert
 from firewall.events import RESET, ConnectionClosed, NetworkVerdict, Via
 from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused
 from proxy.llm.providers import PROVIDERS
-from proxy.mcp.events import ServerChanged, ToolCallEnded, Verdict
+from proxy.mcp.events import OutputProposed, ServerChanged, ToolCallEnded, Verdict
 from sandboxd import __version__
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
 from sandboxd.records.events import Event, FilesChanged, RunEnded, RunStarted, WorkspaceSettled
@@ -95,6 +95,7 @@ class Metrics:
         self._tool_waits = spread("mcp_call_duration_seconds", "Of calls through gateways.", _TOOL_SECONDS)
         self._withheld = count("mcp_withheld_items", "Taken out of results by a filter.")
         self._servers = count("mcp_server_changes", "Starts and failures.", state=_values(ServerChanged, "state"))
+        self._outputs = count("outputs", "Proposals by agents.", state=_values(OutputProposed, "state"))
         self._stops = count("budget_stops", "Runs in which a budget refused a call.", budget=get_args(BudgetName))
         self._alerts = count("alerts", "Alerts raised by runs.", kind=_values(Alert, "kind"))
         self._programs = count("audit_programs", "Programs started in jails.")
@@ -137,6 +138,8 @@ class Metrics:
                     self._stops[event.budget].inc()
             elif isinstance(event, ToolCallEnded):
                 self._count_tool_call(event)
+            elif isinstance(event, OutputProposed):
+                self._outputs[event.state].inc()
             elif isinstance(event, ServerChanged):
                 self._servers[event.state].inc()
             elif isinstance(event, Alert):

@@ -1,4 +1,4 @@
-"""The warm parent of MCP gateways. Its arguments are the daemon's SSL_CERT_FILE and SSL_CERT_DIR, or empty."""
+"""The warm parent of MCP gateways. Its arguments are `plain` or `outputs`, then the daemon's trust roots."""
 
 import asyncio
 import importlib
@@ -12,10 +12,14 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
+import msgspec
 import uvloop
 
+from proxy.mcp.events import Sink
 from proxy.mcp.guard import Denied
-from proxy.mcp.hosting import Ending, Failure, Process, process_on
+from proxy.mcp.hosting import Ending, Failure, Host, Process, process_on
+from proxy.mcp.offer import Source
+from proxy.mcp.policy import OUTPUTS
 from proxy.mcp.server import serving
 from sandboxd.errors import Refusal
 from sandboxd.policy.credentials import mask_credentials
@@ -94,18 +98,28 @@ class _Daemon:
                     ticket.ending.set_result(Ending(reply.status, reply.problem))
 
 
+def _proposals(order: ServeTools, log: int, host: Host, sink: Sink) -> Source:
+    from sandboxd.outputs.server import Briefing, Proposals
+
+    policy = order.policy
+    known = [*policy.secrets, *policy.agents_secrets, *policy.canaries.values()]
+    return Proposals(msgspec.convert(order.briefing, Briefing), order.start, known, log, host, sink)
+
+
 def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
     confinement = channel.receive(Confine)[0]
     if isinstance(trust, Refusal):
         raise trust
     confine(channel, confinement)
     asyncio.set_event_loop(loop := uvloop.new_event_loop())
-    order, (events, tools, gh) = channel.receive(ServeTools)
+    order, (events, tools, gh, *log) = channel.receive(ServeTools)
     daemon, redact = _Daemon(channel), partial(mask_credentials, known=order.policy.agents_secrets)
 
     async def work() -> None:
         listeners = socket.socket(fileno=tools), socket.socket(fileno=gh)
-        async with serving(listeners, order.policy, trust, daemon, sink_to(events), redact):
+        sink = sink_to(events)
+        built_in = {} if order.briefing is None else {OUTPUTS: _proposals(order, log[0], daemon, sink)}
+        async with serving(listeners, order.policy, trust, daemon, sink, redact, built_in):
             channel.send(Serving())
             await loop.create_future()
 
@@ -125,6 +139,9 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
 
 if __name__ == "__main__":
     logging.disable()  # failures go to the record; a log line could quote a header
-    for module in _LOADED_LATE:  # a confined gateway may be unable to read them
+    for module in (
+        *_LOADED_LATE,
+        *["sandboxd.outputs.server"] * (sys.argv[1] == "outputs"),
+    ):  # a confined gateway may be unable to read them
         importlib.import_module(module)
-    serve_forks("mcp", partial(serve, load_roots(*sys.argv[1:])))
+    serve_forks("mcp", partial(serve, load_roots(*sys.argv[2:])))

@@ -1,6 +1,6 @@
 """What the daemon and the tools' processes say to each other. A gateway can ask only for what the policy describes."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from proxy.mcp.policy import GatewayPolicy
 from sandboxd.processes.channel import Message
@@ -10,9 +10,14 @@ STREAMS = ("stdin", "stdout", "stderr")
 
 
 class ServeTools(Message, frozen=True):
-    """With the event pipe and the two listeners. Answered by Serving once the required servers are up."""
+    """With the event pipe and the two listeners. Answered by Serving once the required servers are up.
+
+    With a briefing for `safeoutputs`, the file of proposals comes last.
+    """
 
     policy: GatewayPolicy
+    briefing: dict[str, Any] | None = None
+    start: str | None = None  # the workspace's commit
 
 
 class StartJob(Message, frozen=True):

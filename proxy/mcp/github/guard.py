@@ -30,8 +30,10 @@ class GitHubGuard:
         self.judge.scope.private_denial = denial
 
     async def is_run_public(self) -> bool:
-        if not (name := self.judge.rules.repository):
-            return False
+        name = self.judge.rules.repository
+        return name is not None and await self.may_be_public(name)
+
+    async def may_be_public(self, name: str) -> bool:
         with suppress(Denied, ValueError, LookupError, TypeError):
             found = await self.judge.scope.look_up(name)
             return not (found and found.is_private)

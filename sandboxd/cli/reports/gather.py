@@ -142,6 +142,7 @@ def _summary(run: Result, changed: Counter[str]) -> dict[str, str]:
             ("{:,.4f} credits", llm.credits),
         ),
         "Tool calls": _counts(("{:,} made", run.tools.calls), ("{:,} items withheld", run.tools.withheld)),
+        "Proposed": ", ".join(f"{count:,} {kind}" for kind, count in run.outputs.items()),
         "Files": _counts(
             ("{:,} written", changed["written"]),
             ("{:,} deleted", changed["deleted"]),
