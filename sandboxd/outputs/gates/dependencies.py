@@ -47,11 +47,13 @@ class DependencyGate:
                     for each in advisory.vulnerabilities or ()
                     if each.package and _plain(each.package.name or "") == _plain(dependency.name)
                 ]
-                if not exact(dependency.spec):
-                    if any(_takes(dependency.spec, each, kind) for each in entries):
-                        yield dependency, advisory
-                # The answer does not say which of the versions asked about is affected.
-                elif entries and advisory in self._database.ask(kind, dependency.ecosystem, _questions(dependency)):
+                if entries and not exact(dependency.spec):
+                    is_affected = any(_takes(dependency.spec, each, kind) for each in entries)
+                else:  # the answer does not say which of the versions asked about it is for
+                    alone = kind, dependency.ecosystem, _questions(dependency)
+                    is_suspect = bool(entries) or not advisory.vulnerabilities
+                    is_affected = is_suspect and advisory in self._database.ask(*alone)
+                if is_affected:
                     yield dependency, advisory
 
 
