@@ -13,7 +13,7 @@ MAX_ALERTS = 100
 OVERLAP = 2 * LENGTH  # of two pieces of a stream, so that none hides on the cut
 
 
-def _spellings(text: str) -> list[bytes]:
+def spellings(text: str) -> list[bytes]:
     """The plain ones first. AWS's key ids are in upper case."""
     plain = [text.encode(), text.upper().encode()]
     shifted = (raw[shift : len(raw) - (len(raw) - shift) % 3] for raw in plain for shift in range(3))
@@ -28,8 +28,8 @@ class CanaryWatch:
     def __init__(self, canaries: dict[str, str], sink: Callable[[Alert], None], plain_only: bool = False) -> None:
         """`canaries` has each one's digits, by what it is."""
         wanted = slice(2 if plain_only else None)
-        self._cores = [*{form for digits in canaries.values() for form in _spellings(digits[:CORE_LENGTH])[wanted]}]
-        self._forms = {name: _spellings(digits)[wanted] for name, digits in canaries.items()}
+        self._cores = [*{form for digits in canaries.values() for form in spellings(digits[:CORE_LENGTH])[wanted]}]
+        self._forms = {name: spellings(digits)[wanted] for name, digits in canaries.items()}
         self._sink = sink
         self._raised: set[str] = set()
 

@@ -13,7 +13,7 @@ MAX_SECRETS = 12  # an older one has long since been renewed
 _ABRIDGED = re.compile(rb"(?<![\w-])([\w-]*+)(?:\*{3,}+|\.{3})([\w-]*+)")
 
 
-def _spellings(value: str) -> set[bytes]:
+def spellings(value: str) -> set[bytes]:
     raw, escaped = value.encode(), json.dumps(value)[1:-1]
     forms = {
         text.encode()
@@ -41,7 +41,7 @@ class Secrets:
     def _spell(self) -> None:
         values = self._fixed + self._renewed
         self._values = [value.encode() for value in values]
-        forms = self._verbatim.union(*map(_spellings, values))
+        forms = self._verbatim.union(*map(spellings, values))
         self._forms = sorted(forms, key=len, reverse=True)
         self._shortest = [form for form in forms if not any(other in form for other in forms - {form})]
 

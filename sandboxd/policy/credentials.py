@@ -10,7 +10,7 @@ _NAME = re.compile(
     r"|[_.-]PWD$",
     re.IGNORECASE,
 )
-_SHAPE = re.compile(
+SHAPE = re.compile(
     r"""
     (?<![A-Za-z0-9])(?:
         gh[pousr]_[A-Za-z0-9_.-]{20,} | github_pat_\w{20,} | glpat-[\w-]{20,}
@@ -37,10 +37,10 @@ def names_a_credential(name: str) -> bool:
 
 
 def holds_a_credential(text: str) -> bool:
-    return bool(_SHAPE.search(text))
+    return bool(SHAPE.search(text))
 
 
 def mask_credentials(text: str, known: list[str]) -> str:
     for secret in sorted(known, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return _SHAPE.sub(MASK, text)
+    return SHAPE.sub(MASK, text)

@@ -25,7 +25,7 @@ def literal_secrets(name: str, text: str) -> list[str]:
         return [word for word in re.findall(r"[\w.-]{20,}", text, re.ASCII) if holds_a_credential(word)]
     value = _SCHEME.sub("", text.strip())
     is_credential = holds_a_credential(text) or (names_a_credential(name) and not value.startswith("/"))
-    found = _with_its_parts(value)[not is_credential :]
+    found = with_its_parts(value)[not is_credential :]
     return [each for each in found if len(each) >= MIN_SECRET_LENGTH and not _REFERENCE.search(each)]
 
 
@@ -35,7 +35,7 @@ def named_words(words: Sequence[str]) -> list[tuple[str, str]]:
     return [(before if re.fullmatch(r"--[\w-]+", before) else "args", word) for before, word in pairs]
 
 
-def _with_its_parts(secret: str) -> list[str]:
+def with_its_parts(secret: str) -> list[str]:
     """A server may echo only the password in a URL, an option's value, or one line of a key."""
     parts = re.findall(r"://[^\s/@:]*:([^\s/@]+)@", secret)
     parts += (
@@ -83,7 +83,7 @@ class Templates:
         is_path = _PATH.fullmatch(value) and not names_a_credential(setting)
         if is_credential or not (is_harmless(name) or name in self._passed or is_path):
             if len(secret := _SCHEME.sub("", value.strip())) >= MIN_SECRET_LENGTH:
-                self.secrets |= dict.fromkeys(_with_its_parts(secret), f"the value of {name}")
+                self.secrets |= dict.fromkeys(with_its_parts(secret), f"the value of {name}")
             elif is_credential:
                 raise Refusal(
                     f"{setting}: {name} has under {MIN_SECRET_LENGTH} characters, too few to mask; "

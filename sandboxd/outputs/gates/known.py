@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from firewall import canaries, masking
 from sandboxd.policy.environment import MIN_SECRET_LENGTH
-from sandboxd.policy.templates import _with_its_parts as with_its_parts
+from sandboxd.policy.templates import with_its_parts as with_its_parts
 
 _PLACEHOLDERS = ("sandboxdplaceholder0", "sandboxd-placeholder-")
 _MIN_FOLDED = 12  # a shorter spelling could turn up by chance once it is folded
@@ -40,7 +40,7 @@ class Known:
             self._seek(text, "a placeholder for one of this run's credentials", exact=(text, text.upper()))
 
     def _seek(self, value: str, kind: str, exact: Iterable[str] = ()) -> None:
-        for form in {*masking._spellings(value), *canaries._spellings(value)}:
+        for form in {*masking.spellings(value), *canaries.spellings(value)}:
             is_folded = len(_fold(form)) >= _MIN_FOLDED and form.decode() not in exact
             self._sought[is_folded][(_fold(form) if is_folded else form).translate(None, b"\r\n")] = kind
 

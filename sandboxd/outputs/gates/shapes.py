@@ -24,7 +24,7 @@ from detect_secrets.plugins.stripe import StripeDetector
 from detect_secrets.plugins.telegram_token import TelegramBotTokenDetector
 from detect_secrets.plugins.twilio import TwilioKeyDetector
 
-from sandboxd.policy.credentials import _SHAPE as OWN_SHAPES
+from sandboxd.policy.credentials import SHAPE as OWN_SHAPES
 
 Test = Callable[[re.Match[str]], object]
 
