@@ -102,5 +102,5 @@ def measure(setting: Setting) -> Iterator[Row]:
         return milliseconds(lambda: sanitise.markdown(piece * (size // len(piece)), rules, 10 * size))
 
     for shape, piece in HOSTILE.items():
-        ms = in_turns({"all": cleaning(piece, 1 << 20), "tenth": cleaning(piece, (1 << 20) // 10)}, rounds=1, rest=0)
+        ms = in_turns({"all": cleaning(piece, 1 << 20), "tenth": cleaning(piece, (1 << 20) // 10)}, rounds=3, rest=0)
         yield Row(f"sanitising 1 MiB of {shape}", "ms", ms["all"], "a tenth of it", ms["tenth"], at_most=15)

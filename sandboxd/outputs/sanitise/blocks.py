@@ -9,6 +9,7 @@ from typing import Literal
 
 from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
+from markdown_it.token import Token
 
 from sandboxd.outputs.sanitise import drawings
 from sandboxd.outputs.sanitise.review import Review, TooIntricate
@@ -42,10 +43,19 @@ class _Reading:
     paragraph_end: int = -1
 
 
+class _State(StateBlock):
+    """It has one token, which each rule overwrites: a long list's would fill the memory."""
+
+    def push(self, ttype: str, tag: str, nesting: Literal[-1, 0, 1]) -> Token:
+        self.level += nesting
+        return self.tokens[0]
+
+
 def read(review: Review) -> list[Block]:
     """Those that are not code. Raises TooIntricate."""
     reading = _Reading(review, budget=100_000 + 10 * len(review.text))
-    _PARSER.block.parse(review.text, _PARSER, {"reading": reading}, [])
+    state = _State(review.text, _PARSER, {"reading": reading}, [Token("", "", 0)])
+    _PARSER.block.tokenize(state, 0, state.lineMax)
     for item in _SPACES_UNDER_EMPTY_ITEM.finditer(review.text):  # for GitHub's parser, they keep it open
         if not review.is_code(item.start(1) - 1):
             review.replace(*item.span(1), item[1].rstrip())
@@ -130,7 +140,7 @@ def _indented_code(state: StateBlock, first: int, end: int, silent: bool) -> boo
 def _fence(state: StateBlock, first: int, end: int, silent: bool) -> bool:
     if not (found := rules_block.fence(state, first, end, silent)) or silent:
         return found
-    review, token = state.env["reading"].review, state.tokens[-1]
+    review, token = state.env["reading"].review, state.tokens[0]
     if len(token.markup) > MAX_FENCE:
         raise TooIntricate
     review.code.append((state.bMarks[first], state.eMarks[state.line - 1]))

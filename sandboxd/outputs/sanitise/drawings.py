@@ -13,7 +13,7 @@ _HAZARDS = {
     "mermaid": re.compile(
         r"//|\\|%%|@\{|\$\$|\]\(|<(?!br ?/?>|<)(?<!<<)[a-z!/]|[#&]\w+;|www\.|url\s*\(|\A\s*---|\$link|\$sprite"
         r"|(?:^|;)[ \t>]*+(?:click|links?|callback|properties|details|acc(?:Title|Descr))\b|\bhref\b"
-        r"|display|opacity|visibility|font-size|transparent",
+        r"|(?:display|opacity|visibility|font-size)\s*:|:\s*transparent",
         re.IGNORECASE | re.MULTILINE,
     ),
     **dict.fromkeys(("geojson", "topojson"), re.compile(r"//|[\\<]")),
