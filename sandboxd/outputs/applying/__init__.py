@@ -1,9 +1,14 @@
 """Writes vetted items to GitHub, each once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 
-from sandboxd.outputs.applying.preview import preview
-from sandboxd.outputs.context import Context
+from sandboxd.errors import Refusal, explain
+from sandboxd.outputs.applying.expiry import close_expired
+from sandboxd.outputs.applying.journal import Journal
+from sandboxd.outputs.applying.preview import preview, summary
+from sandboxd.outputs.applying.step import Step
+from sandboxd.outputs.applying.task import Run
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Outcome, Vetted
 
@@ -19,11 +24,13 @@ def apply(
     journal: str | None,
     report: Callable[[Outcome], None],
 ) -> None:
-    """Reports every outcome once, rejected ones too. Raises Refusal."""
-    for outcome in vetted.outcomes:
-        report(outcome)
-
-
-def close_expired(context: Context, environment: Mapping[str, str]) -> Iterator[str]:
-    """Yields the URL of each that it closes. Raises Refusal."""
-    yield from ()
+    """Reports every outcome once, in the log's order, rejected ones too. Raises Refusal."""
+    with ExitStack() as stack:
+        run = Run(vetted, environment, stack)
+        Step(vetted, run, Journal(journal, run.key, stack), report).take(staged, approve)
+    if path := environment.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(summary(vetted.outcomes))
+        except OSError as error:
+            raise Refusal(f"cannot write GITHUB_STEP_SUMMARY: {explain(error)}") from None

@@ -1,7 +1,81 @@
 """Items as Markdown, for the job's summary and for a person who approves."""
 
+import difflib
+import json
+import re
+from collections.abc import Sequence
+
+from sandboxd.outputs import sanitise
+from sandboxd.outputs.changes import FileChange
 from sandboxd.outputs.item import Item
+from sandboxd.outputs.proposals import Outcome
+
+MAX_SUMMARY_BYTES = 1_000_000  # GitHub drops a summary of over 1 MiB
+MAX_DIFF_LINES = 3000  # of a file, since comparing them can take quadratic time
+MAX_LISTED = 50
 
 
 def preview(item: Item) -> str:
-    return "\n".join(f"- {name}: {value}" for name, value in item.fields.items())
+    parts = [f"### {item.number}. {item.type.name}", fields_of(item)]
+    for commit in item.changes.commits if item.changes else ():
+        parts.append(_fenced("\n".join([commit.message, "", *map(_diff, commit.files)])))
+    return "\n\n".join(filter(None, parts))
+
+
+def fields_of(item: Item) -> str:
+    """Only what was sanitised as Markdown is shown as that."""
+    prose = {name for name, each in item.type.arguments.items() if each.kind == "markdown"}
+    listed = [f"- {name}: {_as_text(value)}" for name, value in item.fields.items() if name not in prose]
+    listed += [f"- protected: {_as_text(item.protected)}"] if item.protected else []
+    texts = [f"**{name}**\n\n{value}" for name, value in item.fields.items() if name in prose]
+    return "\n\n".join(filter(None, ["\n".join(listed), *texts]))
+
+
+def files_of(item: Item) -> str:
+    files = [*{file.path: file for file in (item.changes.files if item.changes else ())}.values()]
+    listed = [f"- {sanitise.literal(file.path[:200])}: {_kind(file)}" for file in files[:MAX_LISTED]]
+    return "\n".join([*listed, *[f"- and {len(files) - MAX_LISTED} more"] * (len(files) > MAX_LISTED)])
+
+
+def summary(outcomes: Sequence[Outcome]) -> str:
+    """What was rejected is not shown, only why."""
+    rows = [f"| {each.number} | {each.type or ''} | {each.state} | {_reason(each)} |\n" for each in outcomes]
+    previews = [f"\n{preview(each.item)}\n" for each in outcomes if each.item and each.state != "rejected"]
+    kept, room = [], MAX_SUMMARY_BYTES
+    for part in (parts := [*rows, *previews]):
+        if (size := len(part.encode())) <= room:
+            kept.append(part)
+            room -= size
+    rest = "\nThe rest does not fit here.\n" * (len(kept) < len(parts))
+    return f"## Safe Outputs\n\n| Item | Type | State | Reason |\n|---|---|---|---|\n{''.join(kept)}{rest}\n"
+
+
+def _reason(outcome: Outcome) -> str:
+    """That of an applied item begins with GitHub's own URL."""
+    url = re.match(r"(https?://[^\s;<>|]+)(?:; |$)", outcome.reason) if outcome.state == "applied" else None
+    rest = outcome.reason[url.end() :] if url else outcome.reason
+    return " ".join(filter(None, [url and f"<{url[1]}>", rest and sanitise.literal(rest)]))
+
+
+def _as_text(value: object) -> str:
+    return sanitise.literal(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _kind(file: FileChange) -> str:
+    return "added" if file.old is None else "deleted" if file.new is None else "changed"
+
+
+def _diff(file: FileChange) -> str:
+    head = f"=== {file.path!r}: {_kind(file)}" + f", mode {file.new_mode:o}" * (file.new is not None)
+    old, new = ((content or b"").decode(errors="replace") for content in (file.old, file.new))
+    if "\0" in old + new or max(old.count("\n"), new.count("\n")) > MAX_DIFF_LINES:
+        return f"{head}, {len(file.new or b''):,} bytes; binary, or too long to show"
+    lines = difflib.unified_diff(old.split("\n") if old else [], new.split("\n") if new else [], lineterm="")
+    return "\n".join([head, *[*lines][2:]])
+
+
+def _fenced(text: str) -> str:
+    """Code is not sanitised, so what a terminal would obey or a browser would hide is spelled out."""
+    text = re.sub(r"[^\n\t -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}diff\n{text}\n{fence}"

@@ -2,7 +2,19 @@
 
 from typing import Literal
 
-from sandboxd.outputs.declaration import Argument, Option, OutputType, body, choice, flag, line, names, number, text
+from sandboxd.outputs.declaration import (
+    TARGET_OPTIONS,
+    Argument,
+    Option,
+    OutputType,
+    body,
+    choice,
+    flag,
+    line,
+    names,
+    number,
+    text,
+)
 from sandboxd.outputs.item import Item, Rejected
 from sandboxd.outputs.types import parts
 from sandboxd.outputs.types.parts import among, one_of, or_option
@@ -17,7 +29,7 @@ def _one_subject(item: Item) -> None:
             raise Rejected("give issue_number or pull_number, not both")
         item.fields["issue_number"] = item.fields.pop("pull_number")
     agents = item.options.allowed or [item.options.name]
-    if not parts.matches(item.fields.setdefault("agent", item.options.name), agents):
+    if not parts.matches(str(item.fields.setdefault("agent", item.options.name)), agents):
         raise Rejected(f"agent: choose from {', '.join(agents)}")
 
 
@@ -37,6 +49,14 @@ def _named_if_required(item: Item) -> None:
         raise Rejected("temporary_id is required")
 
 
+def _a_reason_to_hide(item: Item) -> None:
+    if (
+        item.options.hide_older_comments
+        and (item.options.allowed_reasons or ["SPAM"])[0].upper() not in _HIDING.split()
+    ):
+        raise Rejected(f"the policy's allowed-reasons must be among {_HIDING.lower().replace(' ', ', ')}")
+
+
 def _spam_by_default(item: Item) -> None:
     item.fields.setdefault("reason", (item.options.allowed_reasons or ["SPAM"])[0].upper())
 
@@ -54,12 +74,13 @@ TYPES = [
         {
             "hide-older-comments": flag(False, "Hide this workflow's earlier comments there"),
             "allowed-reasons": names("Reasons for that hiding; the first is used. Default: `outdated`"),
-            "discussions": flag(False, "Let the agent name a discussion. One that started the run needs no leave"),
+            "discussions": flag(False, "Also on discussions, which needs `discussions: write`"),
         },
         _BOTH,
         target="item_number",
         subjects=("issue", "pull_request", "discussion"),
         creates=True,
+        checks=(_a_reason_to_hide,),
     ),
     OutputType(
         "create_issue",
@@ -147,8 +168,9 @@ TYPES = [
             "comment_id": Argument("exact", "Its node id, such as IC_kwDOA.", required=True, pattern=parts.NODE_ID),
             "reason": choice("Why.", _HIDING),
         },
-        {"allowed-reasons": names("Default: any")},
-        "issues",
+        TARGET_OPTIONS  # of what the comment is under, which only GitHub can say
+        | {"allowed-reasons": names("Default: any"), "discussions": flag(False, "Also those in discussions")},
+        _BOTH,
         max=5,
         checks=(_spam_by_default, among("reason", "allowed-reasons")),
     ),
@@ -186,7 +208,7 @@ TYPES = [
         "Assign people to an issue or a pull request.",
         {"assignees": parts.logins("Logins."), "assignee": Argument("exact", "One login.", pattern=f"@?{parts.LOGIN}")},
         parts.CHOICE_OF_NAMES,
-        "issues",
+        _BOTH,
         target="issue_number",
         subjects=("issue", "pull_request"),
         checks=(one_of("assignees", "assignee"), _as_list, among("assignees")),

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import re
 from typing import Annotated
 
 from msgspec import Meta
 
+from sandboxd.outputs.context import Context
 from sandboxd.outputs.declaration import Argument, Option, OutputType, body, choice, flag, line, names, text
 from sandboxd.outputs.item import Item, Rejected
 from sandboxd.outputs.types import parts
@@ -27,6 +29,15 @@ def _an_allowed_file(item: Item) -> None:
     if len(item.content) > options.max_size << 10:
         raise Rejected(f"path: the file is over {options.max_size:,} KB")
     item.fields["name"] = hashlib.sha256(item.content).hexdigest() + ending
+
+
+def asset_branch(item: Item, context: Context) -> str:
+    return str(item.options.branch or f"assets/{re.sub('[^A-Za-z0-9_-]+', '-', context.workflow_id)}")
+
+
+def asset_url(item: Item, context: Context) -> str:
+    place = f"{item.fields.get('repo')}/blob/{asset_branch(item, context)}/{item.fields['name']}"
+    return f"{context.server_url}/{place}?raw=true"
 
 
 def _a_listed_workflow(item: Item) -> None:
@@ -120,13 +131,13 @@ TYPES = [
     ),
     OutputType(
         "dispatch_workflow",
-        "Start another workflow.",
+        "Start another workflow, on the default branch.",
         {
             "workflow_name": Argument("exact", "Its name.", required=True, pattern=r"[\w.-]+"),
             "inputs": Argument("object", "Its inputs."),
         },
         {"workflows": names("Those that may be started, by their files' names", [])},
-        "actions",
+        "actions statuses",
         checks=(_a_listed_workflow,),
     ),
 ]

@@ -14,7 +14,9 @@ NEW_THING = {
     "title-prefix": text("Put before each title"),
     "labels": names("Added to each", []),
     "allowed-labels": names("Those that the agent may add. Default: any"),
-    "expires": Option(Expiry, False, "Close it after this many days, or `3h`, `2w`, `1m` (months) or `1y`"),
+    "expires": Option(
+        Expiry, False, "Close it after this many days, or `3h`, `2w`, `1m` (months) or `1y`. `true` is 7 days"
+    ),
 }
 CHOICE_OF_NAMES = {
     "allowed": names("Patterns. Default: any"),

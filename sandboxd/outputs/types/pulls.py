@@ -74,7 +74,7 @@ TYPES = [
         parts.NEW_THING
         | _COMMITS
         | {
-            "reviewers": names("Asked to review each", []),
+            "reviewers": names("Asked to review each: logins, ORG/TEAM or `copilot`", []),
             "assignees": names("Assigned to each", []),
             "draft": flag(True, "Whatever the agent asks"),
             "auto-merge": flag(False, "It warns, and stays off"),
@@ -103,7 +103,7 @@ TYPES = [
             "branch": Argument("exact", "The local branch that has the commits. Default: HEAD.", pattern=parts.BRANCH),
         },
         _COMMITS,
-        "contents pull-requests",
+        "contents pull-requests issues",
         carries="commits",
         **_ON_A_PULL_REQUEST,  # type: ignore[arg-type]
     ),

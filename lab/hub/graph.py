@@ -1,0 +1,127 @@
+"""The GraphQL API, executed against GitHub's schema. An object is a dict, and a field that takes work a function."""
+
+import base64
+
+import graphql
+
+from lab.hub import published
+from lab.hub.state import Json, Refused, Repository, World
+
+
+def _connection(items: list[Json], view):
+    def page(_, first, after=None, **__):
+        end = (start := int(after or 0)) + first
+        more = {"hasNextPage": end < len(items), "endCursor": str(end)}
+        return {"nodes": [*map(view, items[start:end])], "pageInfo": more}
+
+    return page
+
+
+class Graph:
+    def __init__(self, world: World, login: str) -> None:
+        self._world, self._login = world, login
+
+    def execute(self, document: graphql.DocumentNode, variables: Json) -> Json:
+        def mutation(change):
+            return lambda _, input: change(input) or {}
+
+        root = {
+            "viewer": {"login": self._login},
+            "node": lambda _, id: self._view(self._world.nodes[id]),
+            "nodes": lambda _, ids: [self._view(self._world.nodes[each]) for each in ids],
+            "repository": lambda _, owner, name: self._repository(self._world.repositories[f"{owner}/{name}".lower()]),
+            "createCommitOnBranch": mutation(self._commit),
+            "createDiscussion": mutation(self._start),
+            "addDiscussionComment": mutation(self._comment),
+            "closeDiscussion": mutation(self._close),
+            "addLabelsToLabelable": mutation(self._label),
+            "minimizeComment": mutation(lambda it: self._world.nodes[it["subjectId"]].update(_hidden=it["classifier"])),
+        }
+        for kind in ("Issue", "PullRequest", "Discussion", "IssueComment", "DiscussionComment"):
+            root[f"update{kind}"] = mutation(self._update)
+        result = graphql.execute_sync(published.schema(), document, root, variable_values=variables)
+        errors = [*map(_error, result.errors or ())]
+        return {"data": result.data} | ({"errors": errors} if errors else {})
+
+    def _repository(self, repository: Repository) -> Json:
+        def discussions(info, states, orderBy, **page):
+            found = [each for each in repository.discussions if each["state"].upper() in states]
+            return _connection(found[:: -1 if orderBy["direction"] == "DESC" else 1], self._view)(info, **page)
+
+        def find(_, expression):
+            found = repository.git.at(*expression.split(":", 1))
+            return found and {"__typename": found[0], "oid": found[1]}
+
+        return {
+            "__typename": "Repository",
+            "nameWithOwner": repository.name,
+            "object": find,
+            "discussions": discussions,
+            "discussion": lambda _, number: self._view({e["number"]: e for e in repository.discussions}[number]),
+            "discussionCategories": _connection(repository.categories, self._view),
+        }
+
+    def _view(self, node: Json | None) -> Json | None:
+        if node is None or node["_kind"] == "Repository":
+            return node and self._repository(node["_repository"])
+        renamed = {"id": "node_id", "url": "html_url", "createdAt": "created_at", "closedAt": "closed_at"}
+        lists = {"comments": "_comments", "replies": "_replies", "labels": "labels"}
+        links = {"category": "category", "replyTo": "_under"}
+        links |= dict.fromkeys(("issue", "pullRequest", "discussion"), "_thread")
+        return {
+            **node,
+            **{name: node.get(key) for name, key in renamed.items()},
+            **{name: _connection(node.get(key, []), self._view) for name, key in lists.items()},
+            **{name: lambda _, key=key: self._view(node.get(key)) for name, key in links.items()},
+            "__typename": node["_kind"],
+            "repository": lambda _: self._repository(node["_repository"]),
+            "viewerDidAuthor": node.get("user", {}).get("login") == self._login,
+            "isMinimized": bool(node.get("_hidden")),
+        }
+
+    def _commit(self, given: Json) -> Json:
+        repository = self._world.repositories[given["branch"]["repositoryNameWithOwner"].lower()]
+        git, branch, changes = repository.git, given["branch"]["branchName"], given["fileChanges"]
+        if (head := git.branches[branch]) != given["expectedHeadOid"]:
+            raise Refused(409, f"Expected branch to point to {given['expectedHeadOid']} but it did not")
+        entries = {each["path"]: None for each in changes["deletions"]}
+        entries |= {
+            each["path"]: (0o100644, git.blob(base64.b64decode(each["contents"]))) for each in changes["additions"]
+        }
+        message = "{headline}\n\n{body}".format(**given["message"])
+        repository.advance(
+            branch, sha := git.commit(git.tree(git.tree_of(head), entries), [head], message, self._login)
+        )
+        repository.signed.add(sha)
+        return {"commit": {"oid": sha}}
+
+    def _start(self, given: Json) -> Json:
+        repository, category = self._world.nodes[given["repositoryId"]], self._world.nodes[given["categoryId"]]
+        made = repository["_repository"].discussion(given["title"], given["body"], self._login, category)
+        return {"discussion": self._view(made)}
+
+    def _comment(self, given: Json) -> Json:
+        discussion, under = self._world.nodes[given["discussionId"]], self._world.nodes.get(given.get("replyToId"))
+        if under and under["_under"]:
+            raise Refused(422, "Parent comment is already in a thread")
+        return {"comment": self._view(discussion["_repository"].comment(discussion, given["body"], self._login, under))}
+
+    def _close(self, given: Json) -> None:
+        discussion = self._world.nodes[given["discussionId"]]
+        discussion["_repository"].set_state(discussion, "closed", given["reason"])
+
+    def _label(self, given: Json) -> None:
+        self._world.nodes[given["labelableId"]]["labels"] += [self._world.nodes[each] for each in given["labelIds"]]
+
+    def _update(self, given: Json) -> None:
+        [node_id] = (value for name, value in given.items() if name.lower().endswith("id"))
+        self._world.nodes[node_id]["body"] = given["body"]
+
+
+def _error(error: graphql.GraphQLError) -> Json:
+    cause = error.original_error
+    if isinstance(cause, KeyError):
+        return {"type": "NOT_FOUND", "message": f"Could not resolve to a node with {cause}"}
+    if isinstance(cause, Refused):
+        return {"type": "STALE_DATA" if cause.status == 409 else "UNPROCESSABLE", "message": str(cause)}
+    raise published.Violation(error.message)
