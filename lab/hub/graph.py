@@ -29,7 +29,9 @@ class Graph:
             "viewer": {"login": self._login},
             "node": lambda _, id: self._view(self._world.nodes[id]),
             "nodes": lambda _, ids: [self._view(self._world.nodes[each]) for each in ids],
-            "repository": lambda _, owner, name: self._repository(self._world.repositories[f"{owner}/{name}".lower()]),
+            "repository": lambda _, owner, name, **__: self._repository(
+                self._world.repositories[f"{owner}/{name}".lower()]
+            ),
             "createCommitOnBranch": mutation(self._commit),
             "createDiscussion": mutation(self._start),
             "addDiscussionComment": mutation(self._comment),

@@ -237,7 +237,7 @@ class Rest:
             if not path or touches(sha)
         ]
 
-    @serves("repos/compare-commits")
+    @serves("repos/compare-commits-with-basehead")
     def compare(self):
         base, head = (set(self.git.history(each)) for each in self.given["basehead"].split("..."))
         return {"status": [["diverged", "behind"], ["ahead", "identical"]][base <= head][head <= base]}

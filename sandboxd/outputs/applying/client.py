@@ -73,10 +73,10 @@ class Client:
     def wrote(self, post: Json) -> bool:
         return bool(post.get("viewerDidAuthor") or (post.get("user") or {}).get("login") == self.login)
 
-    def get(self, path: str, **parameters: Any) -> Any:
+    def get(self, path: str, /, **parameters: Any) -> Any:
         return self._send(f"GET {path}", False, "GET", path, params=parameters)
 
-    def find(self, path: str, **parameters: Any) -> Any:
+    def find(self, path: str, /, **parameters: Any) -> Any:
         """None if there is no such thing."""
         try:
             return self.get(path, **parameters)
@@ -85,7 +85,7 @@ class Client:
                 return None
             raise
 
-    def listing(self, path: str, **parameters: Any) -> list[Json]:
+    def listing(self, path: str, /, **parameters: Any) -> list[Json]:
         """Every page, read once. Whoever adds to the collection adds to the list."""
         if (key := (path, str(parameters))) not in self._listings:
             found: list[Json] = []
@@ -99,7 +99,7 @@ class Client:
     def write(self, method: str, path: str, body: Json | None = None) -> Any:
         return self._send(f"{method} {path}", True, method, path, json=body)
 
-    def query(self, document: str, **variables: Any) -> Any:
+    def query(self, document: str, /, **variables: Any) -> Any:
         return self._send("a query", False, "POST", self._graphql_url, json={"query": document, "variables": variables})
 
     def nodes(self, document: str, *route: str, **variables: Any) -> Iterator[Json]:

@@ -1,6 +1,6 @@
 """The order of writing: the log's, except that what is named comes before what names it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from sandboxd.outputs.applying.text import ids_in
 from sandboxd.outputs.item import Item
@@ -15,10 +15,22 @@ def in_order(items: list[Item]) -> Iterator[Item]:
     for item in items:
         wishes[item.number] |= needs[item.number] | (lines if item.type.name == "submit_pull_request_review" else set())
     while waiting:
-        number = next((each for each in waiting if waiting.keys().isdisjoint(wishes[each])), None)
-        # Texts name each other in a circle. One that can be completed later goes first.
-        number = number or next(n for n in waiting if is_named(waiting[n]) and waiting.keys().isdisjoint(needs[n]))
-        yield waiting.pop(number)
+        due = _wished_by(next(iter(waiting)), wishes, waiting.keys())
+        while due:
+            number = next((each for each in due if waiting.keys().isdisjoint(wishes[each])), None)
+            # Texts name each other in a circle. One that can be completed later goes first.
+            number = number or next(n for n in due if is_named(waiting[n]) and waiting.keys().isdisjoint(needs[n]))
+            due.remove(number)
+            yield waiting.pop(number)
+
+
+def _wished_by(first: int, wishes: dict[int, set[int]], waiting: Set[int]) -> list[int]:
+    """With itself, and at any remove."""
+    found, new = set[int](), {first}
+    while new:
+        found |= new
+        new = {other for each in new for other in wishes[each] if other in waiting} - found
+    return sorted(found)
 
 
 def is_named(item: Item) -> bool:
