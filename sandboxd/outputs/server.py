@@ -27,6 +27,7 @@ from sandboxd.outputs.gates.secrets import SecretGate
 from sandboxd.outputs.item import Item, Json, Rejected
 from sandboxd.outputs.proposals import MAX_FILE_BYTES, MAX_ITEMS
 from sandboxd.outputs.settings import parse
+from sandboxd.outputs.types.others import asset_url
 from sandboxd.outputs.vetting import Vetter
 
 FETCH_SECONDS = 120
@@ -72,7 +73,8 @@ class Proposals:
         except Rejected as rejection:
             self._sink(OutputProposed(self._vetter.type_of(record), "rejected", str(rejection)[:2000]))
             raise Denied(str(rejection)) from None
-        more = {"message": item.type.reply, "notes": item.notes, "url": item.fields.get("url")}
+        url = asset_url(item, self._context) if item.type.carries == "file" else None
+        more = {"message": item.type.reply, "notes": item.notes, "url": url}
         return text_result(to_json({"result": "success", "item": item.number} | {k: v for k, v in more.items() if v}))
 
     async def close(self) -> None:
