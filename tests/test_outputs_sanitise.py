@@ -28,6 +28,7 @@ PIECES = [
     "<!-- c -->", "<b>", "</b>", "<details>", "</details>", "<pre>", "</pre>", "<div>", "<table>", "<br>", "<script>", "<?", "<![CDATA[", "<a href=",
     '<img src="', '">', "<img src=//evil.test>", '<a href="https://ok.test">', "</a>", "fixes ", "Closes: ", "#1", "o/r#1", "GH-1", "#aw_abc",
     "https://github.com/o/r/issues/1", "/deploy", "\n/deploy ", "[a]: //evil.test\n", "\n\n[a]\n\n", "\n\n[^1]\n\n",
+    "[`a`]", "\n[`a`]: b\n", "[^1]\n\n[^1]: a", "***",
 ]  # fmt: skip
 HOSTILE = st.lists(st.sampled_from(PIECES), max_size=30).map("".join)
 
@@ -134,6 +135,10 @@ def test_the_oracle_sees_each_kind_of_harm():
         "https://docs.ok.test/@scope/a_(b)?u=https://evil.test, <https://ok.test> (www.ok.test) [a](https://ok.test/@b)",
         "[https://ok.test](https://ok.test) [![a](https://ok.test/a)](docs/a.md) [b](#b) [c][1]\n\n[1]: https://ok.test",
         "A note.[^1]\n\n[^1]: Its text.",
+        "Two[^a][^b]\n\n[^a]: One line\n  and another.\n[^b]: One line\n    **and** another.",
+        "See [`a.b()`][] and [c].\n\n[`a.b()`]: docs/a.md\n[c]: https://ok.test",
+        "Set $HOME to C:\\data\\style.",
+        "```mermaid\nclassDiagram\n  <<interface>> A\n  style A fill:#f9f,stroke:#333;\n```",
         "Thanks @Alice and @org/team. See #1, pkg@1.2.3, a < b, i<n, AT&T, &lt;b&gt;, a[i](x, y), one ` and\n/usr/bin.",
         "```mermaid\ngraph TD\n  A[One<br>two] --> B\n```\n\n```math\n\\frac{a}{b}\n```\n\n$\\alpha^2$",
     ],
@@ -163,6 +168,9 @@ def test_what_is_harmless_comes_through_byte_for_byte(text):
         ('a<!-- b -->\x1b[31m\u202e\U000e0041 [c](d "e")\n\n[f]: g', "a [c](d)"),
         ("[^1]: unused", "\\[^1]: unused"),
         ("a|b\n-|-\nc|d|hidden", "a|b\n-|-\nc|d\\|hidden"),
+        ("a|b\n-|-\n`c|d`|e", "a|b\n-|-\n`c\\|d`|e"),
+        ("```mermaid\nA[<<img src=http:evil.test>]\n```", "```text\nA[<<img src=http:evil.test>]\n```"),
+        ("```mermaid,x\nclick A b\n```", "```text\nclick A b\n```"),
         ("```js hidden\nopen", "```js\nopen\n```"),
         ("<details>\n\n<script>a</script> <!-- b", "<details>\n\n&lt;script>a&lt;/script> &lt;!-- b\n\n</details>"),
         ('<a href="b" target="c">d</a>', '<a href="b">d</a>'),
@@ -189,6 +197,8 @@ def test_what_is_harmful_is_made_inert(text, clean):
         "> a\n    > ```\n    > @bob",
         "a|b\n-|-\n<b>\n```\n@bob\n```",
         "[^1]\n\n[^1]: a\n\n    @bob",
+        "[^1]\n\n[^1]: `a\n    ***\n    @bob`",
+        "[`a]: b\n`@bob`",
         "[^`![](//evil.test) @bob`]",
         "<b>\xa0\n```",
         "- [ ] [a]: //evil.test\n\n[a]",

@@ -78,7 +78,11 @@ def _review_markdown(review: Review) -> None:
     definitions: list[paragraphs.Definition] = []
     for block in blocks.read(review):
         layout = paragraphs.lay_out(review, block, definitions) if block.kind == "paragraph" else paragraphs.Layout()
+        edits = len(review.edits)
         Inline(review, block, layout).read()
+        if len(review.edits) == edits:  # an edit may yet take a bar out of the count, as one in a code span
+            for bar in layout.extra_bars:
+                review.insert(block.start + bar, "\\")
     paragraphs.drop_unused(review, definitions)
     review.code.sort()
     words.part_closing_keywords(review, review.text)

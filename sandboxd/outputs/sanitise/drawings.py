@@ -11,7 +11,8 @@ _HAZARDS = {
     "math": re.compile(rf"{MATH_HAZARD.pattern}|(?<!\\)%|\\\\%"),
     # Links, images, comments, settings, HTML, styles, and the escapes that could spell any of them.
     "mermaid": re.compile(
-        r"//|\\|%%|@\{|\$\$|\]\(|<(?!br ?/?>|<)(?<!<<)[a-z!/]|[#&]\w+;|www\.|url\s*\(|\A\s*---|\$link|\$sprite"
+        r"//|\\|%%|@\{|\$\$|\]\(|<(?!br ?/?>|(?<=<<)[\w ]++>>)[a-z!/]|www\.|url\s*\(|\A\s*---|\$link|\$sprite"
+        r"|(?!(?<=:)#(?:[0-9a-f]{3}){1,2};$)[#&]\w+;"  # but for a colour that ends a line
         r"|(?:^|;)[ \t>]*+(?:click|links?|callback|properties|details|acc(?:Title|Descr))\b|\bhref\b"
         r"|(?:display|opacity|visibility|font-size)\s*:|:\s*transparent",
         re.IGNORECASE | re.MULTILINE,
@@ -21,5 +22,6 @@ _HAZARDS = {
 
 
 def is_hazardous(language: str, content: str) -> bool:
-    hazard = _HAZARDS.get(language.lower())
-    return bool(hazard and hazard.search(content))
+    """A language's name may have a suffix, as in `mermaid,x`."""
+    name = re.split(r"\W", language.lower().lstrip("{."))[0]
+    return name in _HAZARDS and bool(_HAZARDS[name].search(content))

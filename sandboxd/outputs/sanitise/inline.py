@@ -53,7 +53,7 @@ class Inline:
         self._floor = 0 if layout.table is None else len(review.open_tags)
         self._last_close = block.text.rfind("-->")
         self._last_angle = block.text.rfind(">")
-        self._has_math = "$" in block.text
+        self._math = range(block.text.find("$"), block.text.rfind("$"))  # any formula lies in it
         self._runs: defaultdict[int, list[int]] | None = None
         self._lone_ticks: list[tuple[int, int]] = []
         self._brackets: list[int] = []  # at least those that GitHub's parser holds open
@@ -101,7 +101,7 @@ class Inline:
 
     def _backslash(self, at: int) -> int:
         following = self._text[at + 1 : at + 2]
-        if self._has_math and MATH_HAZARD.match(self._text, at + (following == "\\")):
+        if at in self._math and MATH_HAZARD.match(self._text, at + (following == "\\")):
             return self._replace(at, at + 1 + (following == "\\"), words.widened("\\"))
         if self._is_html or not following or following not in "\\`<&[]":
             if following == "/" and self._text[at - 1 : at] in " \n" and _COMMAND.match(self._text, at + 1):

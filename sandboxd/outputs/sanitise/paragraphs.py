@@ -10,12 +10,15 @@ from sandboxd.outputs.sanitise.tags import TAG
 PIPE = re.compile(r"(?<!\\)\|")
 # GitHub's parser takes a second word for a title only in quotes or brackets.
 MAY_DEFINE = re.compile(r"""\[(?:[^\[\]\\]|\\.)*+\]:(?![ \t]*+[^\s<]\S*+[ \t]++[^\s"'(])""", re.ASCII | re.DOTALL)
+_IN_LABEL = r"[^\[\]\\`<|\n]"
 _DEFINITION = re.compile(
-    r"""\[([^\[\]\\`<|\n]{1,200})\]:[ \t]*+(<[^\s<>`\\\[\]|]++>|[^\s<>`\\\[\]|]++)"""
+    rf"\[((?:{_IN_LABEL}|`{_IN_LABEL}++`(?!`)){{1,200}}+)\]:"  # a code span must end where it would in prose
+    r"""[ \t]*+(<[^\s<>`\\\[\]|]++>|[^\s<>`\\\[\]|]++)"""
     r"""([ \t]++(?:"[^"\n]*+"|'[^'\n]*+'|\([^()\n]*+\)))?[ \t]*+$(?!\n *["'(])""",
     re.ASCII | re.MULTILINE,
 )
 _PLAIN_FOOTNOTE = re.compile(r"\[(\^[\w-]{1,100})\]: {0,3}(?=[^\s=_*|:-]|[*_]{1,2}\w)")
+_INDENTED_BLOCK = re.compile(r"(?<= )(?:<|\[\^|[*_][*_ \t]*+$)", re.MULTILINE)  # only inside a footnote is it one
 _INDENTED = re.compile(r"(?:[ \t]*+\n)*+(?: {4}| {0,3}\t)")
 
 
@@ -26,6 +29,7 @@ class Layout:
     footnotes: int | None = None  # where the first begins
     holds_blocks: bool = False  # or HTML: a footnote might
     labels: set[int] = field(default_factory=set)  # where a label is defined, not used
+    extra_bars: list[int] = field(default_factory=list)  # GitHub drops the cells beyond a table's last column
 
 
 @dataclass
@@ -56,8 +60,8 @@ def lay_out(review: Review, block: Block, definitions: list[Definition]) -> Layo
                 columns = width if width == len(_bars(text, previous)) + 1 else 0
         else:
             may_define = False
-        for bar in _bars(text, at)[columns - 1 :] if columns else ():  # GitHub drops the cells beyond the last column
-            review.insert(block.start + bar, "\\")
+        if columns:
+            layout.extra_bars += _bars(text, at)[columns - 1 :]
         previous = at
     return layout
 
@@ -115,6 +119,5 @@ def _footnote(review: Review, block: Block, at: int, layout: Layout, definitions
 def _holds_blocks(review: Review, block: Block, at: int) -> bool:
     later = (line for line in block.lines if line > at)
     return bool(_INDENTED.match(review.text, block.start + len(block.text)) or TAG.search(block.text, at)) or any(
-        BLOCK_START.match(block.text, line) or DIVIDER.match(block.text, line) or block.text[line - 1] != "\n"
-        for line in later
+        start.match(block.text, line) for line in later for start in (BLOCK_START, DIVIDER, _INDENTED_BLOCK)
     )
