@@ -164,6 +164,11 @@ def test_what_is_harmless_comes_through_byte_for_byte(text):
         ("Fixes #1, **closes**: o/r#2, fix GH-3", "Fixes issue #1, **closes issue**: o/r#2, fix issue GH-3"),
         ("Resolves #aw_abc", "Resolves issue #aw_abc"),
         ("fixed https://github.com/o/r/issues/1", "fixed issue https://github.com/o/r/issues/1"),
+        ('Fixes <a href="/o/r/issues/1">it</a>', 'Fixes issue <a href="/o/r/issues/1">it</a>'),
+        ("Fixes [it](//github.com/o/r/issues/1)", "Fixes issue [it](//github.com/o/r/issues/1)"),
+        ("@#aw_abc", "`@`#aw_abc"),
+        ("\xa0/deploy", "`/deploy`"),
+        ("    /deploy", "`/deploy`"),
         ("/deploy now\n> /close", "`/deploy` now\n> `/close`"),
         ('a<!-- b -->\x1b[31m\u202e\U000e0041 [c](d "e")\n\n[f]: g', "a [c](d)"),
         ("[^1]: unused", "\\[^1]: unused"),
@@ -216,6 +221,10 @@ def test_a_policy_sets_how_many_mentions_and_keywords_stay_and_where_references_
     rules = replace(RULES, max_mentions=1, closing_keywords=1, references=("repo", "a/b"))
     assert markdown("@alice @alice fixes #1 fixes #2", rules, 99) == "@alice `@alice` fixes #1 fixes issue #2"
     assert markdown("A/b#1 c/d#1 https://github.com/c/d/pull/1", rules, 99) == "A/b#1 `c/d#1` (github.com/redacted)"
+    for url in ("https://github.com/c/d/issues/1", "//github.com/c/d/issues/1", "/c/d/issues/1"):
+        links = f'<a href="{url}">a</a> [b]({url}) [c]\n\n[c]: {url}'
+        assert "c/d" not in markdown(links, rules, 999)
+        assert markdown(own := links.replace("c/d", "a/b"), rules, 999) == own
     assert markdown("#1 GH-2 #aw_abc", replace(rules, references=()), 99) == "`#1` `GH-2` `#aw_abc`"
 
 

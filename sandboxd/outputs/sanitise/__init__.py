@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from sandboxd.outputs.sanitise import blocks, commits, paragraphs, tags, words
 from sandboxd.outputs.sanitise.characters import is_visible, one_line, visible, without_markers
-from sandboxd.outputs.sanitise.inline import MAX_TICKS, Inline
+from sandboxd.outputs.sanitise.inline import COMMAND, MAX_TICKS, Inline
 from sandboxd.outputs.sanitise.review import Review, TooIntricate
 from sandboxd.outputs.sanitise.rules import Rules
 
@@ -19,7 +19,8 @@ __all__ = ["Rules", "commit_message", "is_visible", "line", "literal", "markdown
 MAX_READINGS = 8
 CUT = "\n\n(truncated)"
 _BEFORE_BLOCK = re.compile(rf"[-+*>0-9.) ]*+(?=~~~|```++[^`]*+$|\[\^|{paragraphs.MAY_DEFINE.pattern})")
-_LEADING_BLANKS = re.compile(r"\A(?:[ \t]*+\n)++")
+# A bot trims a comment before it looks for its command, so no space or indent may hide one there.
+_LEADING_BLANKS = re.compile(rf"\A(?:\s++(?={COMMAND.pattern})|(?:[ \t]*+\n)++)")
 
 
 def markdown(text: str, rules: Rules, limit: int) -> str:

@@ -19,7 +19,7 @@ def review_message(review: Review) -> None:
         start, at = origin.span()
         implied = "" if "//" in origin[0] else "http://"
         allowed = review.rules.may_link(implied + origin[0].rstrip(TRAILING + ")]`"))
-        if not allowed or words.refers_elsewhere(review, text[start : start + 500]):
+        if not allowed or review.rules.refers_elsewhere(text[start : start + 500]):
             url = (origin[0] + "".join(path[0] for path in [_PATH.match(text, at)] if path)).rstrip(TRAILING + ")]`")
             if url.lower() not in ("www", "http://", "https://", "ftp://"):
                 review.replace(start, at := start + len(url), redacted(url))

@@ -42,7 +42,7 @@ _RUN = re.compile(r"[^\s<]*+", re.ASCII)
 _MAIL_DOMAIN = re.compile(r"@(?=[\w\\-]*+\.)[\w.\\-]*+", re.ASCII)
 _MAILBOX = re.compile(r"[\w.+-]*+", re.ASCII)
 _HANDLE = re.compile(r"@(?:[\w@./\\-]{0,200}[a-zA-Z0-9])?", re.ASCII)
-_COMMAND = re.compile(r"/[A-Za-z][\w-]*+(?![/\w]|\.\w)")
+COMMAND = re.compile(r"/[A-Za-z][\w-]*+(?![/\w]|\.\w)")
 
 
 class Inline:
@@ -70,7 +70,7 @@ class Inline:
         while True:
             mark = _MARK.search(text, at)
             while commands and (not mark or commands[-1] < mark.start()):
-                if (line := commands.pop()) >= at and (command := _COMMAND.match(text, line)):
+                if (line := commands.pop()) >= at and (command := COMMAND.match(text, line)):
                     self._defuse(line, command.end(), line)
             if not mark:
                 break
@@ -104,7 +104,7 @@ class Inline:
         if at in self._math and MATH_HAZARD.match(self._text, at + (following == "\\")):
             return self._replace(at, at + 1 + (following == "\\"), words.widened("\\"))
         if self._is_html or not following or following not in "\\`<&[]":
-            if following == "/" and self._text[at - 1 : at] in " \n" and _COMMAND.match(self._text, at + 1):
+            if following == "/" and self._text[at - 1 : at] in " \n" and COMMAND.match(self._text, at + 1):
                 return self._replace(at, at + 1, "")
             return at + 1
         if at < self._link_end and following in "`<&":
@@ -144,7 +144,7 @@ class Inline:
         if text.startswith("<!--", at) and at + 2 <= self._last_close:
             return self._replace(at, text.index("-->", at + 2) + 3, "")
         if link := _AUTOLINK.match(text, at):
-            if not self._may_link(link[1]):
+            if not review.rules.may_link(link[1]):
                 return self._redact(at, link.end(), link[1])
             if self._is_html or _UNSAFE_IN_DESTINATION.search(link[1]):
                 return self._replace(at, link.end(), _encoded(link[1]) + " ")
@@ -201,7 +201,7 @@ class Inline:
         if not (link := _DESTINATION.match(text, at)):
             return at + 1 if _NO_DESTINATION.match(text, at) else self._replace(at, at + 1, "] ")
         url = link[1][1:-1] if link[1].startswith("<") else link[1]
-        if not self._may_link(url):
+        if not self._review.rules.may_link(url):
             if opener is None:
                 return self._replace(at, link.end(), "] " + redacted(url))
             self._replace(opener - self._is_image(opener), opener + 1, "")
@@ -217,9 +217,6 @@ class Inline:
         in_footnote = layout.footnotes is not None and at > layout.footnotes
         if not label.startswith("^") or not (self._brackets or in_footnote):
             self._review.used_labels.add(label_of(label))
-
-    def _may_link(self, url: str) -> bool:
-        return self._review.rules.may_link(url) and not words.refers_elsewhere(self._review, url)
 
     def _scheme(self, at: int) -> int:
         before = self._text[max(at - 5, 0) : at].lower()
@@ -240,9 +237,9 @@ class Inline:
         ends_well = _AFTER_ORIGIN.match(text, origin_end)
         in_link_text = self._is_in_link_text(at)
         goes_on = not ends_well and _ORIGIN_GOES_ON.match(text, origin_end)
-        if goes_on or not self._may_link(implied + text[at:origin_end]):
+        if goes_on or not self._review.rules.may_link(implied + text[at:origin_end]):
             return self._redact_url(at, origin_end)
-        if words.refers_elsewhere(self._review, text[at : at + 500]):
+        if self._review.rules.refers_elsewhere(text[at : at + 500]):
             return self._redact_url(at, origin_end)
         if not ends_well and not (in_link_text and text.startswith("]", origin_end)):
             return self._replace(origin_end, origin_end, " ")  # or what follows would be part of the host

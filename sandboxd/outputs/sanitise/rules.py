@@ -11,6 +11,9 @@ from firewall.rules import WEB_PORTS, RuleSet
 _ABSOLUTE = re.compile(r"(?:(https?):)?//([^/?#]*)", re.IGNORECASE | re.ASCII)
 # A browser skips white space, and reads a backslash as a slash. An entity could spell a colon or a slash.
 _RELATIVE = re.compile(r"(?!//)(?:[^:&\\\s/?#]*(?:[?#]|\Z)|[^:&\\\s/?#]*/(?![&\\\s]))")
+REPOSITORY = r"[\w.\\-]{1,100}+(?:/[\w.\\-]{1,100}+)?"
+ISSUE_URL = rf"(?:(?:https?://|//|www\.)[^\s/]{{1,260}}+)?/({REPOSITORY})/(?:issues|pull|discussions)/(?:\d|#?aw_)"
+_ISSUE_URL = re.compile(ISSUE_URL, re.IGNORECASE | re.ASCII)
 _HOST = re.compile(r"(?:[a-z+]*:)?/*(?:[^/?#@]*@)?(?:www\.)*([\w.-]*)")
 
 
@@ -29,6 +32,8 @@ class Rules:
 
     def may_link(self, url: str) -> bool:
         """A relative URL stays on GitHub."""
+        if self.refers_elsewhere(url):
+            return False
         if not (absolute := _ABSOLUTE.match(url)):
             return bool(_RELATIVE.match(url))
         try:
@@ -43,6 +48,11 @@ class Rules:
             return True
         own = (self.repository or "repo").lower()
         return (repository or own).lower() in (own if name == "repo" else name.lower() for name in self.references)
+
+    def refers_elsewhere(self, url: str) -> bool:
+        """GitHub reads an issue's URL as a reference to it."""
+        issue = self.references is not None and _ISSUE_URL.match(url)
+        return bool(issue and not self.may_refer(issue[1]))
 
 
 def redacted(url: str) -> str:

@@ -3,26 +3,25 @@
 import re
 
 from sandboxd.outputs.sanitise.review import Review
+from sandboxd.outputs.sanitise.rules import ISSUE_URL, REPOSITORY
 
 _FLAGS = re.ASCII | re.IGNORECASE
 _MARKUP = r"(?:[*_~\\\[\]]|</?[a-z][^<>]*+>)*+"  # what may part a word in the source, and not on the page
 _NUMBER = rf"(?:\\?#{_MARKUP}(?:\d++|aw\\?_\w*+)|gh{_MARKUP}-{_MARKUP}\d++)"
-_REPOSITORY = r"[\w.\\-]{1,100}+(?:/[\w.\\-]{1,100}+)?"
-_ISSUE_PATH = rf"/({_REPOSITORY})/(?:issues|pull|discussions)/(?:\d|#?aw_)"
+_ANCHOR = r"""<a\s[^<>]{0,300}?href\s*+=\s*+["']?"""
 _KEYWORDS = "closes closed close fixes fixed fix resolves resolved resolve".split()
 _CLOSING = re.compile(
     rf"(?=[cfr])(?<![a-z0-9])(?:{'|'.join(map(_MARKUP.join, _KEYWORDS))})"
-    r"(?=(?:(?u:\s)|[:*_~\\\[\]>]|<(?=https?:)|</?[a-z][^<>]*+>|&#?\w++;)*+"
-    rf"(?:{_NUMBER}|{_REPOSITORY}(?<!\\)\\?{_MARKUP}{_NUMBER}|{_REPOSITORY}{_NUMBER}"
-    rf"|(?:[^\[\]\n]{{0,200}}+\]\()?(?:https?://|www\.)[^\s/]{{1,260}}+{_ISSUE_PATH}))",
+    rf"(?=(?:(?u:\s)|[:*_~\\\[\]>]|<(?=https?:)|(?!{_ANCHOR}{ISSUE_URL})</?[a-z][^<>]*+>|&#?\w++;)*+"
+    rf"(?:{_NUMBER}|{REPOSITORY}(?<!\\)\\?{_MARKUP}{_NUMBER}|{REPOSITORY}{_NUMBER}"
+    rf"|(?:{_ANCHOR}|[^\[\]\n]{{0,200}}+\]\(<?)?{ISSUE_URL}))",
     _FLAGS,
 )
-_AFTER_AT = re.compile(rf"{_MARKUP}[a-z0-9]", _FLAGS)
+_AFTER_AT = re.compile(rf"{_MARKUP}(?:[a-z0-9]|#aw_)", _FLAGS)  # a temporary id may become `owner/name#1`
 _NAME = re.compile(r"@([a-z0-9](?:[\w-]*[a-z0-9])?(?:/[a-z0-9](?:[\w-]*[a-z0-9])?)?)(-*+)", _FLAGS)
 _NAME_GOES_ON = re.compile(rf"{_MARKUP}(?:[a-z0-9@-]|/{_MARKUP}\w)", _FLAGS)
 _REFERENCE = re.compile(_NUMBER, _FLAGS)
 _BEFORE_NUMBER = re.compile(r"[\w.\\-]*+(?:/[\w.\\-]+)?", re.ASCII)  # matched backwards
-_ISSUE_URL = re.compile(rf"(?:https?://|www\.)[^/]*{_ISSUE_PATH}", _FLAGS)
 _WIDE = {ord(sign): ord(sign) + 0xFEE0 for sign in "@#/-\\"}
 
 
@@ -51,12 +50,6 @@ def forbidden_reference(review: Review, text: str, at: int) -> tuple[int, int] |
     before = found[0][::-1] if found and text[at] == "#" else ""
     repository = before.replace("\\", "").lstrip("_") if "/" in before else None
     return None if review.rules.may_refer(repository) else (at - len(before), number.end())
-
-
-def refers_elsewhere(review: Review, url: str) -> bool:
-    """GitHub reads an issue's URL as a reference to it."""
-    issue = review.rules.references is not None and _ISSUE_URL.match(url)
-    return bool(issue and not review.rules.may_refer(issue[1]))
 
 
 def part_closing_keywords(review: Review, text: str) -> None:
