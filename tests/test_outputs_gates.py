@@ -17,6 +17,7 @@ from sandboxd.outputs.context import context_of
 from sandboxd.outputs.gates.manifests import dependencies_in
 from sandboxd.outputs.gates.outside import check_outside
 from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
+from sandboxd.outputs.gates.versions import exact
 from sandboxd.outputs.item import Item, Rejected
 from sandboxd.outputs.settings import parse
 from sandboxd.policy.canaries import Canaries
@@ -210,6 +211,24 @@ MANIFESTS = {
         "jobs:\n  a:\n    steps: [{uses: o/a@v4}, {uses: ./mine}, {uses: o/b@v1.2.3}]",
         "o/a v4.*; o/b v1.2.3",
     ),
+    "ranges/package.json": (
+        '{"dependencies": {"a": "4 || 5.1", "b": "patch:@s/c@npm%3A1.0.0#./c.patch"}}',
+        "a 4.*; a 5.1.*; @s/c 1.0.0",
+    ),
+    "overrides/package.json": (
+        json.dumps(
+            {
+                "pnpm": {"overrides": {"a@>=1.0.0 <1.8.2": ">=1.8.2", "x@1>@s/b@>2": "3.0.0"}},
+                "resolutions": {"**/@s/x/c": "1.0.0", "x@1/@s/d@npm:^1": "2.0.0"},
+            }
+        ),
+        "a >=1.8.2; @s/b 3.0.0; c 1.0.0; @s/d 2.0.0",
+    ),
+    "bundled/package-lock.json": ('{"dependencies": {"a": {"version": "1.0.0", "resolved": false}}}', "a 1.0.0"),
+    "requirements.txt": ("# c\ra==1\n# d\fb\n# e \\\nc", "a ==1; b; c"),
+    "pdm/pyproject.toml": ('[tool.pdm.dev-dependencies]\nx=["a==1"]', "a ==1"),
+    "categories/Pipfile": ('[requires]\npython_version = "3"\n[docs]\na = "*"', "a *"),
+    "categories/Pipfile.lock": ('{"_meta": {"pipfile-spec": 6}, "docs": {"a": {"version": "==1"}}}', "a ==1"),
     "notes.txt": ("a==1", ""),
 }
 
@@ -217,8 +236,23 @@ MANIFESTS = {
 @pytest.mark.parametrize("path", MANIFESTS)
 def test_manifests_are_read(path):
     text, expected = MANIFESTS[path]
-    found = {f"{each.name} {each.spec}".strip() for each in dependencies_in(path, text.encode())}
-    assert found == set(filter(None, expected.split("; ")))
+    for content in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
+        found = {f"{each.name} {each.spec}".strip() for each in dependencies_in(path, content)}
+        assert found == set(filter(None, expected.split("; ")))
+
+
+@pytest.mark.parametrize("spec", ["2.14.1", "==2.14.1+cpu", "[2.14.1]", "2.14.1!!", "2.14.1@jar"])
+def test_each_spelling_of_one_version_is_asked_about_as_that(spec):
+    assert exact(spec) == "2.14.1"
+    assert not any(map(exact, ("[2.14.1,3]", "2.+", "2.14.*")))
+
+
+def test_a_manifest_cannot_stall_its_parser():
+    started = time.process_time()
+    assert dependencies_in("setup.cfg", b"[options]\na" + b" " * 40_000 + b"b") is None
+    assert dependencies_in("setup.cfg", b"[options]\n" + b"a\n" * 100_000) is None
+    assert dependencies_in("Cargo.toml", b"a" + b'."a" . b' * 2000 + b" = 1") is None
+    assert time.process_time() - started < 1
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def _plain(name: str) -> str:
 def _questions(dependency: Dependency) -> list[str]:
     version = exact(dependency.spec)
     names = {dependency.name, _plain(dependency.name)} if dependency.ecosystem == "pip" else {dependency.name}
-    return [f"{name}@{version.partition('@')[0]}" if version else name for name in sorted(names)]
+    return [f"{name}@{version}" if version else name for name in sorted(names)]
 
 
 def _batches(dependencies: list[Dependency]) -> list[list[Dependency]]:

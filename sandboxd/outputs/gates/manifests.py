@@ -6,9 +6,14 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 Pairs = Iterator[tuple[str, str]]  # a name, and a version or a range
+
+# The parsers of these two formats take quadratic time on hostile text, and tomllib as much memory.
+_MAX_SETUP_CFG_LENGTH = 100_000
+_LONG_TOML_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){30}""")
 
 
 class Dependency(NamedTuple):
@@ -23,6 +28,12 @@ def _yaml(text: str) -> list[Any]:
     return [each for each in YAML(typ="base", pure=True).load_all(text) if each]  # `base` leaves 1.10 as text
 
 
+def _toml(text: str) -> dict[str, Any]:
+    if _LONG_TOML_KEY.search(text):
+        raise ValueError
+    return tomllib.loads(text)
+
+
 def _tables(document: Any, *names: str) -> Iterator[tuple[str, Any]]:
     for name in names:
         yield from (document.get(name) or {}).items()
@@ -30,16 +41,18 @@ def _tables(document: Any, *names: str) -> Iterator[tuple[str, Any]]:
 
 def _series(spec: str) -> str:
     """For npm and Actions, 4 and 4.1 stand for the newest that begins so."""
-    return f"{spec}.*" if re.fullmatch(r"[=v]*[0-9]+(\.[0-9]+)?", spec) else spec
+    return f"{spec}.*" if re.fullmatch(r"[=v ]*[0-9]+(\.[0-9]+)?", spec) else spec
 
 
 def _npm(name: str, spec: str) -> Pairs:
+    if spec.startswith("patch:"):  # Yarn installs what it names, and then patches that
+        name, spec = _npm_id(unquote(spec.removeprefix("patch:").partition("#")[0]))
     if alias := re.fullmatch("npm:(@?[^@0-9^~<>=*][^@]*|[^@]+(?=@))@?(.*)", spec):
         name, spec = alias.groups()
     if tarball := re.search(r"/((?:@[^/]+/)?([^/]+))/-/\2-([^/]+)\.tgz", spec[:1000]):
         name, spec = tarball[1], tarball[3]  # this is what gets installed, whatever it is called
     if not spec.startswith(("file:", "link:", "workspace:", "portal:", "patch:", ".", "/")):
-        yield name, _series(spec.removeprefix("npm:"))
+        yield from ((name, _series(each.strip())) for each in spec.removeprefix("npm:").split("||"))
 
 
 def _npm_id(text: str) -> tuple[str, str]:
@@ -52,7 +65,9 @@ def _package_json(text: str) -> Pairs:
     kinds = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies", "resolutions", "overrides")
     waiting = [*_tables(document, *kinds), *_tables(document.get("pnpm", {}), "overrides")]
     for key, spec in waiting:
-        name = _npm_id(re.findall(r"(?:@[^/>]+/)?[^/>]+", key[:1000])[-1])[0]  # an override's key may be a path
+        # An override's key may be a path, `a/b` or `a>b`, with ranges in it: `a@>=1 <2`.
+        last = re.split("(?<=[^ |@])>", key[:1000])[-1]
+        name = re.findall(r"((?:@[^/]+/)?[^/@]+)(?:@[a-z]+:.*|@[^/]*)?", last)[-1]
         if isinstance(spec, dict):
             waiting += [(key if inner == "." else inner, value) for inner, value in spec.items()]
         else:
@@ -68,7 +83,7 @@ def _package_lock(text: str) -> Pairs:
         oldest += _tables(entry, "dependencies")
     for name, entry in waiting + oldest:
         yield from _npm(entry.get("name", name), entry.get("version", ""))
-        if "/-/" in entry.get("resolved", ""):
+        if "/-/" in (entry.get("resolved") or ""):  # npm 5 and 6 write `false` for a bundled one
             yield from _npm(name, entry["resolved"])
 
 
@@ -106,7 +121,8 @@ def _requirement_lines(lines: Iterable[str]) -> Pairs:
 
 
 def _requirements(text: str) -> Pairs:
-    return _requirement_lines(re.sub(r"(?m)^[ \t]*#.*", "", text).replace("\\\n", "").splitlines())
+    lines = ("" if line.lstrip().startswith("#") else line for line in text.splitlines())  # as pip parts them
+    return _requirement_lines("\n".join(lines).replace("\\\n", "").splitlines())
 
 
 def _python_table(entries: Iterable[tuple[str, Any]]) -> Pairs:
@@ -117,35 +133,40 @@ def _python_table(entries: Iterable[tuple[str, Any]]) -> Pairs:
 
 
 def _pyproject(text: str) -> Pairs:
-    document = tomllib.loads(text)
+    document = _toml(text)
     project, tools = document.get("project", {}), document.get("tool", {})
     poetry, uv = tools.get("poetry", {}), tools.get("uv", {})
     lists = [project.get("dependencies", []), document.get("build-system", {}).get("requires", [])]
     lists += [uv.get(f"{kind}-dependencies", []) for kind in ("dev", "override", "constraint")]
     lists += dict(_tables(project, "optional-dependencies")).values()
     lists += dict(_tables(document, "dependency-groups")).values()
+    lists += dict(_tables(tools.get("pdm", {}), "dev-dependencies")).values()
     yield from _requirement_lines(line for each in lists for line in each if isinstance(line, str))
     for group in (poetry, *poetry.get("group", {}).values()):
         yield from _python_table(_tables(group, "dependencies", "dev-dependencies"))
 
 
 def _setup_cfg(text: str) -> Pairs:
-    (parser := configparser.ConfigParser(interpolation=None)).read_string(text)
+    if len(text) > _MAX_SETUP_CFG_LENGTH:
+        raise ValueError
+    (parser := configparser.ConfigParser(interpolation=None)).read_string(re.sub(r"(?<=\S)[^\S\n]+", " ", text))
     lists = [parser.get("options", key, fallback="") for key in ("install_requires", "setup_requires")]
     lists += parser["options.extras_require"].values() if "options.extras_require" in parser else ()
     return _requirement_lines("\n".join(lists).splitlines())
 
 
 def _pipfile(text: str) -> Pairs:
-    return _python_table(_tables(tomllib.loads(text), "packages", "dev-packages"))
+    document = _toml(text)  # any other table is a category of packages
+    return _python_table(_tables(document, *document.keys() - {"source", "requires", "scripts", "pipenv", "pipfile"}))
 
 
 def _pipfile_lock(text: str) -> Pairs:
-    return _python_table(_tables(json.loads(text), "default", "develop"))
+    document = json.loads(text)
+    return _python_table(_tables(document, *document.keys() - {"_meta"}))
 
 
 def _toml_lock(text: str) -> Pairs:
-    document = tomllib.loads(text)
+    document = _toml(text)
     for package in (*document.get("package", ()), *document.get("packages", ())):
         source = package.get("source")
         if not (isinstance(source, dict) and source.keys() & {"editable", "virtual", "directory"}):
@@ -153,7 +174,7 @@ def _toml_lock(text: str) -> Pairs:
 
 
 def _cargo_toml(text: str) -> Pairs:
-    document = tomllib.loads(text)
+    document = _toml(text)
     for part in (document, document.get("workspace", {}), *document.get("target", {}).values()):
         kinds = (f"{kind}dependencies" for kind in ("", "dev-", "dev_", "build-", "build_"))
         for name, given in _tables(part, *kinds):
@@ -220,7 +241,7 @@ def _gradle(text: str) -> Pairs:
 
 
 def _gradle_catalog(text: str) -> Pairs:
-    document = tomllib.loads(text)
+    document = _toml(text)
     for _, entry in _tables(document, "libraries"):
         if isinstance(entry, str):
             yield from _gradle(f'"{entry}"')

@@ -20,8 +20,10 @@ class Span(NamedTuple):
 
 
 def exact(spec: str) -> str | None:
-    term = _TERM.fullmatch(spec)
-    return term[2] + term[4] if term and term[1] in ("", "=", "==", "===") and not term[3] else None
+    """Also Maven's `[1.0]` and Gradle's `1.0!!`. It leaves out `+build` and `@jar`, which no advisory has."""
+    term = _TERM.fullmatch(spec[1:-1].strip() if spec.startswith("[") and spec.endswith("]") else spec)
+    is_exact = term and term[1] in ("", "=", "==", "===") and not term[3]
+    return re.split("[+@]|!!", term[2] + term[4])[0] if term and is_exact else None
 
 
 def span(spec: str) -> Span:
