@@ -51,6 +51,7 @@ class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
     requests_a_minute: int | None = None
     requests_an_hour: int | None = None
     bytes_a_minute: int | None = None
+    output_tokens: int | None = None  # of each call
 
 
 class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):
@@ -60,3 +61,5 @@ class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     provider_tools: list[ProviderTool] = []
     prices: dict[str, Price] = {}  # by model pattern
     canaries: dict[str, str] = {}
+    salt: str | None = None  # starts every prompt, so that no other holder of the key can find it in a provider's cache
+    hides_key_usage: bool = False  # what is left of a key's quota tells what its other holders spent

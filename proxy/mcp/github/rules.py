@@ -22,6 +22,7 @@ class GitHubRules(Struct, frozen=True):
     min_integrity: Integrity = "approved"
     repos: tuple[str, ...] | None = None  # o/r, o/* or o/prefix*; None allows all
     public_only: bool = False
+    withheld_repos: tuple[str, ...] = ()  # o/r; only for enclaves, whatever else is allowed
     blocked_users: tuple[str, ...] = ()
     trusted_users: tuple[str, ...] = ()
     approval_labels: tuple[str, ...] = ()
