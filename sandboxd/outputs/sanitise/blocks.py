@@ -21,7 +21,7 @@ DIVIDER = re.compile(r"=++[ \t]*+$|[:| \t]*+-[-:| \t]*+$", re.MULTILINE)  # unde
 BLOCK_START = re.compile(r"(?:[-+*]|[0-9]{1,9}[.)]|#{1,6})(?:[ \t]|$)|>|```|~~~|<[^\n]*>[ \t]*$", re.MULTILINE)
 _LANGUAGE = re.compile(r"[ \t]*(?:[\w+#.,:/{}-]{1,40}(?![^ \t]))?")
 _CHECKBOX = re.compile(r"\[[ xX]\]([ \t]++)")
-_SPACES_UNDER_EMPTY_ITEM = re.compile(r"^[-+*>0-9.) \t]++\n(?=([> \t]++)(?<!>)$)", re.MULTILINE)
+_SPACES_UNDER_EMPTY_ITEM = re.compile(r"\n[-+*>0-9.) \t]++(?=\n([> \t]++)(?<!>)$)", re.MULTILINE)
 _PREFIX = re.compile(r"[-+*>0-9.) \t]*")
 _ODD_SPACE_AFTER_TAG = re.compile(r"<[^>\n]*+>[ \t]*+[^\S \t\n]\s*?$", re.MULTILINE)
 
@@ -56,9 +56,9 @@ def read(review: Review) -> list[Block]:
     reading = _Reading(review, budget=100_000 + 10 * len(review.text))
     state = _State(review.text, _PARSER, {"reading": reading}, [Token("", "", 0)])
     _PARSER.block.tokenize(state, 0, state.lineMax)
-    for item in _SPACES_UNDER_EMPTY_ITEM.finditer(review.text):  # for GitHub's parser, they keep it open
-        if not review.is_code(item.start(1) - 1):
-            review.replace(*item.span(1), item[1].rstrip())
+    for item in _SPACES_UNDER_EMPTY_ITEM.finditer("\n" + review.text):  # for GitHub's parser, they keep it open
+        if not review.is_code(item.end() - 1):
+            review.replace(item.end(), item.end() + len(item[1]), item[1].rstrip())
     return reading.blocks
 
 

@@ -4,14 +4,15 @@ import re
 
 from proxy.mcp.github.prose import clean
 
-_ANSI_OR_SURROGATE = re.compile(r"\x1b\[[0-?]*+[ -/]*+[@-~]|[\ud800-\udfff]")
-_LINE_END = re.compile("\r\n?|[\u2028\u2029]")
+_ANSI = re.compile(r"\x1b\[[0-?]*+[ -/]*+[@-~]")
 _MARKER = re.compile(r"<!--\s*+(?=gh-aw|sandboxd)", re.IGNORECASE)
 
 
 def visible(text: str) -> str:
     """With no hidden character, and one kind of line end."""
-    text = _LINE_END.sub("\n", _ANSI_OR_SURROGATE.sub("", text))
+    text = _ANSI.sub("", text.encode(errors="ignore").decode())  # a lone surrogate has no encoding
+    for line_end in ("\r\n", "\r", "\u2028", "\u2029"):
+        text = text.replace(line_end, "\n")
     return "<!--".join(map(clean, text.split("<!--")))  # which comments are code is decided later
 
 

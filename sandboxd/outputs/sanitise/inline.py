@@ -21,7 +21,8 @@ MAX_TICKS = 80  # GitHub's parser sees no span in a longer run
 TRAILING = "?!.,:*_~'\";"
 
 _URL = re.compile(r"(?:[^\s<>`\\\[\]|()&]++|&(?!#|\w++;)|\([^\s<>`\\\[\]|()&]*+\))*+", re.ASCII)
-_MARK = re.compile(r"[\\`<&\[\]@#]|://|[wW][wW][wW]\.|[gG][hH](?=[-\\*_~<])")
+# `re` skips quickly to a pattern that starts with a set of characters.
+_MARK = re.compile(r"[\\`<&\[\]@#:wWgG](?:(?<![:wWgG])|(?<=:)//|(?<=[wW])[wW][wW]\.|(?<=[gG])[hH](?=[-\\*_~<]))")
 _TICKS = re.compile("`+")
 _ENTITY = re.compile(r"&(?:#[0-9]{1,8}|#[xX][0-9a-fA-F]{1,8}|[A-Za-z][A-Za-z0-9]{0,31}|#(?=[0-9xX]))(;?)")
 _AUTOLINK = re.compile(r"<([a-z][a-z0-9+.-]{1,31}:[^\s<>]*+)>", re.ASCII | re.I)

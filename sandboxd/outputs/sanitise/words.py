@@ -11,7 +11,8 @@ _NUMBER = rf"(?:\\?#{_MARKUP}(?:\d++|aw\\?_\w*+)|gh{_MARKUP}-{_MARKUP}\d++)"
 _ANCHOR = r"""<a\s[^<>]{0,300}?href\s*+=\s*+["']?"""
 _KEYWORDS = "closes closed close fixes fixed fix resolves resolved resolve".split()
 _CLOSING = re.compile(
-    rf"(?=[cfr])(?<![a-z0-9])(?:{'|'.join(map(_MARKUP.join, _KEYWORDS))})"
+    r"(?-i:[cfrCFR])(?<![a-z0-9].)"  # `re` skips quickly to a set that heeds case
+    rf"(?:{'|'.join(_MARKUP.join([f'(?<={word[0]})', *word[1:]]) for word in _KEYWORDS)})"
     rf"(?=(?:(?u:\s)|[:*_~\\\[\]>]|<(?=https?:)|(?!{_ANCHOR}{ISSUE_URL})</?[a-z][^<>]*+>|&#?\w++;)*+"
     rf"(?:{_NUMBER}|{REPOSITORY}(?<!\\)\\?{_MARKUP}{_NUMBER}|{REPOSITORY}{_NUMBER}"
     rf"|(?:{_ANCHOR}|[^\[\]\n]{{0,200}}+\]\(<?)?{ISSUE_URL}))",
