@@ -16,6 +16,7 @@ from sandboxd.outputs.changes import LINK, Changes, Commit, FileChange
 from sandboxd.outputs.context import context_of
 from sandboxd.outputs.gates.manifests import dependencies_in
 from sandboxd.outputs.gates.outside import check_outside
+from sandboxd.outputs.gates.sarif import LEVELS, findings_in
 from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
 from sandboxd.outputs.gates.versions import exact
 from sandboxd.outputs.item import Item, Rejected
@@ -96,6 +97,7 @@ def test_the_secrets_of_a_step_are_its_credentials():
     "text",
     [
         f"{TOKEN}  # pragma: allowlist secret",
+        TOKEN.replace("_", "\\_"),
         f"key: sk-ant-api03-{RANDOM}{RANDOM}",
         f"github_pat_{RANDOM}_{RANDOM}",
         f"id = AKIA{RANDOM[:16].upper()}",
@@ -336,6 +338,7 @@ if "create" in options:
     sys.exit(os.symlink(options["--source-root"], "db"))
 source = pathlib.Path("db" if "analyze" in options else sys.argv[-1]).resolve()
 assert "GITHUB_TOKEN" not in os.environ and not list(source.rglob("*proj"))
+assert "analyze" not in options or os.environ["CODEQL_EXTRACTOR_JAVASCRIPT_ALLOW_MINIFIED_FILES"] == "true"
 results = [
     {"ruleId": rule, "suppressions": [{"kind": "inSource"}], "locations": [
         {"physicalLocation": {"artifactLocation": {"uri": path.as_uri()}, "region": {"startLine": number}}}]}
@@ -376,6 +379,7 @@ def test_a_proposal_cannot_switch_a_scanner_off(scanned):
     assert "reports eval" in scanned(file("a.py", "eval(x)"), file(".scanignore", "*"))
     assert "reports eval" in scanned(file("a.py", "eval(x)  # nosec"))
     assert "reports eval" in scanned(file("node_modules/a.py", "eval(x)"))
+    assert "reports eval" in scanned(file("a.PY", "eval(x)"))
     assert not scanned(file("a.py", "x  # nosec"), file(".scanignore", "*"))
 
 
@@ -394,7 +398,7 @@ def test_codeql_builds_nothing(scanned):
 
 def test_a_scanner_that_fails_blocks(scanned):
     def script(text, **settings):
-        return scanned(file("a.py", "x"), command=["sh", "-c", text], **settings)
+        return scanned(file("a.py", "x"), command=["sh", "-c", text, "{source}"], **settings)
 
     def log(**run):
         return f"echo '{json.dumps({'version': '2.1.0', 'runs': [{'tool': {'driver': {}}, 'results': [], **run}]})}'"
@@ -404,6 +408,11 @@ def test_a_scanner_that_fails_blocks(scanned):
     assert "exited with 1: no rules" in script(f"{log()}; echo no rules >&2; exit 1")
     assert "over its timeout" in script("sleep 60", timeout="100ms")
     assert "did not succeed" in script(log(invocations=[{"executionSuccessful": False}]))
+    notices = [
+        {"toolExecutionNotifications": [{"level": "error", "message": {"text": f"no rules for {TOKEN}\nat all"}}]}
+    ]
+    for end in ("", "; exit 7"):
+        assert ": no rules for [masked]; mend" in script(log(invocations=notices).replace("\\n", "\\\\n") + end)
     assert "the change: mine reports" in script(log(results=[{"ruleId": "nowhere"}]))
     for text in ("echo {}", "true {sarif}", log(results=None)):
         assert "no valid SARIF" in script(text)
@@ -412,3 +421,24 @@ def test_a_scanner_that_fails_blocks(scanned):
 def test_a_scanner_needs_a_command():
     with pytest.raises(Invalid, match="needs a `command`"):
         gates(scanners={"mine": True})
+
+
+def test_a_scanner_that_would_find_no_code_or_no_rules_is_refused():
+    with pytest.raises(Invalid, match="would scan nothing"):
+        gates(scanners={"mine": {"command": ["scanner", "."]}})
+    for config in ("auto", "rules.yml"):
+        with pytest.raises(Invalid, match="absolute paths"):
+            gates(semgrep={"config": [config]})
+    assert gates(
+        semgrep={"config": ["p/python", "/opt/rules.yml"]}, scanners={"mine": {"command": ["x", "-d{source}"]}}
+    )
+
+
+@pytest.mark.parametrize(
+    "result", [{"ruleId": "A/md5", "ruleIndex": 0}, {"rule": {"index": 0, "toolComponent": {"index": 0}}}], ids=str
+)
+def test_a_finding_has_the_level_of_its_rule_however_that_is_named(result):
+    part = {"rules": [{"id": "A", "defaultConfiguration": {"level": "error"}}]}
+    tool = {"driver": part} if "ruleId" in result else {"driver": {}, "extensions": [part]}
+    log = {"version": "2.1.0", "runs": [{"tool": tool, "results": [result, {"ruleIndex": -1}]}]}
+    assert [LEVELS[each.level] for each in findings_in(json.dumps(log).encode())] == ["error", "warning"]

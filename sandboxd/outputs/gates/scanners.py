@@ -15,7 +15,7 @@ from pathlib import Path
 from sandboxd.errors import explain
 from sandboxd.outputs.changes import Changes
 from sandboxd.outputs.gates.lines import shown
-from sandboxd.outputs.gates.sarif import LEVELS, Finding, Place, findings_in
+from sandboxd.outputs.gates.sarif import LEVELS, Finding, Place, complaint_in, findings_in
 from sandboxd.outputs.gates.scratch import Copy, copies_of
 from sandboxd.outputs.gates.settings import CodeQL, Command, Gates, Scanner, Semgrep
 from sandboxd.outputs.item import Rejected
@@ -34,6 +34,8 @@ _CODEQL_FILES = {
     "ruby": r".*\.e?rb",
 }
 _NEEDS_A_BUILD = (".go", ".kt", ".rs", ".swift")
+# Without the second, CodeQL passes over JavaScript with long lines.
+_VARIABLES = {"LANG": "C.UTF-8", "CODEQL_EXTRACTOR_JAVASCRIPT_ALLOW_MINIFIED_FILES": "true"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def scan(changes: Changes, gates: Gates, environment: Mapping[str, str]) -> None
             with tempfile.TemporaryDirectory(prefix="sandboxd-scan-", ignore_cleanup_errors=True) as top:
                 findings = findings_in(_run(job, Path(top), environment))
         except (OSError, ValueError) as error:
-            problem = explain(error) if isinstance(error, OSError) else str(error)
+            passed = filter(None, map(environment.get, job.settings.env))
+            problem = mask_credentials(explain(error) if isinstance(error, OSError) else str(error), [*passed])
             raise Rejected(
                 f"the scanner {job.name} could not check the change: {shown(problem)}; mend that, or switch it off"
             ) from None
@@ -84,7 +87,7 @@ def _codeql_jobs(codeql: CodeQL, files: list[Copy]) -> Iterator[_Job]:
     for language in codeql.languages or _CODEQL_FILES:
         commands = [
             f"codeql database create db --language={language} --build-mode=none --source-root={{source}}".split(),
-            "codeql database analyze db --format=sarif-latest --output={sarif}".split(),
+            "codeql database analyze db --format=sarifv2.1.0 --output={sarif}".split(),
         ]
         own = [file for file in files if re.fullmatch(f"(?is){_CODEQL_FILES[language]}", file.path)]
         yield _Job("codeql", codeql, commands, own)
@@ -98,7 +101,8 @@ def _run(job: _Job, top: Path, environment: Mapping[str, str]) -> bytes:
         file.write(source)
     (source / ".semgrepignore").touch()  # in place of Semgrep's own list, which leaves out tests/ and more
     passed = {str(name): environment[name] for name in job.settings.env if name in environment}
-    variables = {"PATH": environment.get("PATH", os.defpath), "LANG": "C.UTF-8", "HOME": str(home), "TMPDIR": str(home)}
+    variables = {"PATH": environment.get("PATH", os.defpath), "HOME": str(home), "TMPDIR": str(home), **_VARIABLES}
+    written = sarif if any("{sarif}" in word for word in job.commands[-1]) else output
     deadline = time.monotonic() + job.settings.timeout.seconds
     for command in job.commands:
         words = [word.replace("{source}", str(source)).replace("{sarif}", str(sarif)) for word in command]
@@ -120,13 +124,11 @@ def _run(job: _Job, top: Path, environment: Mapping[str, str]) -> bytes:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+        log = written.read_bytes() if written.exists() else b""
         if status not in job.exit_codes:
             last = errors.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise ValueError(
-                f"it exited with {status}: {mask_credentials(last, [*filter(None, passed.values())])}".strip(": ")
-            )
-    written = sarif if any("{sarif}" in word for word in job.commands[-1]) else output
-    return written.read_bytes() if written.exists() else b""
+            raise ValueError(f"it exited with {status}: {complaint_in(log) or last}".strip(": "))
+    return log
 
 
 def _judge(job: _Job, findings: list[Finding]) -> None:

@@ -55,4 +55,4 @@ def copies_of(changes: Changes) -> list[Copy]:
 
 def _name(number: int, path: str) -> str:
     stem, extension = (re.sub("[^A-Za-z0-9]", "_", each)[-100:] for each in os.path.splitext(os.path.basename(path)))
-    return f"f{number}_{stem}" + (f".{extension[1:]}" if extension else ".Dockerfile" * (stem == "Dockerfile"))
+    return f"f{number}_{stem}" + (f".{extension[1:].lower()}" if extension else ".Dockerfile" * (stem == "Dockerfile"))

@@ -21,9 +21,19 @@ class Command(Scanner, frozen=True, kw_only=True):
     command: Words  # with {source} and {sarif}
     exit_codes: Annotated[list[int], Meta(min_length=1, max_length=256)] = field(default_factory=lambda: [0])
 
+    def __post_init__(self) -> None:
+        if not any("{source}" in word for word in self.command):
+            raise ValueError("command: it runs in an empty directory, so it would scan nothing; give it {source}")
+
 
 class Semgrep(Scanner, frozen=True, kw_only=True):
     config: Words = field(default_factory=lambda: [Text("p/default")])
+
+    def __post_init__(self) -> None:
+        if not all(each.startswith(("/", "p/", "r/", "s/", "https://")) for each in self.config):
+            raise ValueError(
+                "config: give absolute paths, https URLs, or names in Semgrep's registry such as p/default"
+            )
 
 
 class CodeQL(Scanner, frozen=True, kw_only=True):

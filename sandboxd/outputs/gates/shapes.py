@@ -88,7 +88,7 @@ SHAPES: list[tuple[str, re.Pattern[str], Test]] = [
 
 def find_shape(data: bytes) -> tuple[str, int] | None:
     """The kind and the line of one."""
-    text = data.decode("latin-1")
+    text = data.decode("latin-1").replace("\\_", "_")  # as Markdown shows it
     for kind, pattern, test in SHAPES:
         if found := next(filter(test, pattern.finditer(text)), None):
             return f"what looks like a secret ({kind})", text.count("\n", 0, found.start() + 1) + 1
