@@ -78,7 +78,7 @@ class Hub:
                 return page(self.reviews)
             case ["commits", "head", "pulls"]:
                 return page([*self.pulls.values()])
-            case ["compare", ends]:
+            case ["compare", ends] if ends in self.commits:
                 return {"commits": page([{"commit": {"message": each}} for each in self.commits[ends]])}
             case ["collaborators", login, "permission"] if login != "stranger":
                 return {"permission": "read" if login == "reader" else "write"}
@@ -147,6 +147,17 @@ def test_rewriting_the_commits_frees_no_requester(hub, rewritten):
     assert hub.passes()
     hub.former.append(None)
     assert not hub.passes()
+
+
+def test_a_former_head_that_cannot_be_compared_costs_one_approval_and_blocks_nothing_for_good(hub):
+    hub.former = ["unrelated"]
+    hub.review("ben")
+    assert not hub.passes()
+    hub.review("cat")
+    assert hub.passes()
+    hub.commits.clear()
+    with pytest.raises(Refusal, match="404"):  # the head itself must be read
+        hub.passes()
 
 
 def test_a_second_pull_request_cannot_earn_the_status_for_the_first(hub):

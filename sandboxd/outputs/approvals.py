@@ -6,7 +6,7 @@ So the commits of every head that a pull request has had are read, and what they
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,13 +93,22 @@ class _Repository:
                 return
             variables["after"] = events["pageInfo"]["endCursor"]
 
+    def messages(self, base: str, head: str) -> list[str]:
+        """The pull request's own list ends at 250 commits."""
+        return [each["commit"]["message"] for each in self.each(f"compare/{base}...{head}", "commits")]
+
     def may_write(self, login: str) -> bool:
-        try:
-            return self.get(f"collaborators/{login}/permission")["permission"] in ("admin", "write")
-        except RequestFailed as error:
-            if error.response.status_code != 404:
-                raise
-            return False
+        found = _unless_absent(self.get, f"collaborators/{login}/permission")
+        return bool(found and found["permission"] in ("admin", "write"))
+
+
+def _unless_absent(read: Callable[..., Any], *arguments: str) -> Any:
+    try:
+        return read(*arguments)
+    except RequestFailed as error:
+        if error.response.status_code != 404:
+            raise
+        return None
 
 
 @dataclass
@@ -159,12 +168,15 @@ def _judge(repository: _Repository, pull: Json, required: int) -> tuple[bool, st
 
 def _origin(repository: _Repository, pull: Json) -> _Origin:
     origin = _Origin(pull["head"]["ref"].startswith("sandboxd/") or "<!-- gh-aw-workflow-id:" in (pull["body"] or ""))
-    heads = {pull["head"]["sha"], *repository.former_heads(pull["number"])}
-    for head in filter(None, heads):
-        # The pull request's own list ends at 250 commits.
-        for commit in repository.each(f"compare/{pull['base']['sha']}...{head}", "commits"):
-            origin.note(commit["commit"]["message"])
-    origin.is_unattributed |= None in heads or not origin.logins
+    base, messages = pull["base"]["sha"], repository.messages(pull["base"]["sha"], pull["head"]["sha"])
+    for head in {*repository.former_heads(pull["number"])}:
+        # GitHub cannot compare a head that it has dropped, or that shares no history with the base.
+        former = head and _unless_absent(repository.messages, base, head)
+        origin.is_unattributed |= former is None
+        messages += former or ()
+    for message in messages:
+        origin.note(message)
+    origin.is_unattributed |= not origin.logins
     return origin
 
 
