@@ -326,12 +326,20 @@ def test_files_are_excluded_first_and_then_must_be_allowed():
         vetted(adding("uv.lock"), if_no_changes="error", **options)
 
 
+@pytest.mark.parametrize("pattern", ["build", "/build", "/build/", "build/*", "bu*"])
+def test_a_directory_is_excluded_however_it_is_spelt(pattern):
+    item = vetted(adding("build/a/b.log", "src/a"), excluded_files=[pattern])
+    assert outline(item.changes) == ("", [["src/a"]])
+
+
 def test_the_size_is_that_of_the_diff():
     edit = Commit("Edit", [FileChange("a", TEXT, b"first\n" + TEXT + b"last\n")])
     rename = Commit("Rename", [FileChange("a", TEXT, None), FileChange("b", None, TEXT)])
     vetted(edit, rename, max_patch_size=1, max_patch_files=2)
     with pytest.raises(Rejected, match="max-patch-files is 1"):
         vetted(rename, max_patch_files=1)
+    with pytest.raises(Rejected, match="max-patch-size is 1;"):
+        vetted(Commit("Copy", [*rename.files, FileChange("c", None, TEXT)]), max_patch_size=1)
     reordered = b"".join(reversed(TEXT.splitlines(keepends=True)))
     for old, new in ((None, TEXT), (TEXT, None), (TEXT, reordered), (b"\0" + TEXT, b"\0" + TEXT + b"1")):
         with pytest.raises(Rejected, match="max-patch-size is 1;"):
@@ -417,6 +425,8 @@ def test_a_patch_is_judged_with_no_checkout(files, tmp_path):
     assert outline(patched(add("a/b"))) == ("", [["a/b"]])
     assert outline(patched(add("a"), base_commit="1" * 40)) == ("1" * 40, [["a"]])
     assert patched("").commits == []
+    for start in ("\ufeff", "\n"):
+        assert patched(f"{start}From: a <a@b.test>\nSubject: Kept\n\n---\n{add('a')}").commits[0].message == "Kept"
     for text, reason in (
         (add(".github/workflows/a.yml"), "protected"),
         ("--- a/package.json\n+++ b/package.json\n@@ -1 +1 @@\n-old\n+new\n", "protected"),
@@ -458,6 +468,8 @@ def test_a_record_names_only_regular_files_beside_it(files, tmp_path):
     ):
         with pytest.raises(Rejected):
             files.content({"path": name})
+    with pytest.raises(Rejected, match="must end as path does"):
+        files.content({"path": "absent.jpg", "fileName": "a.png"})
     assert files.digest.hexdigest() == empty
     assert files.content({"path": "in/b.png"}) == b"b.png"
     assert files.content({"path": "/elsewhere/shot.png", "fileName": "a.png"}) == b"a.png"

@@ -41,7 +41,7 @@ class Files(Inline):
     def changes(self, record: Json) -> Changes:
         if "bundle" in record:
             return super().changes(record)
-        key, data = self._first(record, "bundle_path", "patch_path")
+        key, data = self._first(_transports(record))
         base = record.get("base_commit")
         if base and not (isinstance(base, str) and re.fullmatch(COMMIT_ID, base)):
             raise Rejected("base_commit: expected a commit's id, in 40 hex digits")
@@ -54,14 +54,18 @@ class Files(Inline):
     def content(self, record: Json) -> bytes:
         if "content" in record:
             return super().content(record)
-        return self._first(record, "path", "fileName", "targetFileName")[1]
+        named = _given(record, "path", "fileName", "targetFileName")
+        # The policy judges the ending of `path`, so no other name may lead to a file of another kind.
+        if len({os.path.splitext(name)[1].lower() for _, name in named if isinstance(name, str)}) > 1:
+            raise Rejected("fileName and targetFileName must end as path does")
+        return self._first(named)[1]
 
-    def _first(self, record: Json, *keys: str) -> tuple[str, bytes]:
+    def _first(self, named: list[tuple[str, object]]) -> tuple[str, bytes]:
         """Of the keys whose files are there."""
-        absent = Rejected(f"the record has nothing attached; give {' or '.join(keys)}")
-        for key in filter(record.get, keys):
+        absent = Rejected("the record has nothing attached; give bundle_path or patch_path, or for a file, path")
+        for key, name in named:
             try:
-                return key, self._file(key, record[key])
+                return key, self._file(key, name)
             except _Absent as error:
                 absent = error
         raise absent
@@ -83,6 +87,19 @@ class Files(Inline):
             self._read[name] = data
             self.digest.update(b"\0%b\0%d\0%b" % (name.encode(), len(data), data))
         return self._read[name]
+
+
+def _given(record: Json, *keys: str) -> list[tuple[str, object]]:
+    return [(key, record[key]) for key in keys if record.get(key)]
+
+
+def _transports(record: Json) -> list[tuple[str, object]]:
+    """Later versions of gh-aw give no name, and call the file after the branch."""
+    if (named := _given(record, "bundle_path", "patch_path")) or not record.get("branch"):
+        return named
+    places = [f"{record['repo']}/"] if record.get("repo") else []
+    stems = [re.sub(r'[-/<>|"]+', "-", f"aw/{place}{record['branch']}").rstrip("-").lower() for place in [*places, ""]]
+    return [(f"{form}_path", f"{stem}.{form}") for stem in stems for form in ("bundle", "patch")]
 
 
 def _read_beneath(directory: str, name: str) -> bytes:

@@ -14,7 +14,7 @@ MAX_TEXT_LENGTH = 1 << 20  # beyond it a text is refused, and below it cut to it
 MAX_NUMBER = (1 << 53) - 1
 MAX_OBJECT_LENGTH = 65_000
 # What gh-aw's server adds to a record, and what ours does.
-ATTACHED = {"bundle", "bundle_path", "patch_path", "base_commit", "content"}
+ATTACHED = set("bundle_path patch_path base_commit base_branch head_repo repo_cwd diff_size bundle content".split())
 _IGNORED = {"type", "secrecy", "integrity", "fileName", "targetFileName", "sha", "size", "url", "temporary_id"}
 
 
@@ -64,9 +64,14 @@ def _value(argument: Argument, value: Any, rules: sanitise.Rules) -> Any:
             for choice in argument.choices:
                 if choice.lower() == value.strip().lower():
                     return choice
-        case "object", dict() if len(str(value)) <= MAX_OBJECT_LENGTH:
+        case "object", dict() if all(map(_is_plain, value.values())) and len(str(value)) <= MAX_OBJECT_LENGTH:
             return {_exact(argument, key): _input(item, rules) for key, item in value.items()}
     raise ValueError(f"expected {_expectation(argument)}")
+
+
+def _is_plain(value: Any) -> bool:
+    """Python reads NaN, which would make what `vet` prints no JSON."""
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
 
 
 def _input(value: Any, rules: sanitise.Rules) -> Any:
@@ -94,5 +99,5 @@ def _expectation(argument: Argument) -> str:
         "decimal": "a number",
         "boolean": "true or false",
         "choice": f"one of {', '.join(argument.choices)}",
-        "object": f"an object of at most {MAX_OBJECT_LENGTH:,} characters",
+        "object": f"an object of texts, numbers and booleans, in at most {MAX_OBJECT_LENGTH:,} characters",
     }.get(argument.kind, "text")

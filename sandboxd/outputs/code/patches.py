@@ -1,5 +1,6 @@
 """A patch as commits. Git applies it, and what is vetted is the trees that result, never the patch's text."""
 
+import codecs
 import re
 from collections.abc import Iterator
 
@@ -34,6 +35,7 @@ def read_patch(data: bytes, base: str, subject: str, scratch: Scratch) -> Change
 
 def _steps(data: bytes, subject: str, scratch: Scratch) -> Iterator[tuple[str, bytes]]:
     """Each commit's message and diff."""
+    data = data.removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
     if not data.startswith((b"From ", b"From:")):
         yield subject, data
         return

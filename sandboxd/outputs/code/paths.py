@@ -50,7 +50,7 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
 
 @lru_cache(1024)
 def _compiled(pattern: str) -> re.Pattern[str]:
-    parts = re.split(r"(\*\*/|\*\*|\*)", pattern.removeprefix("./") + "**" * pattern.endswith("/"))
+    parts = re.split(r"(\*\*/|\*\*|\*)", pattern.removeprefix("./").lstrip("/") + "**" * pattern.endswith("/"))
     return re.compile("".join(_WILDCARDS.get(part) or re.escape(part) for part in parts))
 
 

@@ -59,6 +59,7 @@ def check_changes(item: Item, general: General, rules: sanitise.Rules) -> None:
 
 def _without(changes: Changes, excluded: list[str]) -> Changes:
     patterns = [each if "/" in each else f"**/{each}" for each in excluded]  # as in .gitignore
+    patterns += [f"{each}/" for each in patterns]  # it may name a directory
     commits = [
         Commit(commit.message, [file for file in commit.files if not paths.matches(file.path, patterns)])
         for commit in changes.commits
@@ -94,8 +95,18 @@ def _check_size(changes: Changes, kilobytes: int) -> None:
 
 
 def _less_renames(files: list[FileChange]) -> list[FileChange]:
-    moved = {file.old for file in files if file.new is None} & {file.new for file in files if file.old is None}
-    return [file for file in files if None not in (file.old, file.new) or (file.old or file.new) not in moved]
+    """Each file that goes pays for one that comes, or any number of copies would be free."""
+    gone = Counter(file.old for file in files if file.new is None)
+    come = Counter(file.new for file in files if file.old is None)
+    moved_from, moved_to = gone & come, gone & come
+    kept = []
+    for file in files:
+        moved, content = (moved_from, file.old) if file.new is None else (moved_to, file.new)
+        if None in (file.old, file.new) and moved[content]:
+            moved[content] -= 1
+        else:
+            kept.append(file)
+    return kept
 
 
 def _diff_size(old: bytes, new: bytes, lines: int) -> int:
