@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -73,6 +74,8 @@ TWINS = [
         "its own parent",
     ),
     ("dispatch_workflow", ["deploy"], {"workflow_name": "deploy"}, {"workflow_name": "release"}, "choose from deploy"),
+    ("dispatch_workflow", ["d"], {"workflow_name": "d", "inputs": {"a": 1.5}}, {"inputs": {"a": 1e999}}, "numbers"),
+    ("dispatch_workflow", ["d"], {"workflow_name": "d", "inputs": {"a": True}}, {"inputs": {"a": []}}, "booleans"),
     (
         "create_code_scanning_alert",
         {},
@@ -107,6 +110,52 @@ def test_a_review_never_approves(vetted):
     assert (item["event"], item["state"], item["pull_request_number"]) == ("COMMENT", "approved", 7)
     assert "only a person approves" in item["reason"]
     assert "not about any pull request" in vetted({"submit-pull-request-review": None}, review)[0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "states"),
+    [("comment", "aar"), ("APPROVE", "aar"), ("REQUEST_CHANGES", "rra")],
+)
+def test_a_review_has_only_an_allowed_event(vetted, allowed, states):
+    events = ("COMMENT", "APPROVE", "REQUEST_CHANGES")
+    reviews = [{"type": "submit_pull_request_review", "event": each, "body": "b"} for each in events]
+    items = vetted({"submit-pull-request-review": {"allowed-events": allowed, "max": 3}}, *reviews, event=PULL)
+    assert "".join(each["state"][0] for each in items) == states
+
+
+def test_discussions_false_holds_for_the_runs_own_too(vetted):
+    comment, event = {"type": "add_comment", "body": "b"}, {"discussion": {"number": 7}}
+    assert vetted({"add-comment": None}, comment, event=event)[0]["state"] == "approved"
+    assert vetted({"add-comment": {"discussions": False}}, comment)[0]["state"] == "approved"
+    assert "is a discussion" in vetted({"add-comment": {"discussions": False}}, comment, event=event)[0]["reason"]
+
+
+def test_a_reason_says_what_was_not_checked_or_not_understood(vetted):
+    records = {"type": "add_comment", "body": "b", "item_number": 9}, {"type": "add_coment"}, {"items": []}
+    unchecked, misspelt, wrapped = (each["reason"] for each in vetted({"add-comment": None}, *records, event=None))
+    assert "#9 started the run is not checked" in unchecked and "'add_coment'" in misspelt and 'no "type"' in wrapped
+
+
+@pytest.mark.parametrize("name", ["aw-fix-parser.patch", "aw-acme-app-fix-parser.patch"])
+def test_gh_aws_later_records_name_their_commits_by_the_branch(vetted, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("--- /dev/null\n+++ b/a.txt\n@@ -0,0 +1 @@\n+new\n")
+    record = {"type": "push_to_pull_request_branch", "message": "m", "branch": "Fix/parser", "repo": "acme/app"}
+    record |= {"base_branch": "main", "head_repo": "acme/app", "repo_cwd": "/w", "diff_size": 4}
+    found, absent = vetted({"push-to-pull-request-branch": None}, record, record | {"branch": "b"}, event=PULL)
+    assert (found["state"], found["files"]) == ("approved", ["a.txt"]) and "'aw-b.patch'" in absent["reason"]
+
+
+def test_a_long_chain_of_temporary_ids_takes_no_longer_than_as_many_items(vetted):
+    def seconds(is_chained):
+        issues = [{"type": "create_issue", **NEW, "temporary_id": f"aw_{n:04}"} for n in range(3000)]
+        for issue, parent in zip(issues, issues[1:] * is_chained, strict=False):
+            issue["parent"] = parent["temporary_id"]
+        start = time.process_time()
+        assert {each["state"] for each in vetted({"create-issue": {"max": 3000}}, *issues)} == {"approved"}
+        return time.process_time() - start
+
+    assert seconds(False) * 3 > seconds(True)
 
 
 def test_temporary_ids_work_in_any_order_but_not_in_a_circle_or_twice(vetted):
@@ -166,6 +215,13 @@ def test_a_line_that_cannot_be_read_is_rejected_alone(vetted):
         ({"add-comment": {"max": -1}}, "p.yaml:4: safe-outputs.add-comment.max: expected"),
         ({"allowed-domains": ["no such"]}, "safe-outputs.allowed-domains"),
         ({"jobs": {"noop": {}}}, "another type has this name"),
+        ({"jobs": {"j": {"inputs": {"temporary_id": {"type": "number"}}}}}, "inputs.temporary_id: every record has"),
+        ({"jobs": {"j": {"inputs": {"a": {"options": ["x"]}}}}}, "`type: choice` and `options` together"),
+        ({"jobs": {"j": {"inputs": {"a": {"type": "choice", "options": ["x"], "default": "y"}}}}}, "not among"),
+        ({"messages": {"foter": "f"}}, "p.yaml:4: safe-outputs.messages.foter: unknown key"),
+        ({"hide-comment": {"allowed-reasons": ["spma"]}}, "allowed-reasons: choose from SPAM"),
+        ({"dispatch-workflow": None}, "workflows is required"),
+        ({"add-comment": 1}, "expected `object`"),
     ],
 )
 def test_a_mistake_in_the_policy_is_named(vetted, section, said):

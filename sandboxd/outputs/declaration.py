@@ -51,6 +51,8 @@ class Option:
     type: Any
     default: Any
     meaning: str
+    is_required: bool = False
+    choices: str = ""  # all that a list may hold, in any letter case
 
 
 def body(description: str, required: bool = True, length: int = BODY_LENGTH) -> Argument:
@@ -77,8 +79,8 @@ def text(meaning: str, default: str | None = None) -> Option:
     return Option(Annotated[str, Meta(max_length=256)] | None, default, meaning)
 
 
-def names(meaning: str, default: list[str] | None = None) -> Option:
-    return Option(Names | None if default is None else Names, default, meaning)
+def names(meaning: str, default: list[str] | None = None, choices: str = "") -> Option:
+    return Option(Names | None if default is None else Names, default, meaning, choices=choices)
 
 
 COMMON_OPTIONS = {

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -105,7 +106,8 @@ def _record(line: str) -> Json:
         if "\\ud" in line or "\\uD" in line:
             json.dumps(record, ensure_ascii=False).encode()  # half an emoji is JSON, but no text
     except (ValueError, RecursionError) as error:
-        raise Rejected(f"the line is not JSON text: {getattr(error, 'msg', type(error).__name__)}") from None
+        problem = getattr(error, "msg", type(error).__name__)
+        raise Rejected(f"the line is not JSON text: {problem}; give one object a line, each ended by LF") from None
     if not isinstance(record, dict):
         raise Rejected('the line is not an object such as {"type": "noop", "message": "..."}')
     return record
@@ -113,11 +115,16 @@ def _record(line: str) -> Json:
 
 def _reject_dangling(vetted: Vetted) -> None:
     """An item stands only if each that it names by a temporary id does, with no circle among them."""
-    waiting, made = {item.number: item for item in vetted.approved}, set[str | None]()
-    while ready := [item for item in waiting.values() if item.needs <= made]:
-        for item in ready:
-            made.add(waiting.pop(item.number).fields.get("temporary_id"))
-    for item in waiting.values():
-        vetted.outcomes[item.number - 1].reject(
-            f"no approved item that can come first is called {min(item.needs - made)}"
-        )
+    unmet, askers = {item.number: item.needs for item in vetted.approved}, defaultdict[str, list[Item]](list)
+    for item in vetted.approved:
+        for name in unmet[item.number]:
+            askers[name].append(item)
+    ready = [item for item in vetted.approved if not unmet[item.number]]
+    while ready:
+        name = ready.pop().fields.get("temporary_id", "")
+        for asker in askers.pop(name, ()):
+            unmet[asker.number].remove(name)
+            ready += [] if unmet[asker.number] else [asker]
+    for number, names in unmet.items():
+        if names:
+            vetted.outcomes[number - 1].reject(f"no approved item that can come first is called {min(names)}")

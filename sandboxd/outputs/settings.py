@@ -17,6 +17,7 @@ from sandboxd.policy.values import Strict
 
 KEY = "safe-outputs"
 _NEVER = ("merge-pull-request", "mark-pull-request-as-ready-for-review", "approve-workflow-run")
+_MESSAGES = ("footer", "run-started", "run-success", "run-failure")  # the last three are for a workflow's own comment
 
 
 class Mentions(Strict, frozen=True):
@@ -31,7 +32,7 @@ class JobInput(Strict, frozen=True):
     required: bool = False
     type: Literal["string", "number", "boolean", "choice"] = "string"
     options: Names = []
-    default: str | float | bool | None = None
+    default: str | int | float | bool | None = None
 
 
 class Job(Strict, frozen=True):
@@ -103,12 +104,14 @@ def parse(section: dict[str, Any]) -> Settings:
         convert_at((KEY, "jobs", name), job, Job)
     given = {key: _listed(General, key, value) for key, value in section.items() if key in known and value is not None}
     general = convert_at((KEY,), given, General)
+    for key in general.messages.keys() - _MESSAGES:
+        raise Invalid((KEY, "messages", key), f"unknown key; choose from {', '.join(_MESSAGES)}")
     asked: dict[str, Any] = dict.fromkeys(SYSTEM)
     for key in section.keys() - known:
         _check_type_key(key, known)
     asked |= {key.replace("-", "_"): value for key, value in section.items() if key not in known}
     types = {
-        name: (TYPES[name], _options(TYPES[name], {} if value in (None, True) else value))
+        name: (TYPES[name], _options(TYPES[name], {} if value is None or value is True else value))
         for name, value in asked.items()
         if value is not False
     }
@@ -142,7 +145,14 @@ def _options(kind: OutputType, given: object) -> Any:
             for key, value in given.items()
             if value is not None or key not in kind.options or _is_list(kind.model, key)
         }
-    return convert_at(at, given, kind.model)
+    options: Any = convert_at(at, given, kind.model)
+    for key, option in kind.options.items():
+        value, choices = getattr(options, key.replace("-", "_")), option.choices.split()
+        if option.is_required and not value:
+            raise Invalid(at, f"{key} is required")
+        if choices and not all(each.upper() in choices for each in value or ()):
+            raise Invalid((*at, key), f"choose from {', '.join(choices)}")
+    return options
 
 
 def _is_list(model: type, key: str) -> bool:
@@ -155,11 +165,16 @@ def _listed(model: type, key: str, value: object) -> object:
 
 
 def _job_type(name: str, job: Job) -> OutputType:
-    if (
-        not all(re.fullmatch("[A-Za-z][A-Za-z0-9_-]{0,63}", each) for each in (name, *job.inputs))
-        or "type" in job.inputs
-    ):
-        raise Invalid((KEY, "jobs", name), "a name is a letter, then letters, digits, - or _; and no input is `type`")
+    if not all(re.fullmatch("[A-Za-z][A-Za-z0-9_-]{0,63}", each) for each in (name, *job.inputs)):
+        raise Invalid((KEY, "jobs", name), "a name is a letter, then letters, digits, - or _")
+    for key, each in job.inputs.items():
+        at = (KEY, "jobs", name, "inputs", key)
+        if key in ("type", "temporary_id"):
+            raise Invalid(at, "every record has a field of this name; choose another")
+        if (each.type == "choice") != bool(each.options):
+            raise Invalid(at, "give `type: choice` and `options` together")
+        if each.options and each.default not in (None, *each.options):
+            raise Invalid(at, "its default is not among its options")
     kinds: dict[str, Kind] = {"string": "markdown", "number": "decimal", "boolean": "boolean", "choice": "choice"}
     arguments = {
         key: Argument(

@@ -38,15 +38,17 @@ class Vetter:
 
     def type_of(self, record: Json) -> str | None:
         """If sandboxd or the policy knows it."""
-        name = str(record.get("type")).replace("-", "_")
+        name = given.replace("-", "_") if isinstance(given := record.get("type"), str) else None
         return name if name in TYPES or name in self._settings.types else None
 
     def read(self, number: int, record: Json) -> Item:
         """Raises Rejected. What it returns is clean and holds no secret, so it may be shown."""
         self._secrets.check_record({key: value for key, value in record.items() if key not in ("bundle", "content")})
+        if not isinstance(given := record.get("type"), str):
+            raise Rejected('the record has no "type"; give each item a line of its own, with its type as text')
         if (name := self.type_of(record)) is None or name not in self._settings.types:
             raise Rejected(
-                f"the policy does not enable {name or 'such a type'}; it has {', '.join(self._settings.types)}"
+                f"the policy does not enable {name or repr(given[:80])}; it has {', '.join(self._settings.types)}"
             )
         kind, options = self._settings.types[name]
         item = Item(number, kind, options, fields.clean(kind, record, self.rules))
@@ -98,6 +100,7 @@ class Vetter:
         if isinstance(given, str):  # this run makes it
             return
         if target == "triggering" and trigger is None:
+            item.notes += [f"with no event, whether #{given} started the run is not checked"] * bool(given)
             return
         is_home = item.fields.get("repo", "").lower() == (self._context.repository or "").lower()
         own = trigger.number if trigger and is_home and trigger.subject in item.type.subjects else None
@@ -108,6 +111,9 @@ class Vetter:
             raise Rejected(f"this run is not about any {what} there; {fix}")
         if given and given != wanted:
             raise Rejected(f"{argument}: the policy's target is #{wanted}, not #{given}")
+        is_discussion = trigger and trigger.subject == "discussion" and wanted == own
+        if is_discussion and getattr(item.options, "discussions", None) is False:
+            raise Rejected(f"#{wanted} is a discussion, and the policy has `discussions: false`")
         item.fields[argument] = wanted
 
 

@@ -49,14 +49,6 @@ def _named_if_required(item: Item) -> None:
         raise Rejected("temporary_id is required")
 
 
-def _a_reason_to_hide(item: Item) -> None:
-    if (
-        item.options.hide_older_comments
-        and (item.options.allowed_reasons or ["SPAM"])[0].upper() not in _HIDING.split()
-    ):
-        raise Rejected(f"the policy's allowed-reasons must be among {_HIDING.lower().replace(' ', ', ')}")
-
-
 def _spam_by_default(item: Item) -> None:
     item.fields.setdefault("reason", (item.options.allowed_reasons or ["SPAM"])[0].upper())
 
@@ -73,14 +65,19 @@ TYPES = [
         },
         {
             "hide-older-comments": flag(False, "Hide this workflow's earlier comments there"),
-            "allowed-reasons": names("Reasons for that hiding; the first is used. Default: `outdated`"),
-            "discussions": flag(False, "Also on discussions, which needs `discussions: write`"),
+            "allowed-reasons": names(
+                "Reasons for that hiding; the first is used. Default: `outdated`", choices=_HIDING
+            ),
+            "discussions": Option(
+                bool | None,
+                None,
+                "On any discussion, or on none. Default: only on the run's own. Needs `discussions: write`",
+            ),
         },
         _BOTH,
         target="item_number",
         subjects=("issue", "pull_request", "discussion"),
         creates=True,
-        checks=(_a_reason_to_hide,),
     ),
     OutputType(
         "create_issue",
@@ -169,7 +166,10 @@ TYPES = [
             "reason": choice("Why.", _HIDING),
         },
         TARGET_OPTIONS  # of what the comment is under, which only GitHub can say
-        | {"allowed-reasons": names("Default: any"), "discussions": flag(False, "Also those in discussions")},
+        | {
+            "allowed-reasons": names("Default: any", choices=_HIDING),
+            "discussions": flag(False, "Also those in discussions"),
+        },
         _BOTH,
         max=5,
         checks=(_spam_by_default, among("reason", "allowed-reasons")),

@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from sandboxd.outputs.context import Context
-from sandboxd.outputs.declaration import Argument, Option, OutputType, body, choice, flag, line, names, text
+from sandboxd.outputs.declaration import Argument, Names, Option, OutputType, body, choice, flag, line, names, text
 from sandboxd.outputs.item import Item, Rejected
 from sandboxd.outputs.types import parts
 
@@ -42,10 +42,9 @@ def asset_url(item: Item, context: Context) -> str:
 
 def _a_listed_workflow(item: Item) -> None:
     if item.fields["workflow_name"] not in item.options.workflows:
-        raise Rejected(f"workflow_name: choose from {', '.join(item.options.workflows) or 'nothing'}")
-    inputs = item.fields.get("inputs", {})
-    if len(inputs) > MAX_INPUTS or any(isinstance(value, dict | list | None) for value in inputs.values()):
-        raise Rejected(f"inputs: give at most {MAX_INPUTS}, each a text, a number or a boolean")
+        raise Rejected(f"workflow_name: choose from {', '.join(item.options.workflows)}")
+    if len(item.fields.get("inputs", ())) > MAX_INPUTS:
+        raise Rejected(f"inputs: give at most {MAX_INPUTS}")
 
 
 def _inside_the_repository(item: Item) -> None:
@@ -136,7 +135,11 @@ TYPES = [
             "workflow_name": Argument("exact", "Its name.", required=True, pattern=r"[\w.-]+"),
             "inputs": Argument("object", "Its inputs."),
         },
-        {"workflows": names("Those that may be started, by their files' names", [])},
+        {
+            "workflows": Option(
+                Names, [], "Those that may be started, by their files' names. Required", is_required=True
+            )
+        },
         "actions statuses",
         checks=(_a_listed_workflow,),
     ),

@@ -19,6 +19,7 @@ class ProtectedFiles(Struct, frozen=True, forbid_unknown_fields=True):
     exclude: Names = []
 
 
+_EVENTS = "COMMENT REQUEST_CHANGES APPROVE"
 _ON_A_PULL_REQUEST = {"target": "pull_request_number", "subjects": ("pull_request",)}
 _COMMITS = {
     "max-patch-size": Option(PatchKilobytes | None, None, "In KB, in place of the top-level key"),
@@ -40,6 +41,8 @@ def _as_the_author_says(item: Item) -> None:
     if options.auto_merge:
         item.notes.append("auto-merge stays off: a person merges")
     if "base" in fields and fields["base"] != options.base_branch:
+        if not options.allowed_base_branches:
+            raise Rejected("base: the policy chooses the base branch; leave base out")
         among("base", "allowed-base-branches")(item)
     elif options.base_branch:
         fields["base"] = options.base_branch
@@ -51,6 +54,7 @@ def _never_approves(item: Item) -> None:
         item.notes.append("APPROVE became COMMENT: only a person approves")
     if item.fields["event"] == "REQUEST_CHANGES":
         one_of("body")(item)
+    if item.fields["event"] != "COMMENT" or not parts.matches("APPROVE", item.options.allowed_events or []):
         among("event", "allowed-events")(item)
 
 
@@ -148,9 +152,9 @@ TYPES = [
         "Submit a review, which carries this run's comments on lines.",
         {
             "body": body("The summary.", required=False),
-            "event": choice("APPROVE becomes COMMENT.", "COMMENT REQUEST_CHANGES APPROVE"),
+            "event": choice("APPROVE becomes COMMENT.", _EVENTS),
         },
-        {"allowed-events": names("Without `REQUEST_CHANGES`, it only comments")},
+        {"allowed-events": names("Default: any. `APPROVE` stands for `COMMENT`", choices=_EVENTS)},
         "pull-requests",
         checks=(_never_approves,),
         **_ON_A_PULL_REQUEST,  # type: ignore[arg-type]
