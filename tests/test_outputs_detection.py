@@ -5,12 +5,15 @@ import os
 import re
 import time
 
+import cmarkgfm
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lab.internet import Reply
 from lab.models import ScriptedModel, Turn, json_reply
 from sandboxd.errors import Refusal
+from sandboxd.outputs.applying.preview import summary
 from sandboxd.outputs.changes import EXECUTABLE, Changes, Commit, FileChange
 from sandboxd.outputs.detection import jail
 from sandboxd.outputs.detection.answer import Unreadable, read_answer
@@ -206,7 +209,10 @@ def test_a_verdict_holds_only_for_its_bytes_its_policy_and_the_items_that_were_s
     case.propose(ISSUE)
     case.use("anthropic", {"prompt": "Be stricter."})
     assert "another `safe-outputs`" in case.objection()
+    case.use("anthropic", network={"allowed": ["elsewhere.test"]})
+    assert "`network.allowed`" in case.objection()
     case.use("anthropic")
+    case.verdict.write_text(json.dumps(clear, indent=2), "utf-8-sig", newline="\r\n")
     assert case.objection() is None
     changes = {"items": [], "secret_leak": True, "malicious_patch": "false", "version": 2, "conclusion": "skipped"}
     for text in (*(json.dumps(clear | {key: value}) for key, value in changes.items()), CLEAR, "", "[" * 9999):
@@ -285,6 +291,30 @@ def test_reasons_are_bounded_and_hold_no_secret_or_control_character(case):
     assert (len(verdict.reasons), len(verdict.reasons[-1])) == (MAX_REASONS, MAX_REASON_LENGTH)
 
 
+def test_a_reason_stays_text_in_a_log_and_in_the_jobs_summary(case):
+    markup = "`` | <img src=x> ![a](https://evil.test/a) \\| ` @octocat\n\n# heading"
+    reasons = [" ::error::one", "two ###[error]three", markup, "std::error"]
+    case.detect(json.dumps(NOTHING | {"secret_leak": True, "reasons": reasons}))
+    saved = json.loads(case.verdict.read_text())["reasons"]
+    assert saved[:2] + saved[3:] == [": :error::one", "two ## #[error]three", "std::error"]
+
+    [outcome] = case.vet().outcomes
+    outcome.reject(case.objection())
+    rendered = cmarkgfm.github_flavored_markdown_to_html(summary([outcome]))
+    assert re.search("<td><code>the threat detector [^<]*heading[^<]*</code></td>", rendered)
+
+
+def test_it_waits_as_long_as_a_provider_asks(case):
+    times = []
+
+    def model(request):
+        times.append(time.monotonic())
+        return ScriptedModel(KEY, Turn(CLEAR))(request) if times[1:] else Reply(b"{}", 429, {"Retry-After": "2"})
+
+    assert case.detect(model=model).conclusion == "clear"
+    assert times[1] - times[0] >= 2
+
+
 @pytest.mark.parametrize("form", ["{}", "I looked.\n```json\n{}\n```", "THREAT_DETECTION_RESULT:{}", "{0}\nSo: {0}"])
 def test_a_verdict_may_be_bare_fenced_or_prefixed(form):
     assert read_answer(form.format(CLEAR), None).threats == ()
@@ -313,7 +343,16 @@ def test_any_other_answer_is_unreadable(text):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"continue-on-error": True}, {"engine": False}, {"steps": [{"run": "x"}]}, {"runs-on": "x"}], ids=str
+    "keys",
+    [
+        {"continue-on-error": True},
+        {"engine": False},
+        {"steps": [{"run": "x"}]},
+        {"runs-on": "x"},
+        {"engine": "claude", "llm": "openai"},
+        {"engine": {"model": "one"}, "model": "other"},
+    ],
+    ids=str,
 )
 def test_a_key_that_cannot_be_honoured_is_refused(case, keys):
     case.use("anthropic", {"continue-on-error": False, "engine": "claude", "max-ai-credits": 5})

@@ -13,7 +13,7 @@ from typing import Any
 from sandboxd.errors import Refusal
 from sandboxd.outputs.detection import reader
 from sandboxd.outputs.detection.files import json_object
-from sandboxd.outputs.detection.settings import Detection
+from sandboxd.outputs.detection.settings import ENGINES, Detection
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.values import ModelProvider
@@ -21,12 +21,6 @@ from sandboxd.policy.values import ModelProvider
 GRACE_SECONDS = 120  # beyond its timeout, for a daemon that hangs
 SYSTEM_PYTHON = "/usr/bin/python3"
 
-_ENGINES = {
-    "claude": ("anthropic", "bedrock"),
-    "codex": ("openai", "azure"),
-    "copilot": ("copilot",),
-    "gemini": ("gemini", "vertex"),
-}
 # The variable that names a provider's model, and the model if none does. The rest take Copilot CLI's.
 _MODELS = {
     "anthropic": ("ANTHROPIC_MODEL", ""),
@@ -77,7 +71,7 @@ def _provider(run: Policy, settings: Detection) -> ModelProvider:
     if settings.llm:
         return settings.llm
     if engine := settings.chosen.id:
-        return next((each for each in run.llm if each.name in _ENGINES[engine]), ModelProvider(_ENGINES[engine][0]))
+        return next((each for each in run.llm if each.name in ENGINES[engine]), ModelProvider(ENGINES[engine][0]))
     if not run.llm:
         raise Refusal("the policy names no model provider; set `llm` or `threat-detection.llm`")
     return run.llm[0]

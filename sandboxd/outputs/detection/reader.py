@@ -21,6 +21,7 @@ Call = tuple[Any, str, Any]  # its id, the tool, and the arguments
 MAX_READS = 8  # for one question, so that its conversation fits a model's context
 OUTPUT_TOKENS = 8192
 RETRY_SECONDS = (1, 4, 15)
+MAX_PAUSE_SECONDS = 60
 TOOL = {"name": "read", "description": "Returns one piece of the evidence."}
 ARGUMENTS = {
     "type": "object",
@@ -58,7 +59,8 @@ class Conversation:
                 return json.loads(answer)
             if pause is None or (reply.status < 500 and reply.status != 429):
                 break
-            time.sleep(pause)
+            asked = reply.getheader("Retry-After", "")  # a limit by the minute outlasts our own pauses
+            time.sleep(max(pause, min(int(asked), MAX_PAUSE_SECONDS) if asked.isdecimal() else 0))
         raise Failure(f"the model call got {reply.status}: {answer.decode(errors='replace')}")
 
 

@@ -7,6 +7,12 @@ from msgspec import Meta, field
 from sandboxd.policy.values import Duration, Label, ModelProvider, Strict
 
 EngineName = Literal["claude", "codex", "copilot", "gemini"]
+ENGINES = {
+    "claude": ("anthropic", "bedrock"),
+    "codex": ("openai", "azure"),
+    "copilot": ("copilot",),
+    "gemini": ("gemini", "vertex"),
+}
 _Credits = Annotated[float, Meta(ge=0, le=100_000_000)]
 
 # gh-aw's keys that cannot be honoured, unless they are off.
@@ -46,6 +52,10 @@ class Detection(Strict, frozen=True):
                 raise ValueError(f"{name.replace('_', '-')}: {reason}")
         if self.engine is False and self.enabled:
             raise ValueError("engine: with no model nothing is detected; for that, write `threat-detection: false`")
+        if self.llm and (engine := self.chosen.id) and self.llm.name not in ENGINES[engine]:
+            raise ValueError(f"engine: {engine} would pick another provider than `llm` does; remove one of them")
+        if isinstance(self.engine, Engine) and self.engine.model not in (None, self.chosen.model):
+            raise ValueError("engine: its model is not the one that `model` names; remove one of them")
 
     @property
     def chosen(self) -> Engine:

@@ -1,7 +1,9 @@
 """The detector's verdict as a file, and whether it lets these proposals be written."""
 
+import codecs
 import hashlib
 import json
+import re
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
@@ -20,6 +22,8 @@ MAX_FILE_BYTES = 1 << 20
 
 Conclusion = Literal["clear", "threat", "failed", "timeout", "unreadable"]
 
+# A step may well print the file, or each reason on a line, and the Actions runner obeys both of these.
+_WORKFLOW_COMMAND = re.compile(r"\A:(?=:)|#(?=#\[)")
 _AGAIN = "run `sandboxd outputs detect` again"
 _OBJECTIONS = {
     "failed": f"the threat detector failed ({{}}); {_AGAIN} once that is mended",
@@ -36,7 +40,7 @@ class Verdict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     malicious_patch: bool
     reasons: list[str]
     proposals: str  # Vetted.digest
-    policy: str  # the digest of its `safe-outputs`
+    policy: str  # the digest of its `safe-outputs`, and of the hosts that links may lead to
     items: list[int]  # those that the detector was shown
 
     @property
@@ -87,7 +91,7 @@ def objection(path: str | None, vetted: "Vetted") -> str | None:
         )
     try:
         with open_regular(path) as file:
-            verdict = msgspec.json.decode(file.read(MAX_FILE_BYTES), type=Verdict)
+            verdict = msgspec.json.decode(file.read(MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8), type=Verdict)
     except OSError as error:
         return f"cannot read the verdict: {explain(error)}; make it with `sandboxd outputs detect`"
     except (ValueError, RecursionError):
@@ -95,7 +99,7 @@ def objection(path: str | None, vetted: "Vetted") -> str | None:
     if verdict.proposals != vetted.digest:
         return f"the verdict is for other proposals; {_AGAIN}, on these"
     if verdict.policy != _policy_digest(vetted):
-        return f"the verdict was given under another `safe-outputs`; {_AGAIN}, with this policy"
+        return f"the verdict was given under another `safe-outputs` or `network.allowed`; {_AGAIN}, with this policy"
     reasons = "; ".join(_bounded(verdict.reasons)) or "no reason was given"
     if verdict.threats or verdict.conclusion == "threat":
         found = " and ".join(verdict.threats).replace("_", " ") or "a threat"
@@ -109,9 +113,11 @@ def objection(path: str | None, vetted: "Vetted") -> str | None:
 
 
 def _policy_digest(vetted: "Vetted") -> str:
-    return hashlib.sha256(json.dumps(vetted.policy.run.safe_outputs, sort_keys=True, default=str).encode()).hexdigest()
+    """With the hosts, since a link that was cleaned away where the detector ran must not come back."""
+    policy = [vetted.policy.run.safe_outputs, sorted(vetted.policy.hosts)]
+    return hashlib.sha256(json.dumps(policy, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _bounded(reasons: list[str]) -> list[str]:
-    lines = [visible(" ".join(reason.split())) for reason in reasons[:MAX_REASONS]]
+    lines = [_WORKFLOW_COMMAND.sub(r"\g<0> ", visible(" ".join(reason.split()))) for reason in reasons[:MAX_REASONS]]
     return [line if len(line) <= MAX_REASON_LENGTH else line[: MAX_REASON_LENGTH - 1] + "…" for line in lines]
