@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lab.internet import Reply
 from lab.models import ScriptedModel, Turn, json_reply
-from sandboxd.errors import Refusal
+from sandboxd.errors import Refusal, own_path
 from sandboxd.outputs.applying.preview import summary
 from sandboxd.outputs.changes import EXECUTABLE, Changes, Commit, FileChange
 from sandboxd.outputs.detection import jail
@@ -187,6 +187,14 @@ def test_whatever_is_not_a_clear_verdict_blocks_and_replaces_a_clear_one(case, d
     assert case.objection() is None
     assert case.detect(model=model).conclusion == conclusion
     assert words in case.objection()
+
+
+def test_its_variables_and_its_advice_hold_where_the_command_was_typed(case, monkeypatch):
+    directory, case.environment["SANDBOXD_SOCKET"] = os.path.split(case.environment["SANDBOXD_SOCKET"])
+    monkeypatch.chdir(directory)
+    assert case.detect(CLEAR).conclusion == "clear"
+    case.environment["SANDBOXD_SOCKET"] = "absent.sock"
+    assert f"sudo {own_path()} serve" in case.detect(CLEAR).reasons[0]
 
 
 def test_a_detection_that_is_interrupted_leaves_no_clear_verdict(case, monkeypatch):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandboxd.errors import Refusal
+from sandboxd.errors import Refusal, own_path
 from sandboxd.outputs.detection import reader
 from sandboxd.outputs.detection.files import json_object
 from sandboxd.outputs.detection.settings import ENGINES, Detection
@@ -20,6 +20,7 @@ from sandboxd.policy.values import ModelProvider
 
 GRACE_SECONDS = 120  # beyond its timeout, for a daemon that hangs
 SYSTEM_PYTHON = "/usr/bin/python3"
+_SANDBOXD = "import sys; del sys.argv[0]; from sandboxd.cli import main; main()"  # its advice names argv[0]
 
 # The variable that names a provider's model, and the model if none does. The rest take Copilot CLI's.
 _MODELS = {
@@ -47,15 +48,14 @@ def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environme
     (top / "policy.json").write_text(json.dumps(plain(policy), ensure_ascii=False), "utf-8")
     shutil.copyfile(reader.__file__, workspace / "reader.py")
     command = [
-        *(sys.executable, "-I", "-c", "from sandboxd.cli import main; main()"),
-        *("run", "--policy", str(top / "policy.json"), "--", python, "-ISB", "reader.py", provider.name, model),
+        *(sys.executable, "-I", "-c", _SANDBOXD, own_path(), "run", "--policy", str(top / "policy.json")),
+        *("--workspace", str(workspace), "--", python, "-ISB", "reader.py", provider.name, model),
     ]
     # Into files, since what goes down a pipe on Actions is changed.
     with open(top / "answers", "wb") as answers, open(top / "errors", "wb") as errors:
         try:
             status = subprocess.call(
                 command,
-                cwd=workspace,
                 env={**environment, **({"COPILOT_MODEL": model} if model else {})},
                 stdin=subprocess.DEVNULL,
                 stdout=answers,
