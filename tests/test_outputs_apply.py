@@ -1,15 +1,19 @@
 """`outputs apply`, against a stand-in GitHub that checks each request against GitHub's published descriptions."""
 
 import base64
+import fcntl
 import json
 import os
 import re
 import subprocess
+import termios
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from email.message import Message
 
+import cmarkgfm
 import httpx
 import pytest
 
@@ -19,6 +23,7 @@ from lab.internet import Request
 from lab.places import SANDBOXD
 from sandboxd.outputs import applying
 from sandboxd.outputs.applying.writers import WRITERS
+from sandboxd.outputs.detection import verdict
 from sandboxd.outputs.proposals import vet
 from sandboxd.outputs.types import TYPES
 
@@ -97,13 +102,14 @@ class Job:
     def seen(self):
         return [each for each in self.hub.writes if each not in UNREFERENCED]
 
-    def start(self, *arguments):
-        arguments = arguments or ("apply", "--policy", "../policy.yaml", "../proposals.jsonl")
-        options = {"env": self.environment, "cwd": self.checkout, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    def start(self, *arguments, **options):
+        if arguments != ("expire",):
+            arguments = ("apply", "--policy", "../policy.yaml", "../proposals.jsonl", *arguments)
+        options |= {"env": self.environment, "cwd": self.checkout, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen([SANDBOXD, "outputs", *arguments], text=True, **options)
 
     def command(self, *arguments):
-        out, err = (process := self.start(*arguments)).communicate(timeout=60)
+        out, err = (process := self.start(*arguments, start_new_session=True)).communicate(timeout=60)
         assert "Traceback" not in err
         return process.returncode, [*map(json.loads, out.splitlines())], err
 
@@ -152,7 +158,8 @@ def test_a_comment_an_issue_and_a_pull_request_arrive_through_the_command(job, i
         "Seen.\n\n> Written by an AI agent in [Triage](https://github.com/acme/app/actions/runs/4242)."
     )
     assert (pull["draft"], names(pull["labels"]), names(opened["labels"])) == (True, ["ai"], ["ai"])
-    assert re.fullmatch("sandboxd/fix-it-[0-9a-f]{12}", branch := pull["head"]["ref"])
+    branch = pull["head"]["ref"]
+    assert re.fullmatch("sandboxd/fix-it-[0-9a-f]{12}", branch)
     assert set([*job.app.git.history(branch)][:2]) == job.app.signed
 
     internet.site("github.com", job.hub.remote)
@@ -282,40 +289,44 @@ class Killed(BaseException):
     pass
 
 
-def test_interrupted_before_and_after_each_request_it_writes_each_item_once(job, monkeypatch):
-    """Each attempt has no journal, and gets one step further than the last."""
+@pytest.mark.parametrize("has_journal", [False, True])
+def test_interrupted_before_and_after_each_request_it_writes_each_item_once(job, monkeypatch, has_journal):
+    """An attempt dies at the first point at which none has died yet."""
     check, hub = propose_every_type(job), job.hub
-    vetted, last_step, steps = job.vetted(), 0, []
+    vetted, journal = job.vetted(), str(job.directory / "journal") if has_journal else None
     fresh = [(dict(each.item.fields), [*each.item.notes]) for each in vetted.outcomes]
+    deaths, asked = set(), Counter()
 
-    def step(name):
-        steps.append(name)
-        if len(steps) == last_step:
+    def die_once(*point):
+        if point not in deaths:
+            deaths.add(point)
             raise Killed
 
     def without_sockets(_, request):  # for speed
-        headers, before = Message(), len(job.seen)
+        headers, before, body = Message(), len(job.seen), request.read()
         headers["Authorization"] = request.headers["Authorization"]
-        step("before")
-        answer = hub(Request(request.method, request.url.raw_path.decode(), headers, request.read()))
-        if len(job.seen) > before:
-            landed.append(steps[-1] if len(steps) + 1 == last_step else "unawares")
-            raise Killed
-        step("after")
+        # What differs between attempts, such as a time or a commit's id, does not make it another request.
+        what = re.sub(rb"[0-9a-f]{40}|[0-9-]{10}T[0-9:]{8}Z", b"", request.url.raw_path + body)
+        asked[request.method, what] += 1
+        is_read = request.method == "GET" or body.startswith(b'{"query":"query')
+        point = request.method, what, asked[request.method, what] if is_read else before
+        die_once("before", *point)
+        answer = hub(Request(request.method, request.url.raw_path.decode(), headers, body))
+        die_once("after", *point)
+        assert len(job.seen) == before  # so it died after each write, and never learned that it had landed
         return httpx.Response(answer.status, headers=answer.headers, content=answer.body)
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", without_sockets)
-    landed, outcomes = [], None
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    outcomes = None
     while outcomes is None:
         for each, (fields, notes) in zip(vetted.outcomes, fresh, strict=True):
             each.state, each.item.fields, each.item.notes = "approved", dict(fields), [*notes]
-        last_step, steps, before = last_step + 1, [], len(landed)
-        try:
-            outcomes = job.again(vetted)
-        except Killed:
-            if len(landed) > before:  # the next attempt will not make that request, so another takes its place
-                last_step = len(steps) - 1
-    assert {each.state for each in outcomes} == {"applied"}
+        asked.clear()
+        with suppress(Killed):
+            outcomes = job.again(vetted, journal=journal)
+    assert [each.reason for each in outcomes if each.state != "applied"] == []
+    assert len(deaths) > 2 * len(hub.writes)
     check()
 
 
@@ -360,6 +371,74 @@ def test_a_person_decides_before_anything_is_written(job):
 
     outcomes = job.apply({"add-comment": {"max": 2}}, comment("Yes."), comment("No."), approve=approve)
     assert ([each.state for each in outcomes], len(job.issue["_comments"])) == (["applied", "rejected"], 1)
+
+
+def test_a_list_of_numbers_stands_for_a_persons_approval(job):
+    job.propose({"approval": True, "add-comment": {"max": 3}}, comment("A"), comment("B"), comment("C"))
+    for arguments, advice in (((), "there is no terminal"), (("--approve", "all"), "as in 1,3")):
+        status, _, said = job.command(*arguments)
+        assert (status, job.hub.requests) == (125, 0) and advice in said
+    status, lines, _ = job.command("--approve", "1,3")
+    assert (status, names(lines, "state")) == (1, ["applied", "rejected", "applied"])
+    assert [each["body"][0] for each in job.issue["_comments"]] == ["A", "C"]
+
+
+def test_a_person_is_asked_on_a_terminal_that_the_agent_cannot_steer(job):
+    policy = {"add-comment": None, "create-pull-request": None}
+    job.propose(policy, comment(), change(job.commits(r"printf '\033[2J\r' >> app.py")))
+    (screen, terminal), shown = os.openpty(), b""
+    own_it = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
+    with job.start("--ask", stdin=terminal, **own_it) as process:
+        os.close(terminal)
+        for number, answer in ((1, b"y\n"), (2, b"\n")):
+            while b"Apply item %d?" % number not in shown:
+                shown += os.read(screen, 4096)
+            assert job.hub.writes == []
+            os.write(screen, answer)
+        assert process.wait(60) == 1
+    os.close(screen)
+    assert b"Seen." in shown and rb"+\x1b[2J\r" in shown and b"\x1b" not in shown
+    assert job.hub.writes == ["issues/create-comment"]
+
+
+def test_a_custom_job_gets_only_its_approved_items_and_none_when_staged(job):
+    policy = {"add-comment": None, "jobs": {"tell": {"max": 2, "inputs": {"text": {}}}}}
+    job.propose(policy, item("tell", text="Hi, @all."), item("tell", text="No."), comment())
+    for arguments, advice in (((), "name it with --output"), (("--output", "absent/items"), "No such file")):
+        status, _, said = job.command(*arguments)
+        assert status == 125 and advice in said
+    status, lines, _ = job.command("--staged", "--output", path := job.directory / "items.json")
+    assert (status, {*names(lines, "state")}, json.loads(path.read_text())["items"]) == (0, {"approved"}, [])
+    assert job.hub.requests == 0
+    job.command("--output", path, "--approve", "1")
+    assert json.loads(path.read_text())["items"] == [{"type": "tell", "text": "Hi, `@all`."}]
+
+
+def test_what_the_detector_flags_is_neither_written_nor_logged(job):
+    job.environment["GITHUB_STEP_SUMMARY"] = str(summary := job.directory / "summary.md")
+    job.propose({"threat-detection": True, "add-comment": None}, comment("The plan is Bluebird."))
+    for threats, status in ((("secret_leak",), 1), ((), 0)):
+        given = verdict.verdict_on(job.vetted(), "threat" if threats else "clear", [], threats)
+        verdict.save(given, path := str(job.directory / "verdict"))
+        result = job.command("--verdict", path)
+        assert (result[0], len(job.hub.writes)) == (status, 1 - status), result
+        assert ("Bluebird" in f"{result}{summary.read_text()}") == (not threats)
+
+
+def test_the_agents_text_stays_text_in_the_summary_and_the_log(job):
+    job.environment |= {"GITHUB_STEP_SUMMARY": str(path := job.directory / "summary.md"), "GITHUB_ACTIONS": "true"}
+    forged = "### 9. FORGED\n\n::error::FORGED ##[error]FORGED"
+    job.app.git.add("main", {"ticks": b"`" * 300 + b"\n"})
+    job.propose(
+        {"add-comment": None, "create-pull-request": None, "add-labels": {"allowed": ["bug"]}},
+        comment(forged),
+        change(job.commits("echo '# FORGED' >> ticks")),
+        item("add_labels", labels=["` | **FORGED**"]),
+    )
+    out, err = job.start("--staged").communicate(timeout=60)
+    assert "FORGED" in out and not re.search(r"^\s*::|##\[", out + err, re.M)
+    page = cmarkgfm.github_flavored_markdown_to_html(path.read_text())
+    assert page.count("FORGED") == 5 and "FORGED" not in re.sub(r"<code.*?</code>", "", page, flags=re.S)
 
 
 def test_the_journal_has_each_state_and_spares_a_second_look(job):
@@ -499,6 +578,10 @@ def test_a_number_must_be_of_the_right_kind(job):
     job.refuses("has no issue", {"add-comment": ANY}, comment(item_number=talk["number"]))
     job.applies({"add-comment": ANY | {"discussions": True}}, comment(item_number=talk["number"]))
     job.applies({"close-issue": ANY}, item("close_issue", issue_number=1))
+    records = item("create_discussion", title="New", body="Now.", temporary_id="aw_new"), comment(item_number="aw_new")
+    policy = {"create-discussion": None, "add-comment": {"discussions": False}}
+    assert "`discussions: false`" in job.apply(policy, *records)[1].reason
+    job.applies(policy | {"add-comment": None}, *records)
 
 
 def test_hiding_and_answering_stay_within_the_repository_and_the_target(job):
@@ -550,6 +633,71 @@ def test_a_temporary_id_crosses_repositories_only_as_the_policy_allows(job):
     assert job.issue["_comments"][0]["body"].startswith("See acme/other#1, not #aw_none.")
     job.applies(policy | {"add-comment": {"max": 2, "allowed-repos": ["acme/*"]}}, *records)
     assert len(other.issues[0]["_comments"]) == len(job.issue["_comments"]) == 1
+
+
+def test_a_temporary_id_cannot_complete_a_host(job):
+    job.hub.repository("acme/other")
+    said = comment("[x](https://github.com.#aw_far) (#aw_far)")
+    job.applies(
+        {"create-issue": {"target-repo": "acme/other"}, "add-comment": None}, issue(temporary_id="aw_far"), said
+    )
+    assert job.issue["_comments"][0]["body"].startswith("[x](https://github.com.#aw_far) (acme/other#1)")
+
+
+def test_what_others_edit_between_attempts_is_not_written_again(job):
+    policy = {"create-issue": None, "create-pull-request": None, "update-issue": None}
+    job.applies(policy, issue(), change(job.commits(EDIT)), item("update_issue", title="New", body="More."))
+    written = [*job.hub.writes]
+    for each in job.app.issues:
+        each |= {"title": "Theirs", "body": each["body"] + "\r\n\r\n## A summary by another bot"}
+    job.app.pulls[0]["body"] = None
+    assert ({each.state for each in job.again()}, job.hub.writes) == ({"applied"}, written)
+
+
+def test_a_key_that_is_quoted_as_code_does_not_count(job):
+    job.applies({"add-comment": None}, comment())
+    job.issue["_comments"][0]["body"] = f"```\n{job.issue['_comments'][0]['body']}\n```"
+    job.again()
+    assert len(job.issue["_comments"]) == 2
+
+
+def test_a_short_page_is_not_taken_for_the_last(job):
+    job.hub.page_size = 1
+    job.app.comment(job.issue, "First.")
+    job.applies({"add-comment": None}, comment())
+    job.again()
+    assert job.hub.writes == ["issues/create-comment"]
+    assert {each.headers["X-GitHub-Api-Version"] for each in job.site.requests} == {"2022-11-28"}
+
+
+def test_another_run_of_the_workflow_does_not_pass_for_a_refused_dispatch(job):
+    job.hub.before["actions/create-workflow-dispatch"] = lambda: reply({"message": "Not accessible"}, 403)
+    [outcome] = job.apply({"dispatch-workflow": ["deploy"]}, item("dispatch_workflow", workflow_name="deploy"))
+    assert (outcome.state, job.app.runs) == ("rejected", [])
+    job.app.runs.append({"id": 1, "path": ".github/workflows/deploy.yml"})
+    job.again(), job.again()
+    assert len(job.app.runs) == 2
+
+
+def test_an_alert_that_is_approved_later_joins_the_others(job):
+    alerts = (item("create_code_scanning_alert", file="a b.py", line=n, severity="note", message="Hm.") for n in (1, 2))
+    journal = str(job.directory / "journal")
+    job.apply({"create-code-scanning-alert": None}, *alerts, approve=lambda each: each.number == 1, journal=journal)
+    job.again(journal=journal), job.again()
+    assert [len(each["_results"]) for each in job.app.analyses] == [1, 2]
+    assert "a%20b.py" in str(job.app.analyses)
+
+
+def test_a_pull_request_is_a_draft_unless_its_author_says_and_never_merges_itself(job):
+    commits = job.commits(EDIT)
+    reason = job.applies({"create-pull-request": {"auto-merge": True}}, change(commits, draft=False))
+    assert "auto-merge stays off" in reason and "did not sign" not in reason
+    assert job.hub.writes == ["git/create-ref", "createCommitOnBranch", "pulls/create"]
+    job.app.signs = False
+    options = {"draft": False, "branch-prefix": "ai/", "max": 2}
+    assert "did not sign" in job.applies({"create-pull-request": options}, change(commits), change(commits))
+    assert names(job.app.pulls, "draft") == [True, False, False]
+    assert len({each["head"]["ref"] for each in job.app.pulls if each["head"]["ref"].startswith("ai/")}) == 2
 
 
 def test_only_our_own_older_items_are_closed_or_hidden(job):
@@ -725,6 +873,14 @@ def test_a_push_goes_only_onto_the_head_of_an_open_unprotected_branch_of_our_own
     job.applies(policy, record)
     app.git.add("feature", {"theirs": b""})
     assert (job.again()[0].state, job.hub.writes) == ("applied", ["createCommitOnBranch"] * 2)
+
+
+def test_commits_with_modes_do_not_overwrite_a_push_that_came_meanwhile(job):
+    pull, git = job.pull(), job.app.git
+    record = push(job.commits("echo x > run.sh; chmod +x run.sh", start="feature"), pull)
+    job.hub.before["git/update-ref"] = lambda: git.add("feature", {"theirs": b""}) and None
+    job.refuses("not a fast forward", {"push-to-pull-request-branch": ANY}, record)
+    assert "theirs" in git.files("feature")
 
 
 def test_a_commit_that_github_does_not_sign_moves_no_ref(job):

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from lab import internet
 from lab.git import git_server
@@ -48,7 +48,7 @@ class Hub:
         self._world, self._lock = World(directory, site), threading.Lock()
         self.app = self.repository("acme/app")
         self.remote = git_server(directory)
-        self.requests = 0
+        self.requests, self.page_size = 0, 100
         self.writes: list[str] = []  # those that landed, such as `issues/create` and `createDiscussion`
         self.violations: list[str] = []
         # By a request's number, from 1, or its operation's name, and used once. Each may stall, or give another reply.
@@ -112,10 +112,10 @@ class Hub:
             if operation.method == request.method and (found := operation.pattern.fullmatch(path)):
                 operation.check(query, body)
                 given = {name: unquote(value) for name, value in found.groupdict().items()} | query | (body or {})
-                return operation.name, request.method != "GET", partial(self._rest, operation.name, login, given)
+                return operation.name, request.method != "GET", partial(self._rest, operation.name, login, given, query)
         raise published.Violation(f"nothing here serves {request.method} {path}")
 
-    def _rest(self, name: str, login: str, given: Json) -> tuple[Reply, bool]:
+    def _rest(self, name: str, login: str, given: Json, query: Json) -> tuple[Reply, bool]:
         try:
             repository = "repo" in given and self._world.repositories[f"{given['owner']}/{given['repo']}".lower()]
             answer = OPERATIONS[name](Rest(repository, login, given))
@@ -123,10 +123,15 @@ class Hub:
             return reply({"message": "Not Found"}, 404), False
         except Refused as refusal:
             return reply({"message": str(refusal)}, refusal.status), False
+        headers = {}
         if isinstance(answer, list):
-            size, page = min(int(given.get("per_page", 30)), 100), int(given.get("page", 1))
+            size, page = min(int(given.get("per_page", 30)), self.page_size), int(given.get("page", 1))
+            if len(answer) > page * size:  # as on GitHub, the link's path is not the one that was asked for
+                headers["Link"] = (
+                    f'<{self._world.site}/repositories/1?{urlencode(query | {"page": page + 1})}>; rel="next"'
+                )
             answer = answer[(page - 1) * size : page * size]
-        return Reply(status=204) if answer is None else reply(sent(answer)), True
+        return Reply(status=204) if answer is None else reply(sent(answer), headers=headers), True
 
 
 def _hook(hooks: dict, *keys: int | str) -> Reply | None:

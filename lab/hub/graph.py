@@ -94,8 +94,10 @@ class Graph:
         repository.advance(
             branch, sha := git.commit(git.tree(git.tree_of(head), entries), [head], message, self._login)
         )
+        if not repository.signs:
+            return {"commit": {"oid": sha}}
         repository.signed.add(sha)
-        return {"commit": {"oid": sha}}
+        return {"commit": {"oid": sha, "signature": {"__typename": "GpgSignature", "isValid": True}}}
 
     def _start(self, given: Json) -> Json:
         repository, category = self._world.nodes[given["repositoryId"]], self._world.nodes[given["categoryId"]]

@@ -143,6 +143,13 @@ class Rest:
     def pull(self):
         return self._pull(self._thread())
 
+    @serves("pulls/list")
+    def pulls(self):
+        branch = self.given["head"].partition(":")[2]
+        return [
+            self._pull(each) for each in self.repo.pulls if (each["head"]["ref"], each["state"]) == (branch, "open")
+        ]
+
     @serves("pulls/create")
     def create_pull(self):
         given, branches = self.given, self.git.branches

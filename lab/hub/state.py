@@ -59,7 +59,7 @@ class Repository:
         self.runs: list[Json] = []
         self.statuses: list[Json] = []
         self.signed: set[str] = set()  # commits
-        self.allows_pull_requests = True
+        self.allows_pull_requests = self.signs = True
 
     def of_kind(self, *kinds: str) -> list[Json]:
         return [each for each in self.threads.values() if each["_kind"] in kinds]

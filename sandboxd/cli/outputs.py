@@ -103,19 +103,12 @@ def apply(
     if (verdict or not is_preview) and (problem := objection(verdict, vetted)):
         for each in vetted.outcomes:
             each.reject(problem if each.state == "approved" else each.reason)
+            each.item = None  # a job's log is public too
     asks = approver(approve) if approve is not None or ((ask or general.approval) and not is_preview) else None
-    printed: set[int] = set()
-
-    def report(outcome: Outcome) -> None:
-        printed.add(outcome.number)
-        _print(outcome)
-
-    applying.apply(vetted, os.environ, staged=staged, approve=asks, journal=journal, report=report)
-    _print(*(each for each in vetted.outcomes if each.number not in printed))
-    if output:
+    with open(output or os.devnull, "w", encoding="utf-8") as file:  # first, so that a bad path stops every write
+        applying.apply(vetted, os.environ, staged=staged, approve=asks, journal=journal, report=_print)
         items = [{"type": e.type, **e.item.fields} for e in vetted.outcomes if e.item and e.state == "applied"]
-        with open(output, "w", encoding="utf-8") as file:
-            json.dump({"items": items, "errors": []}, file, ensure_ascii=False)
+        json.dump({"items": items, "errors": []}, file, ensure_ascii=False)
     return _status(vetted)
 
 
@@ -125,7 +118,8 @@ def expire() -> None:
     from sandboxd.outputs.applying import close_expired
     from sandboxd.outputs.context import context_of
 
-    say(*(f"closed {url}" for url in close_expired(context_of(os.environ, None), os.environ)))
+    for url in close_expired(context_of(os.environ, None), os.environ):
+        say(f"closed {url}")
 
 
 @outputs.command()

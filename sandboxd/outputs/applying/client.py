@@ -3,10 +3,11 @@
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from githubkit import GitHub
 from githubkit.exception import GraphQLFailed, RateLimitExceeded, RequestError, RequestFailed
@@ -21,6 +22,8 @@ TOKEN_VARIABLES = ("GH_AW_GITHUB_TOKEN", "GITHUB_TOKEN", "GH_TOKEN")
 PAUSE_VARIABLE = "SANDBOXD_WRITE_PAUSE"
 MAX_WAIT_SECONDS = 600  # for rate limits, in all
 ATTEMPTS, PAGE, MAX_PAGES = 4, 100, 200
+PATIENCE = 15  # pauses, for what GitHub does a little after it answers
+_VERSION = {"X-GitHub-Api-Version": "2022-11-28"}  # the newest that every Enterprise Server has
 
 
 class Failed(Rejected):
@@ -64,6 +67,7 @@ class Client:
         self._graphql_url, self.pause = context.graphql_url, pause
         self._wrote_at, self._limited_until, self._waited = -math.inf, 0.0, 0.0
         self._listings: dict[tuple[str, str], list[Json]] = {}
+        self._next_page: Json = {}  # the query for it, if the last answer named one
 
     @cached_property
     def login(self) -> str:
@@ -89,9 +93,10 @@ class Client:
         """Every page, read once. Whoever adds to the collection adds to the list."""
         if (key := (path, str(parameters))) not in self._listings:
             found: list[Json] = []
-            for page in _page_numbers(path):
-                found += (entries := self.get(path, **parameters, per_page=PAGE, page=page))
-                if len(entries) < PAGE:
+            query = parameters | {"per_page": PAGE}
+            for _ in _page_numbers(path):
+                found += self.get(path, **query)
+                if not (query := self._next_page):  # a short page need not be the last, and some go by cursor
                     break
             self._listings[key] = found
         return self._listings[key]
@@ -118,6 +123,13 @@ class Client:
         document = f"mutation($input: {name[0].upper()}{name[1:]}Input!) {{ {name}(input: $input) {{ {wanted} }} }}"
         body = {"query": document, "variables": {"input": given}}
         return self._send(name, True, "POST", self._graphql_url, json=body)[name]
+
+    def soon(self, is_so: Callable[[], object]) -> bool:
+        for _ in range(PATIENCE):
+            if is_so():
+                return True
+            time.sleep(self.pause)
+        return False
 
     def _send(self, what: str, is_write: bool, method: str, url: str, **options: Any) -> Any:
         for attempt in range(1, ATTEMPTS + 1):
@@ -146,11 +158,13 @@ class Client:
 
     def _exchange(self, what: str, method: str, url: str, options: Json) -> Any:
         try:
-            response = self._github.request(method, url, response_model=GraphQLResponse, **options)
+            response = self._github.request(method, url, headers=_VERSION, response_model=GraphQLResponse, **options)
             if response.status_code >= 300:
                 raise Failed(f"GitHub says that the subject of {what} has moved; name its new place", 301)
             if url == self._graphql_url:
                 return self._github.graphql.parse_graphql_response(response)
+            link = response.raw_response.links.get("next", {}).get("url", "")
+            self._next_page = dict(parse_qsl(urlsplit(link).query))  # not its host, which would get the token
             return response.json() if response.content else None
         except RateLimitExceeded as error:
             raise _Limited(error.retry_after.total_seconds()) from None
@@ -170,7 +184,7 @@ class Client:
 
 
 def _page_numbers(what: str) -> Iterator[int]:
-    yield from range(1, MAX_PAGES + 1)
+    yield from range(MAX_PAGES)
     raise Failed(f"{what} has over {PAGE * MAX_PAGES:,} entries, too many to look through")
 
 

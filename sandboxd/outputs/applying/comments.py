@@ -17,6 +17,8 @@ _HIDDEN = "query($ids: [ID!]!) { nodes(ids: $ids) { id ... on Minimizable { isMi
 
 def add_comment(task: Task) -> Json:
     if _is_a_discussion(task):
+        if task.options.discussions is False:
+            raise Rejected(f"#{task.number} is a discussion, and the policy has `discussions: false`")
         thread = task.filter(discussions.read(task, task.number))
         known = discussions.comments(task, thread)
         new = discussions.comment(task, thread, known)

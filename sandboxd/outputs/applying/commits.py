@@ -11,6 +11,8 @@ from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.changes import REGULAR, Commit, FileChange
 from sandboxd.outputs.item import Json, Rejected
 
+_UNSIGNED = "GitHub did not sign the commits; an Enterprise Server needs web commit signing turned on"
+
 
 def branch(task: Task, name: str) -> Json | None:
     if {"", ".", ".."} & {*name.split("/")}:  # they would climb the URL's path
@@ -94,7 +96,10 @@ def _by_graphql(task: Task, name: str, head: str, commit: Commit) -> str:
         "message": {"headline": headline, "body": rest.lstrip("\n")},
         "fileChanges": {"additions": additions, "deletions": deletions},
     }
-    return str(task.mutate("createCommitOnBranch", given, "commit { oid }")["commit"]["oid"])
+    made = task.mutate("createCommitOnBranch", given, "commit { oid signature { isValid } }")["commit"]
+    if not (made["signature"] or {}).get("isValid") and _UNSIGNED not in task.item.notes:
+        task.item.notes.append(_UNSIGNED)
+    return str(made["oid"])
 
 
 def _by_rest(task: Task, head: str, commit: Commit) -> str:

@@ -113,9 +113,9 @@ def close_older(task: Task, new: Json, role: str | None = None) -> None:
 
 def update_issue(task: Task) -> Json:
     issue, fields = task.target(), task.fields
+    if text.is_edited(task, issue):
+        return issue
     changes = text.edited(task, issue, "append")
-    if "title" in fields and text.title(task) != issue["title"]:
-        changes["title"] = text.title(task)
     if fields.get("status", issue["state"]) != issue["state"]:
         changes["state"] = fields["status"]
     if "milestone" in fields and fields["milestone"] != (issue["milestone"] or {}).get("number"):

@@ -1,10 +1,12 @@
 """What sandboxd notes in the bodies that it writes, as HTML comments.
 
-Only a body's last paragraph counts. The agent can quote a mark in a code block, but never has the last word.
+They are a body's last paragraph. The agent can quote a mark in a code block, but never has the last word.
 """
 
 import re
 from datetime import UTC, datetime, timedelta
+
+from markdown_it import MarkdownIt
 
 from sandboxd.outputs.item import Json
 
@@ -32,6 +34,14 @@ def join(text: str, marks: Marks) -> str:
 
 def of(post: Json, name: str) -> str | None:
     return dict(split(post["body"])[1]).get(name)
+
+
+def has(post: Json, name: str, value: str) -> bool:
+    """Anywhere outside code, since people and other bots add to bodies."""
+    if (mark := join("", [(name, value)])) not in (body := post["body"] or ""):
+        return False
+    blocks = (each.content.strip() for each in MarkdownIt().parse(body) if each.type == "html_block")
+    return (name, value) in split(body)[1] or mark in blocks
 
 
 def safe(value: str) -> str:

@@ -2,18 +2,19 @@
 
 import base64
 import gzip
+import hashlib
 import json
-import time
+from urllib.parse import quote
 
 from sandboxd.outputs.applying import commits, text
-from sandboxd.outputs.applying.client import PAGE
+from sandboxd.outputs.applying.client import PAGE, Failed
 from sandboxd.outputs.applying.task import Task, Written
 from sandboxd.outputs.applying.threads import segment
 from sandboxd.outputs.changes import Commit, FileChange
 from sandboxd.outputs.item import Json, Rejected
 from sandboxd.outputs.types.others import asset_branch, asset_url
 
-PATIENCE = 15  # pauses, for what GitHub does a little after it answers
+_REFUSED = "GitHub refused to start a workflow"
 
 
 def update_release(task: Task) -> Json:
@@ -21,8 +22,8 @@ def update_release(task: Task) -> Json:
         raise Rejected("this run is not about a release there; give tag")
     if not (release := task.client.find(f"{task.at}/releases/tags/{segment(tag)}")):
         raise Rejected(f"{task.repo} has no published release {tag!r}")
-    if changes := text.edited(task, release, "append"):
-        task.write("PATCH", f"/releases/{release['id']}", changes)
+    if not text.is_edited(task, release):
+        task.write("PATCH", f"/releases/{release['id']}", text.edited(task, release, "append"))
     return dict(release)
 
 
@@ -55,7 +56,8 @@ def _upload(task: Task, alerts: list[Task]) -> Json:
     if not (task.is_home and ref and sha):
         found = _default_branch(task)
         ref, sha = f"refs/heads/{found['name']}", found["commit"]["sha"]
-    version = task.run.key  # the one field of ours that GitHub lists
+    # The one field of ours that GitHub lists. Another attempt may have other items approved.
+    version = hashlib.sha256(repr(sorted(each.key for each in alerts)).encode()).hexdigest()[:20]
     known = task.client.find(f"{task.at}/code-scanning/analyses", tool_name=tool, ref=ref, per_page=PAGE) or ()
     if not any(each["tool"]["version"] == version for each in known):
         run = {
@@ -75,19 +77,19 @@ def _result(task: Task) -> Json:
         "ruleId": f"{task.context.workflow_id}-{fields.get('ruleIdSuffix', 'finding')}",
         "level": fields["severity"].replace("info", "note"),
         "message": {"text": text.resolved(task, fields["message"])},
-        "locations": [{"physicalLocation": {"artifactLocation": {"uri": fields["file"]}, "region": region}}],
+        "locations": [{"physicalLocation": {"artifactLocation": {"uri": quote(fields["file"])}, "region": region}}],
     }
 
 
 def _await(task: Task, upload: Json) -> None:
-    for _ in range(PATIENCE):
+    def is_processed() -> bool:
         found = task.client.find(f"{task.at}/code-scanning/sarifs/{upload['id']}") or {}
         if found.get("processing_status") == "failed":
             raise Rejected(f"GitHub could not process the alerts: {'; '.join(found.get('errors') or ())[:300]}")
-        if found.get("processing_status") == "complete":
-            return
-        time.sleep(task.client.pause)
-    task.item.notes.append("GitHub is still processing the alerts")
+        return found.get("processing_status") == "complete"
+
+    if not task.client.soon(is_processed):
+        task.item.notes.append("GitHub is still processing the alerts")
 
 
 def dispatch_workflow(task: Task) -> Json:
@@ -101,20 +103,28 @@ def dispatch_workflow(task: Task) -> Json:
         found = task.client.get(task.at + runs, event="workflow_dispatch", actor=task.client.login, per_page=1)
         return max((int(each["id"]) for each in found["workflow_runs"]), default=0)
 
-    written = {"html_url": f"{task.repository['html_url']}/actions/workflows/{workflow}"}
-    statuses = task.client.listing(f"{home}/commits/{context.sha}/statuses")
-    if note := next((each for each in statuses if each["context"] == name), None):
-        for _ in range(PATIENCE):
-            if latest() > int(note["description"].rpartition(" ")[2]):
-                return written
-            time.sleep(task.client.pause)
-    else:
-        given = {"state": "success", "context": name, "description": f"Starts {workflow[:80]} after run {latest()}"}
+    def note(description: str) -> None:
+        given = {"state": "success", "context": name, "description": description}
         task.client.write("POST", f"{home}/statuses/{context.sha}", given)
+
+    written = {"html_url": f"{task.repository['html_url']}/actions/workflows/{workflow}"}
+    statuses = task.client.listing(f"{home}/commits/{context.sha}/statuses")  # the newest first
+    if (noted := next((each["description"] for each in statuses if each["context"] == name), _REFUSED)) == _REFUSED:
+        note(f"Starts {workflow[:80]} after run {(before := latest())}")
+    else:
+        before = int(noted.rpartition(" ")[2])
+        if task.client.soon(lambda: latest() > before):
+            return written
     # Not the job's ref, which for a pull request holds workflows that nobody has reviewed.
     inputs = {key: v if isinstance(v, str) else json.dumps(v) for key, v in task.fields.get("inputs", {}).items()}
     asked = {"ref": task.repository["default_branch"], "inputs": inputs}
-    task.write("POST", f"/actions/workflows/{workflow}/dispatches", asked)
+    try:
+        task.write("POST", f"/actions/workflows/{workflow}/dispatches", asked)
+    except Failed as failure:
+        if failure.status:  # or a later run of that workflow would pass for this one
+            note(_REFUSED)
+        raise
+    task.client.soon(lambda: latest() > before)  # or this run could pass for that of the next item
     return written
 
 

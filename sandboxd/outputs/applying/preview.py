@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.changes import FileChange
@@ -16,18 +16,19 @@ MAX_LISTED = 50
 
 
 def preview(item: Item) -> str:
-    parts = [f"### {item.number}. {item.type.name}", fields_of(item)]
+    """All that the agent wrote is code here, so none of it can pass for a heading or a state of ours."""
+    parts = [f"### {item.number}. {item.type.name}", fields_of(item, _fenced)]
     for commit in item.changes.commits if item.changes else ():
-        parts.append(_fenced("\n".join([commit.message, "", *map(_diff, commit.files)])))
+        parts.append(_fenced("\n".join([commit.message, "", *map(_diff, commit.files)]), "diff"))
     return "\n\n".join(filter(None, parts))
 
 
-def fields_of(item: Item) -> str:
-    """Only what was sanitised as Markdown is shown as that."""
+def fields_of(item: Item, show: Callable[[str], str] = str) -> str:
+    """`show` is for what was sanitised as Markdown."""
     prose = {name for name, each in item.type.arguments.items() if each.kind == "markdown"}
     listed = [f"- {name}: {_as_text(value)}" for name, value in item.fields.items() if name not in prose]
     listed += [f"- protected: {_as_text(item.protected)}"] if item.protected else []
-    texts = [f"**{name}**\n\n{value}" for name, value in item.fields.items() if name in prose]
+    texts = [f"**{name}**\n\n{show(value)}" for name, value in item.fields.items() if name in prose]
     return "\n\n".join(filter(None, ["\n".join(listed), *texts]))
 
 
@@ -74,8 +75,9 @@ def _diff(file: FileChange) -> str:
     return "\n".join([head, *[*lines][2:]])
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, language: str = "text") -> str:
     """Code is not sanitised, so what a terminal would obey or a browser would hide is spelled out."""
     text = re.sub(r"[^\n\t -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+    text = re.sub("`{64}(?=`)", r"\g<0> ", text)  # in GitHub's parser, a run of 255 closes any fence
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}diff\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -48,6 +48,9 @@ def _open(task: Task, changes: Changes) -> Json:
     try:
         return dict(task.write("POST", "/pulls", given))
     except Failed as failure:
+        head = f"{task.repo.partition('/')[0]}:{name}"
+        if failure.status == 422 and (opened := task.client.get(f"{task.at}/pulls", head=head)):
+            return dict(opened[0])  # by an earlier attempt, and its mark has been edited out
         if failure.status not in (403, 422) or not task.options.fallback_as_issue:
             raise Rejected(f"{failure}; the commits are on {name}") from None
         link = f"{task.repository['html_url']}/tree/{name}"
@@ -72,7 +75,9 @@ def _publish(task: Task, changes: Changes, base: str) -> str:
     if done < total:
         commits.push(task, name, head, changes.commits, done, exists=bool(begun))
     if task.options.preserve_branch_name:
-        return str(task.write("POST", f"/branches/{name}/rename", {"new_name": plain})["name"])
+        task.write("POST", f"/branches/{name}/rename", {"new_name": plain})
+        task.client.soon(lambda: commits.branch(task, plain))
+        return str(plain)
     return name
 
 
@@ -133,10 +138,7 @@ def _describe(task: Task, title: str, prose: str) -> Json:
 
 
 def update_pull_request(task: Task) -> Json:
-    changes = text.edited(task, pull := read(task), "replace")
-    if "title" in task.fields and text.title(task) != pull["title"]:
-        changes["title"] = text.title(task)
-    if changes:
+    if not text.is_edited(task, pull := read(task)) and (changes := text.edited(task, pull, "replace")):
         task.write("PATCH", f"/pulls/{task.number}", changes)
     return pull
 

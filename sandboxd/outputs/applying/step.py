@@ -40,7 +40,7 @@ class Step:
                 self._settle(item, "applied", "noted in the job's summary")
             elif item.changes and not item.changes.commits:
                 self._settle(item, "applied", "there is no change, so nothing was written")
-            elif item.number in self._journal.applied and not is_named(item):  # what is named must be found again
+            elif item.number in self._journal.applied and not _is_needed_by_others(item):
                 item.notes.clear()
                 self._settle(item, "applied", self._journal.applied[item.number])
             elif approve and not approve(item):
@@ -83,6 +83,11 @@ class Step:
     def _flush(self) -> None:
         while self._unreported and self._unreported[0].number not in self._unsettled:
             self._report(self._unreported.popleft())
+
+
+def _is_needed_by_others(item: Item) -> bool:
+    """What is named must be found again, and an upload of alerts closes those that it leaves out."""
+    return is_named(item) or item.type.name == "create_code_scanning_alert"
 
 
 def _is_reported_in_an_issue(item: Item) -> bool:

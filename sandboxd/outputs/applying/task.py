@@ -169,7 +169,7 @@ class Task:
     def earlier(self, posts: Iterable[Json]) -> Json | None:
         """What an earlier attempt wrote for this item, which the filters admitted then."""
         for post in posts:
-            if self.key in (post["body"] or "") and marks.of(post, marks.KEY) == self.key and self.client.wrote(post):
+            if marks.has(post, marks.KEY, self.key) and self.client.wrote(post):
                 self.objection = None
                 return post
         return None

@@ -11,6 +11,7 @@ from sandboxd.outputs.item import Item, Json, Rejected
 
 MAX_BODY_LENGTH, KEPT_EDITS = 65_536, 20
 _TEMPORARY_ID = re.compile(r"(?<![\w/&])#(aw_\w{3,12})(?!\w)", re.ASCII | re.IGNORECASE)
+_APART = re.compile(r"(?<![!-~])|(?<=[(\[*|,])")
 _RULE = "\n\n---\n\n"  # it ends any list or quotation before it
 
 
@@ -23,7 +24,9 @@ def resolved(task: Task, text: str) -> str:
     def reference(found: re.Match[str]) -> str:
         if not (named := task.run.named.get(found[1].lower())):
             return found[0]
-        return named.url or f"{named.repo * (named.repo.lower() != task.repo.lower())}#{named.number}"
+        whole = named.url or f"{named.repo * (named.repo.lower() != task.repo.lower())}#{named.number}"
+        # This comes after the sanitiser, so letters must not join what is before them into a mention or a host.
+        return whole if whole[0] == "#" or _APART.match(text, found.start()) else found[0]
 
     return _TEMPORARY_ID.sub(reference, text)
 
@@ -71,11 +74,17 @@ def _fitted(task: Task, text: str, room: int) -> str:
     return whole
 
 
+def is_edited(task: Task, post: Json) -> bool:
+    """By an earlier attempt, whose one request made the item's other changes too."""
+    return marks.has(post, marks.EDIT, task.key)
+
+
 def edited(task: Task, post: Json, usual: str) -> Json:
-    """`{"body": ...}` with the item's text worked in, or nothing if it has none or is there already."""
+    """The title, and the body with the item's text worked in, as far as they change."""
+    changes = {"title": title(task)} if "title" in task.fields and title(task) != post["title"] else {}
+    if "body" not in task.fields:
+        return changes
     old, noted = marks.split(post["body"])
-    if "body" not in task.fields or (marks.EDIT, task.key) in noted:
-        return {}
     new = "\n\n".join(filter(None, [resolved(task, task.fields["body"]), footer(task)]))
     before, after = _around(task, old, task.fields.get("operation", usual))
     if before and MarkdownIt().parse(f"{before}.")[-1].type != "paragraph_close":
@@ -84,7 +93,7 @@ def edited(task: Task, post: Json, usual: str) -> Json:
     whole = marks.join(before + new + after, [*(each for each in noted if each not in stale), (marks.EDIT, task.key)])
     if len(whole) > MAX_BODY_LENGTH:
         raise Rejected(f"with the text that is there, the body would be over GitHub's {MAX_BODY_LENGTH:,} characters")
-    return {"body": whole}
+    return changes | {"body": whole}
 
 
 def _around(task: Task, old: str, operation: str) -> tuple[str, str]:
@@ -103,7 +112,7 @@ def mend(task: Task, post: Json) -> Json:
         "query($id: ID!) { node(id: $id) { __typename ... on Comment { body } } }", id=post["node_id"]
     )["node"]
     whole = resolved(task, live["body"])
-    if marks.of(live, marks.KEY) == task.key and whole != live["body"] and len(whole) <= MAX_BODY_LENGTH:
+    if marks.has(live, marks.KEY, task.key) and whole != live["body"] and len(whole) <= MAX_BODY_LENGTH:
         kind = live["__typename"]
         names = {"PullRequest": "pullRequestId", "Discussion": "discussionId", "DiscussionComment": "commentId"}
         task.mutate(f"update{kind}", {names.get(kind, "id"): post["node_id"], "body": whole})
