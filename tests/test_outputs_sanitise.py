@@ -137,6 +137,7 @@ def test_the_oracle_sees_each_kind_of_harm():
         "A note.[^1]\n\n[^1]: Its text.",
         "Two[^a][^b]\n\n[^a]: One line\n  and another.\n[^b]: One line\n    **and** another.",
         "See [`a.b()`][] and [c].\n\n[`a.b()`]: docs/a.md\n[c]: https://ok.test",
+        "Fix [the guide][1].\n\n[1]: https://ok.test",
         "Set $HOME to C:\\data\\style.",
         "```mermaid\nclassDiagram\n  <<interface>> A\n  style A fill:#f9f,stroke:#333;\n```",
         "Thanks @Alice and @org/team. See #1, pkg@1.2.3, a < b, i<n, AT&T, &lt;b&gt;, a[i](x, y), one ` and\n/usr/bin.",
@@ -166,6 +167,7 @@ def test_what_is_harmless_comes_through_byte_for_byte(text):
         ("fixed https://github.com/o/r/issues/1", "fixed issue https://github.com/o/r/issues/1"),
         ('Fixes <a href="/o/r/issues/1">it</a>', 'Fixes issue <a href="/o/r/issues/1">it</a>'),
         ("Fixes [it](//github.com/o/r/issues/1)", "Fixes issue [it](//github.com/o/r/issues/1)"),
+        ("Fixes [it]\n\n[it]: /o/r/issues/1", "Fixes issue [it]\n\n[it]: /o/r/issues/1"),
         ("@#aw_abc", "`@`#aw_abc"),
         ("\xa0/deploy", "`/deploy`"),
         ("    /deploy", "`/deploy`"),
@@ -249,6 +251,10 @@ def test_backticks_protect_nothing_in_a_commit_message():
         "Fix `\uff20bob` (skip ci)\n\n`fixes issue #1` `(evil.test/redacted)` https://ok.test\n\n(Co-authored-by) B <b@c.test>"
     )
     assert line("`fixes #1`", RULES, 99) == "`fixes issue #1`"  # a squash merge makes a commit of a title
+
+
+def test_line_ends_become_one_kind_and_a_lone_surrogate_goes():
+    assert markdown("a\r\nb\rc\u2028d\u2029e\ud800", RULES, 99) == "a\nb\nc\nd\ne"
 
 
 def test_only_text_with_no_hidden_character_is_visible():

@@ -15,9 +15,11 @@ _CLOSING = re.compile(
     rf"(?:{'|'.join(_MARKUP.join([f'(?<={word[0]})', *word[1:]]) for word in _KEYWORDS)})"
     rf"(?=(?:(?u:\s)|[:*_~\\\[\]>]|<(?=https?:)|(?!{_ANCHOR}{ISSUE_URL})</?[a-z][^<>]*+>|&#?\w++;)*+"
     rf"(?:{_NUMBER}|{REPOSITORY}(?<!\\)\\?{_MARKUP}{_NUMBER}|{REPOSITORY}{_NUMBER}"
-    rf"|(?:{_ANCHOR}|[^\[\]\n]{{0,200}}+\]\(<?)?{ISSUE_URL}))",
+    rf"|(?:{_ANCHOR}|[^\[\]\n]{{0,200}}+\]\(<?)?{ISSUE_URL})"
+    r"|[\s:*_~]*+(?P<label>\[))",
     _FLAGS,
 )
+_ISSUE_DEFINITION = re.compile(rf"\]:[ \t]*+<?{ISSUE_URL}", _FLAGS)
 _AFTER_AT = re.compile(rf"{_MARKUP}(?:[a-z0-9]|#aw_)", _FLAGS)  # a temporary id may become `owner/name#1`
 _NAME = re.compile(r"@([a-z0-9](?:[\w-]*[a-z0-9])?(?:/[a-z0-9](?:[\w-]*[a-z0-9])?)?)(-*+)", _FLAGS)
 _NAME_GOES_ON = re.compile(rf"{_MARKUP}(?:[a-z0-9@-]|/{_MARKUP}\w)", _FLAGS)
@@ -56,8 +58,9 @@ def forbidden_reference(review: Review, text: str, at: int) -> tuple[int, int] |
 def part_closing_keywords(review: Review, text: str) -> None:
     """`Fixes issue #1` still links to the issue, and no longer closes it."""
     allowed = review.rules.closing_keywords
+    labels_lead_to_issues = _ISSUE_DEFINITION.search(text)
     for keyword in _CLOSING.finditer(text):
-        if not review.is_code(keyword.start()):
+        if not review.is_code(keyword.start()) and (labels_lead_to_issues or not keyword["label"]):
             allowed -= 1
             if allowed < 0:
                 review.insert(keyword.end(), " issue")
