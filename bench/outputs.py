@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import count
 
 from markdown_it import MarkdownIt
 
@@ -42,6 +43,14 @@ def entry(key: str) -> Entry:
 > Emptying it at the end of each request is the smallest change, and costs about 3% in the usual run.
 
 """
+# The parser skips through plain words and code, so these are the least favourable. Each has something to clean.
+PROSE = """Run {n} failed while it restored the cache, and the two runs after it failed in the same way. The archive is
+written by one job and read by another, and nothing makes the second wait for the first. When the runner is busy, the
+reader finds half a file, takes it for a corrupt one and removes it. The writer then reports success, which is why the
+summary looks healthy. I asked @dev{n} whether the order was ever fixed, and it seems that it held only by chance.
+
+"""
+LOG = "2026-03-01T02:14:07Z ERROR worker-{n} could not restore the cache: unexpected end of file (store/cache.py:120)\n"
 HOSTILE = {
     "open brackets": "[",
     "unfinished links": "[a](",
@@ -60,20 +69,22 @@ HOSTILE = {
 }
 
 
-def report(number: int, size: int) -> str:
+def report(number: int, size: int, section: str = SECTION) -> str:
     text = ""
     while len(text.encode()) < size:
-        text += SECTION.format(n=number + len(text))
+        text += section.format(n=number + len(text))
     return text
 
 
 def measure(setting: Setting) -> Iterator[Row]:
-    outputs = {"create-issue": {"max": 1000}, "gates": {"secrets": False, "dependencies": False}}
+    outputs = {"create-issue": {"max": 1000}, "gates": {"secrets": False}}
     policy = setting.directory / "outputs.yaml"
     policy.write_text(json.dumps({"network": {"allowed": ["bench.test"]}, "safe-outputs": outputs}))
 
+    numbers, parser = count(), MarkdownIt("commonmark").enable("table")
+
     def vetting(bodies: list[str]) -> Callable[[], float]:
-        path = setting.directory / f"{len(bodies)}-{len(bodies[0])}.jsonl"
+        path = setting.directory / f"proposals-{next(numbers)}.jsonl"
         records = ({"type": "create_issue", "title": f"Report {n}", "body": body} for n, body in enumerate(bodies))
         path.write_text("\n".join(map(json.dumps, records)))
 
@@ -82,18 +93,27 @@ def measure(setting: Setting) -> Iterator[Row]:
 
         return milliseconds(work)
 
-    bodies, parser = [report(n, 10_000) for n in range(1000)], MarkdownIt("commonmark").enable("table")
-    contenders = {
-        "ours": vetting(bodies),
-        "parse": milliseconds(lambda: sum(len(parser.parse(body)) for body in bodies)),
-        "few": vetting(bodies[:100]),
-        "small": vetting([report(n, 5_000) for n in range(30)]),
-        "large": vetting([report(n, 50_000) for n in range(30)]),
-    }
-    ms = in_turns(contenders, rounds=3)
-    yield Row("vetting 1,000 items of 10 KB", "ms", ms["ours"], "markdown-it-py's parse", ms["parse"], at_most=3)
-    yield Row("the same, against a tenth of the items", "ms", ms["ours"], "100 items", ms["few"], at_most=15)
-    yield Row("vetting 30 items of 50 KB", "ms", ms["large"], "of 5 KB", ms["small"], at_most=15)
+    def parsing(bodies: list[str]) -> Callable[[], float]:
+        return milliseconds(lambda: sum(len(parser.parse(body)) for body in bodies))
+
+    def row(work: str, ours: Callable[[], float], peer_name: str, peer: Callable[[], float], at_most: int) -> Row:
+        ms = in_turns({"ours": ours, "peer": peer}, rounds=3, rest=0)
+        return Row(work, "ms", ms["ours"], peer_name, ms["peer"], at_most=at_most)
+
+    reports = [report(n, 10_000) for n in range(1000)]
+    for kind, bodies in {
+        "reports": reports,
+        "plain prose": [report(n, 10_000, PROSE) for n in range(1000)],
+        "a log in a fence": [f"{PROSE.format(n=n)}```\n{report(n, 9_500, LOG)}```" for n in range(1000)],
+    }.items():
+        yield row(
+            f"vetting 1,000 items of 10 KB: {kind}", vetting(bodies), "markdown-it-py's parse", parsing(bodies), 3
+        )
+    yield row("vetting 1,000 reports", vetting(reports), "100 of them", vetting(reports[:100]), 15)
+    large, small = (vetting([report(n, size) for n in range(30)]) for size in (50_000, 5_000))
+    yield row("vetting 30 reports of 50 KB", large, "of 5 KB", small, 15)
+    large, small = (vetting([f"a\n\n{p * (size // len(p))}" for p in HOSTILE.values()]) for size in (50_000, 5_000))
+    yield row("vetting 50 KB of each hostile text below", large, "5 KB of each", small, 15)
 
     rules = sanitise.Rules(hosts=("bench.test",))
 
@@ -102,5 +122,5 @@ def measure(setting: Setting) -> Iterator[Row]:
         return milliseconds(lambda: sanitise.markdown(piece * (size // len(piece)), rules, 10 * size))
 
     for shape, piece in HOSTILE.items():
-        ms = in_turns({"all": cleaning(piece, 1 << 20), "tenth": cleaning(piece, (1 << 20) // 10)}, rounds=3, rest=0)
-        yield Row(f"sanitising 1 MiB of {shape}", "ms", ms["all"], "a tenth of it", ms["tenth"], at_most=15)
+        whole, tenth = cleaning(piece, 1 << 20), cleaning(piece, (1 << 20) // 10)
+        yield row(f"sanitising 1 MiB of {shape}", whole, "a tenth of it", tenth, 15)
