@@ -14,7 +14,7 @@ from proxy.llm import headers
 from proxy.llm.budget import Budget, Grant, Need
 from proxy.llm.credentials import Credential
 from proxy.llm.dialects.base import Report
-from proxy.llm.errors import error_reply
+from proxy.llm.errors import error_body, error_reply, error_shape
 from proxy.llm.events import ModelCallEnded, ModelCallStarted, Sink, Usage
 from proxy.llm.meter import AWS_EVENTS, MAX_BUFFERED_BYTES, Meter
 from proxy.llm.money import to_credits
@@ -22,6 +22,7 @@ from proxy.llm.policy import Upstream
 from proxy.llm.prices import PriceBook, Tariff
 from proxy.llm.providers import Kind, Provider
 from proxy.llm.question import Question
+from proxy.llm.quotas import LIMITED
 from proxy.llm.refusal import Refused
 from proxy.llm.transcripts import Transcripts
 
@@ -38,6 +39,8 @@ class Route:
     provider: Provider
     client: Client
     credential: Credential
+    is_salted: bool
+    hides_key_usage: bool
     hidden_tokens: int = 0  # the most input that this server has counted beyond what a request could explain
 
 
@@ -112,7 +115,8 @@ class Call:
         try:
             await route.credential.refresh()
             ours = route.credential.headers(request.method, url, body or b"")
-            outgoing = headers.to_provider(request.headers.items(), ours, route.credential.betas)
+            theirs = headers.salted(request.headers.items()) if route.is_salted else request.headers.items()
+            outgoing = headers.to_provider(theirs, ours, route.credential.betas)
             answer = await route.client.send(request.method, url, outgoing, body)
             may_be_billed, sent_at = True, time.monotonic()
             try:
@@ -137,10 +141,10 @@ class Call:
 
     async def _relay(self, answer: Answer) -> web.StreamResponse:
         secrets, question = self._route.credential.secrets, self._question
-        shown, mask = headers.to_client(answer.headers, secrets), StreamMask(secrets)
+        shown, mask = self._shown_headers(answer), StreamMask(secrets)
         if question:
             is_aws = any(AWS_EVENTS in value for _, value in shown)
-            self._meter = Meter(question.dialect, is_aws, question.adds_usage_event)
+            self._meter = Meter(question.dialect, is_aws, question.adds_usage_event, self._route.hides_key_usage)
         meter = self._meter
 
         async def next_piece() -> bytes | None:
@@ -170,8 +174,17 @@ class Call:
             body = await answer.read_up_to(MAX_ERROR_BYTES)
         if len(body) >= MAX_ERROR_BYTES:
             body = body[: len(body) - secrets.unfinished(body)]
-        body = self._hear(secrets.mask_with_excerpts(body))
-        return web.Response(status=answer.status, headers=headers.to_client(answer.headers, secrets), body=body)
+        shown = self._shown_headers(answer)
+        if self._route.hides_key_usage and answer.status == HTTPStatus.TOO_MANY_REQUESTS:  # its text has figures too
+            shape = error_shape(self._route.provider.errors, self._endpoint.partition(" ")[2])
+            body = error_body(shape, Refused(HTTPStatus.TOO_MANY_REQUESTS, LIMITED))
+            shown = [each for each in shown if each[0].lower() != "content-type"]
+            shown.append(("Content-Type", "application/json"))
+        return web.Response(status=answer.status, headers=shown, body=self._hear(secrets.mask_with_excerpts(body)))
+
+    def _shown_headers(self, answer: Answer) -> list[tuple[str, str]]:
+        shown = headers.to_client(answer.headers, self._route.credential.secrets)
+        return headers.without_key_usage(shown) if self._route.hides_key_usage else shown
 
     def _hear(self, data: bytes) -> bytes:
         if self._accounts.transcripts:

@@ -19,20 +19,29 @@ _NAMES = {
 }
 
 
-def error_reply(shape: str, refusal: Refused) -> web.Response:
+def error_shape(usual: str, path: str) -> str:
+    """Whoever serves Anthropic's Messages, its clients expect Anthropic's errors."""
+    return "anthropic" if path.startswith("/v1/messages") else usual
+
+
+def error_body(shape: str, refusal: Refused) -> bytes:
     status, message = int(refusal.status), f"sandboxd: {refusal}"
-    anthropic, openai, google, aws = _NAMES.get(status, _NAMES[400])
+    anthropic, openai, google, _ = _NAMES.get(status, _NAMES[400])
     bodies = {
         "anthropic": {"type": "error", "error": {"type": anthropic, "message": message}},
         "openai": {"error": {"message": message, "type": openai, "code": openai}},
         "google": {"error": {"code": status, "message": message, "status": google}},
         "aws": {"message": message},
     }
-    headers = {"Content-Type": "application/json"}
+    return msgspec.json.encode(bodies[shape])
+
+
+def error_reply(shape: str, refusal: Refused) -> web.Response:
+    status, headers = int(refusal.status), {"Content-Type": "application/json"}
     if shape == "aws":
-        headers["x-amzn-ErrorType"] = aws
+        headers["x-amzn-ErrorType"] = _NAMES.get(status, _NAMES[400])[3]
     if refusal.retry_after:
         headers["Retry-After"] = str(refusal.retry_after)
     if status == HTTPStatus.PAYMENT_REQUIRED:
         headers["x-should-retry"] = "false"
-    return web.Response(status=status, body=msgspec.json.encode(bodies[shape]), headers=headers)
+    return web.Response(status=status, body=error_body(shape, refusal), headers=headers)

@@ -28,6 +28,17 @@ _CREDENTIAL = re.compile(
     r"auth|cookie|secret|password|credential|(api|access|subscription)[-_]?key|^key$|token$"
     r"|^x-(forwarded|amz|goog-user|ms)-|^x-amzn-bedrock-(?!guardrail|trace)"
 )
+# With a salt. Others name sessions, or keys in a gateway's cache.
+_SALTED = {
+    *("accept", "content-type", "user-agent", "anthropic-beta", "anthropic-version", "x-app", "x-goog-api-client"),
+    *("openai-beta", "originator", "x-codex-beta-features", "x-openai-internal-codex-responses-lite"),
+    *("copilot-vision-request", "editor-version", "openai-intent", "x-github-api-version", "x-initiator"),
+}
+# What clients act on, or show in an error. None of it counts the key's use.
+_DISCREET = {
+    *("content-type", "cache-control", "retry-after", "x-should-retry", "x-amzn-errortype"),
+    *("request-id", "x-request-id", "x-amzn-requestid", "x-amzn-bedrock-content-type"),
+}
 _PARAMETER = re.compile(r"(alt|api-version|beta|client_version|limit|(after|before)_id|page(Size|Token))=[\w.%-]*")
 
 
@@ -40,6 +51,14 @@ def to_provider(headers: Iterable[tuple[str, str]], ours: dict[str, str], betas:
         kept = [header for header in kept if header[0].lower() != "anthropic-beta"]
         kept.append(("anthropic-beta", ",".join([*theirs, *betas])))
     return [*kept, *ours.items(), ("Accept-Encoding", "identity")]
+
+
+def salted(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [header for header in headers if header[0].lower() in _SALTED]
+
+
+def without_key_usage(headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [header for header in headers if header[0].lower() in _DISCREET]
 
 
 @lru_cache(256)

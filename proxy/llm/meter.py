@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from proxy.llm.dialects.base import Dialect, Report
+from proxy.llm.quotas import without_quota
 
 MAX_BUFFERED_BYTES = 64 << 20
 AWS_EVENTS = "application/vnd.amazon.eventstream"
@@ -16,9 +17,15 @@ _ONLY_USAGE = re.compile(rb'(?m)^data:[^\n]*"choices"\s*:\s*\[\s*\][^\n]*\n')  #
 
 
 class Meter:
-    def __init__(self, dialect: Dialect, is_aws_events: bool, drops_usage_event: bool = False) -> None:
+    def __init__(
+        self, dialect: Dialect, is_aws_events: bool, drops_usage_event: bool = False, drops_quota: bool = False
+    ) -> None:
         self.report = Report()
         self._dialect, self._is_aws_events, self._drops_usage_event = dialect, is_aws_events, drops_usage_event
+        self._drops_quota = drops_quota
+        self._holds_back = (
+            drops_usage_event or drops_quota
+        ) and not is_aws_events  # until a line or the reply is whole
         self._pending = bytearray()
         self._is_events: bool | None = None
 
@@ -33,13 +40,15 @@ class Meter:
             lines = bytes(self._pending) + chunk[:end] if self._pending else chunk[:end]
             self._pending = bytearray(chunk[end:])
             has_usage = self._read_lines(lines)
-            if self._drops_usage_event:
-                return _ONLY_USAGE.sub(self._unless_usage, lines) if has_usage else lines
+            if self._drops_usage_event and has_usage:
+                lines = _ONLY_USAGE.sub(self._unless_usage, lines)
+            if self._holds_back:
+                return self._shown(lines)
         else:
             self._pending += chunk
             if len(self._pending) > MAX_BUFFERED_BYTES:
                 raise ValueError(f"the provider sent a reply or an event over {MAX_BUFFERED_BYTES >> 20} MiB")
-            if self._drops_usage_event:
+            if self._holds_back:
                 return b""
         return chunk
 
@@ -50,7 +59,10 @@ class Meter:
             self._read_lines(rest + b"\n")
         else:
             self._read(rest)
-        return rest if self._drops_usage_event else b""
+        return self._shown(rest) if self._holds_back else b""
+
+    def _shown(self, text: bytes) -> bytes:
+        return without_quota(text, bool(self._is_events)) if self._drops_quota else text
 
     def _read_lines(self, lines: bytes) -> bool:
         """Few events of a stream carry usage. The others are never parsed."""

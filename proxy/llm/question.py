@@ -9,6 +9,7 @@ from proxy.llm.dialects.base import Dialect, tier_of
 from proxy.llm.models import Models
 from proxy.llm.policy import ProviderTool
 from proxy.llm.refusal import malformed
+from proxy.llm.salting import Salt
 from proxy.llm.vetting import Vetting
 
 MAX_MODEL_LENGTH = 300
@@ -28,6 +29,7 @@ class Question:
         dialect: Dialect,
         models: Models,
         granted: Collection[ProviderTool],
+        salt: Salt | None = None,
     ) -> None:
         """`path` matched "METHOD /path"."""
         self.dialect, self._raw = dialect, raw
@@ -38,12 +40,14 @@ class Question:
         self._is_changed = False
         self.path, self.asked, self.model = self._choose_model(provider, path, models)
         self.tier = tier_of(body)
-        self.vetting = Vetting(granted, dialect.classify)
+        self.vetting = Vetting(() if salt else granted, dialect.classify)  # a provider's tools have caches of their own
         dialect.vet(body, self.vetting)
+        if salt:
+            salt.apply(dialect, body, self.path)
         for other in _other_models(body):
             models.check(provider, other[:MAX_MODEL_LENGTH].encode(errors="replace").decode())
         self.adds_usage_event = dialect.ask_for_usage(body)
-        self._is_changed |= self.adds_usage_event or bool(self.vetting.removed)
+        self._is_changed |= self.adds_usage_event or bool(self.vetting.removed or salt)
 
         self.answers, self._stated_limit = dialect.answers(body), dialect.output_limit(body)
         longest = _LONGEST_FROM_GPT_PRO if self.model.startswith("gpt") and "-pro" in self.model else LONGEST_ANSWER
@@ -60,6 +64,11 @@ class Question:
             tokens = min(tokens, ACCEPTED_LIMIT)
         self.output_limit, self.is_lowered, self._is_changed = tokens, True, True
         return tokens >= self.dialect.least_output and self.dialect.limit_output(self._body, tokens)
+
+    def cap_output(self, tokens: int) -> None:
+        """Of all its answers together."""
+        if self.output_limit * self.answers > tokens and not self.lower_output(tokens // self.answers):
+            raise malformed(f"this call cannot be held to {tokens:,} tokens of output")
 
     def body(self) -> bytes:
         """The client's own bytes, unless the policy had to change something."""

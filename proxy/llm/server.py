@@ -15,7 +15,7 @@ from proxy.client import Client
 from proxy.llm.budget import Budget, SharedBudget
 from proxy.llm.call import Accounts, Call, Route
 from proxy.llm.credentials import Credential
-from proxy.llm.errors import error_reply
+from proxy.llm.errors import error_reply, error_shape
 from proxy.llm.events import ModelCallRefused, Sink
 from proxy.llm.models import Models
 from proxy.llm.policy import MODEL_PLACEHOLDER, ProxyPolicy
@@ -24,6 +24,7 @@ from proxy.llm.providers import PROVIDERS
 from proxy.llm.question import Question
 from proxy.llm.rates import RateLimits
 from proxy.llm.refusal import Refused, malformed
+from proxy.llm.salting import Salt
 from proxy.llm.transcripts import Transcripts
 
 MAX_BODY_BYTES = 64 << 20
@@ -41,6 +42,7 @@ class LlmProxy(web.Server):
         self._policy, self._routes, self._accounts = policy, routes, accounts
         self._models = Models(policy.models, list(PROVIDERS))
         self._rates = RateLimits(policy.budgets)
+        self._salt = None if policy.salt is None else Salt(policy.salt)
         self._numbers = itertools.count(1)
         self._open_connections = self._held_bytes = 0
         self._calls: dict[object, Call] = {}  # by connection
@@ -80,8 +82,7 @@ class LlmProxy(web.Server):
             self._accounts.sink(
                 ModelCallRefused(provider, endpoint, refusal.status.value, refusal.reason, refusal.fix, refusal.budget)
             )
-            is_anthropics = not route or path.startswith("v1/messages")
-            return error_reply(route.provider.errors if route and not is_anthropics else "anthropic", refusal)
+            return error_reply(error_shape(route.provider.errors, f"/{path}") if route else "anthropic", refusal)
         finally:
             self._held_bytes -= sum(map(len, chunks))
             if self._calls.pop(request.protocol, None) and not self._calls:
@@ -109,8 +110,16 @@ class LlmProxy(web.Server):
             chunks[:] = [b"".join(chunks)]
             self._look_for_canaries(chunks[0])
             question = Question(
-                route.upstream.name, found, chunks[0], known.dialect, self._models, self._policy.provider_tools
+                route.upstream.name,
+                found,
+                chunks[0],
+                known.dialect,
+                self._models,
+                self._policy.provider_tools,
+                self._salt,
             )
+            if known.kind == "turn" and (most := self._policy.budgets.output_tokens) is not None:
+                question.cap_output(most)
         self._rates.admit(asyncio.get_running_loop().time(), sum(map(len, chunks)))
         return await call.make(path, question, known.kind)
 
@@ -153,7 +162,14 @@ async def serving(
             undo.callback(client.close)
             credential = Credential(upstream, client.fetch)
             await credential.refresh()
-            routes[upstream.name] = Route(upstream, PROVIDERS[upstream.provider], client, credential)
+            routes[upstream.name] = Route(
+                upstream,
+                PROVIDERS[upstream.provider],
+                client,
+                credential,
+                policy.salt is not None,
+                policy.hides_key_usage,
+            )
         kept = None if transcripts is None else Transcripts(transcripts)
         proxy = LlmProxy(policy, routes, Accounts(Budget(policy.budgets, daily), PriceBook(policy.prices), sink, kept))
         undo.push_async_callback(proxy.finish_calls)

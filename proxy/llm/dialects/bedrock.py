@@ -15,7 +15,7 @@ from proxy.llm.refusal import Refused
 from proxy.llm.vetting import Vetting
 
 _SYSTEM_TOOLS: dict[str, ProviderTool] = {"nova_grounding": "web-search", "nova_code_interpreter": "code"}
-_OWN_FIELDS = "additionalModelRequestFields"
+OWN_FIELDS = "additionalModelRequestFields"
 
 
 class Invoke(Messages):
@@ -47,9 +47,9 @@ class Converse(Dialect):
     def vet(self, body: Json, vetting: Vetting) -> None:
         if vetting.filter_tools(tools := section(body, "toolConfig")) and not tools["tools"]:
             del body["toolConfig"]
-        MESSAGES.vet(own := section(body, _OWN_FIELDS), vetting)
+        MESSAGES.vet(own := section(body, OWN_FIELDS), vetting)
         if any("max" in key.lower() for key in (*own, *section(own, "inferenceConfig"))):
-            raise Refused(HTTPStatus.FORBIDDEN, f"give the output limit in inferenceConfig, not in {_OWN_FIELDS}")
+            raise Refused(HTTPStatus.FORBIDDEN, f"give the output limit in inferenceConfig, not in {OWN_FIELDS}")
         vetting.check_content([body.get("system"), body.get("messages")])
 
     def output_limit(self, body: Json) -> int | None:
@@ -57,7 +57,7 @@ class Converse(Dialect):
 
     def limit_output(self, body: Json, tokens: int) -> bool:
         body["inferenceConfig"] = section(body, "inferenceConfig") | {"maxTokens": tokens}
-        return fit_thinking(section(body, _OWN_FIELDS), tokens)
+        return fit_thinking(section(body, OWN_FIELDS), tokens)
 
     def read(self, document: Json, report: Report) -> None:
         report.is_final |= report.update(document.get("usage"))

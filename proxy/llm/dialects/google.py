@@ -20,7 +20,7 @@ _TOOLS: dict[str, ProviderTool | None] = {
 }
 
 
-def _spelling(place: Json, key: str) -> str:
+def spelling(place: Json, key: str) -> str:
     """The one that the request uses."""
     snake = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", key)
     if snake != key and snake in place and key in place:
@@ -29,7 +29,7 @@ def _spelling(place: Json, key: str) -> str:
 
 
 def _settings(body: Json) -> Json:
-    return section(body, _spelling(body, "generationConfig"))
+    return section(body, spelling(body, "generationConfig"))
 
 
 def _modality(counts: Json, details: str, modality: str) -> int:
@@ -59,20 +59,20 @@ class GenerateContent(Dialect):
             body["tools"] = [entry for entry in kept if entry]
             if not body["tools"]:
                 del body["tools"]
-                body.pop(_spelling(body, "toolConfig"), None)
+                body.pop(spelling(body, "toolConfig"), None)
         vetting.check_content([value for key, value in body.items() if key != "tools" and "onfig" not in key])
-        vetting.has_unseen_input |= _spelling(body, "cachedContent") in body
+        vetting.has_unseen_input |= spelling(body, "cachedContent") in body
 
     def output_limit(self, body: Json) -> int | None:
-        return whole_number(settings := _settings(body), _spelling(settings, "maxOutputTokens")) or None
+        return whole_number(settings := _settings(body), spelling(settings, "maxOutputTokens")) or None
 
     def limit_output(self, body: Json, tokens: int) -> bool:
-        settings = body[_spelling(body, "generationConfig")] = _settings(body)
-        settings[_spelling(settings, "maxOutputTokens")] = tokens
+        settings = body[spelling(body, "generationConfig")] = _settings(body)
+        settings[spelling(settings, "maxOutputTokens")] = tokens
         return True
 
     def answers(self, body: Json) -> int:
-        return whole_number(settings := _settings(body), _spelling(settings, "candidateCount")) or 1
+        return whole_number(settings := _settings(body), spelling(settings, "candidateCount")) or 1
 
     def read(self, document: Json, report: Report) -> None:
         if report.update(counts := document.get("usageMetadata")):
