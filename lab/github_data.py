@@ -153,6 +153,7 @@ def search(repositories: list[Repository], query: str) -> tuple[list[Repository]
         each
         for each in repositories
         if (not places or places & {each.name, each.name.partition("/")[0]})
+        and f"-repo:{each.name}" not in words
         and ("is:public" not in words or each.visibility == "public")
     ]
     return covered, [word for word in words if ":" not in word and word != "or"]

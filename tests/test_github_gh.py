@@ -252,3 +252,18 @@ def test_the_real_gh_reads_under_the_filters(gh, line, status, printed):
     done = gh(line)
     assert (done.returncode, printed in done.stdout) == (status, True), done.stdout
     assert PLANTED not in done.stdout and SECRET not in done.stdout
+
+
+def test_gh_gets_nothing_of_an_enclaves_repository(reader, api):
+    agent, free, vault = reader(withheld=("acme/vault",)), reader(), api.respond["acme/vault"]
+    by_id = "query($id: ID!) { node(id: $id) { ... on Issue { title } ... on Repository { description } } }"
+    for ask in (
+        lambda by: by.get("/repos/acme/vault/issues"),
+        lambda by: by.graphql('{ repository(owner: "acme", name: "vault") { description } }'),
+        lambda by: by.graphql("{ viewer { repositories(first: 9) { nodes { description } } } }"),
+        lambda by: by.graphql(by_id, id=f"R_{vault.id}"),
+        lambda by: by.graphql(by_id, id=f"N_{vault.issue(1).id}"),
+    ):
+        assert SECRET in ask(free) and SECRET not in ask(agent) and "only for enclaves" in ask(agent)
+    count = '{ search(query: "unpublished", type: ISSUE, first: 1) { issueCount } }'
+    assert [json.loads(by.graphql(count))["data"]["search"]["issueCount"] for by in (free, agent)] == [2, 1]

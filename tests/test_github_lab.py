@@ -5,6 +5,7 @@ import json
 import ssl
 
 import pytest
+from msgspec.structs import replace
 
 from lab.github import API, GitHub
 from lab.github_data import PLANTED, TOKEN
@@ -24,9 +25,10 @@ NO_PRIVATE = Denied("a public run reads nothing private", "use an enclave")
 class Reader:
     """An agent behind the guard, with no gateway between them."""
 
-    def __init__(self, runner, client, settings, environment):
+    def __init__(self, runner, client, settings, environment, withheld=()):
         asked = convert({key.replace("_", "-"): value for key, value in settings.items()}, GitHubTools)
-        self.guard = GitHubGuard(set_up(asked, environment, TOKEN, "placeholder", True).rules, client)
+        rules = set_up(asked, environment, TOKEN, "placeholder", True).rules
+        self.guard = GitHubGuard(replace(rules, withheld_repos=withheld), client)
         self.run, self.forwarded, self.serve = runner.run, [], Server(API, TOKEN).call
 
     def vetted(self, tool, **arguments):
@@ -68,8 +70,8 @@ def api(internet, monkeypatch):
 def reader(api, internet):
     client = Client(ssl.create_default_context(cafile=internet.authority.file), [], None)
 
-    def make(is_public=False, environment=None, **settings):
-        made = Reader(runner, client, settings, environment or {})
+    def make(is_public=False, environment=None, withheld=(), **settings):
+        made = Reader(runner, client, settings, environment or {}, withheld)
         made.guard.private_denial = NO_PRIVATE if is_public else None
         return made
 

@@ -358,3 +358,25 @@ def test_a_failed_lookup_denies_and_a_rate_limit_is_waited_out(reader, api):
     before = len(api.requests)
     assert all("rate limit" in agent.sees("list_issues", owner="acme", repo=name) for name in ("docs", "vault"))
     assert len(api.requests) == before + 1
+
+
+@pytest.mark.parametrize("listed", ["acme/vault", "acme/old-vault"])
+@pytest.mark.parametrize("settings", [{}, {"allowed_repos": "acme/*"}, {"min_integrity": "none"}])
+def test_an_enclaves_repository_is_withheld_under_any_name(reader, api, listed, settings):
+    api.respond["acme/vault"].old_names.append("acme/old-vault")
+    agent, free = reader(withheld=(listed,), **settings), reader(**settings)
+    for name in ("Vault", "old-vault"):
+        for tool, arguments in (("list_issues", {}), ("search_code", {"query": "app"})):
+            assert "only for enclaves" in agent.sees(tool, owner="acme", repo=name, **arguments)
+    assert agent.forwarded == []
+    assert SECRET in agent.sees("list_issues", owner="acme", repo="inner")  # other private ones stay open
+    children = {**APP, "method": "get_sub_issues", "issue_number": 1}
+    assert SECRET in free.sees("issue_read", **children) and SECRET not in agent.sees("issue_read", **children)
+    for tool, query in (("search_issues", "crash"), ("search_code", "app"), ("search_repositories", "org:acme")):
+        assert "acme/vault" in free.sees(tool, query=query)
+        found = agent.vetted(tool, query=query)
+        assert "acme/vault" not in str(found) and "acme/inner" in str(found)
+        assert "-repo:acme/vault" in agent.forwarded[-1]["query"]
+        serve, agent.serve = agent.serve, lambda *_, tool=tool, query=query: free.serve(tool, {"query": query})
+        assert "acme/vault" not in agent.sees(tool, query=query)  # even if the search strays
+        agent.serve = serve

@@ -68,7 +68,7 @@ class GraphReading:
         """None if it lies outside what may be read, or is of a kind that cannot be placed."""
         judge, home = self._judge, marks.get("home") or (marks.get("discussion") or {}).get("repository")
         if kind == "Repository":
-            return self._scope.permits(marks["name"], marks["visibility"] != "PUBLIC") or None
+            return await self._scope.permits(marks["name"], marks["visibility"] != "PUBLIC") or None
         if not home or kind not in (*_AUTHORED, "PullRequestReviewThread"):
             return None
         if judge.trusts_everyone and not self._scope.is_narrowed:

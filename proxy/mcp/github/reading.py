@@ -212,4 +212,4 @@ class Reading:
         if "private" not in repository:
             return await self._scope.admitted(repository["full_name"]) is not None
         is_private = repository["private"] or repository.get("visibility", "public") != "public"
-        return self._scope.permits(repository["full_name"], is_private)
+        return await self._scope.permits(repository["full_name"], is_private)

@@ -42,6 +42,8 @@ async def confine(scope: Scope, query: str, *, is_for_code: bool = False, is_adv
         raise Denied("a search of code cannot be limited to public repositories", _NAME_ONE)
     front = [f"({' OR '.join(places)})"] if is_advanced and len(places) > 1 else places
     front = [*front, *["is:public"] * (scope.bars_private and is_wide)]
+    if is_wide:
+        front += [f"-repo:{name}" for name in await scope.withheld_names()]
     # In advanced search, what follows an OR is free of what came before it. The older search has no parentheses.
     return " ".join(" ".join([*front, query[start:end].strip()]) for start, end in pairwise([0, *cuts, len(query)]))
 
