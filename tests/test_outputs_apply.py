@@ -748,6 +748,8 @@ def test_what_has_expired_is_closed_if_it_is_ours(job):
     for each in ours:
         each["body"] = re.sub("expires: [0-9]{4}", "expires: 2001", each["body"])
     forged = job.app.discussion("Forged", ours[0]["body"], "stranger")
+    job.hub.before["viewer"] = lambda: reply({"data": {}})
+    assert job.command("expire")[0] == 125
     status, _, said = job.command("expire")
     assert (status, said.count("closed https://")) == (0, 3)
     assert names([*ours, young, forged], "state") == ["closed"] * 3 + ["open"] * 2

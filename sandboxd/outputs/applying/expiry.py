@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
-from sandboxd.errors import Refusal
+from sandboxd.errors import Refusal, explain
 from sandboxd.outputs.applying import discussions, marks
 from sandboxd.outputs.applying.client import Client, Failed, pause_from, token_from
 from sandboxd.outputs.context import Context
@@ -22,6 +22,8 @@ def close_expired(context: Context, environment: Mapping[str, str]) -> Iterator[
             )
         except Failed as failure:
             raise Refusal(str(failure)) from None
+        except Exception as error:  # an answer of a form that GitHub does not describe
+            raise Refusal(explain(error)) from None
 
 
 def _close(client: Client, repo: str) -> Iterator[str]:
