@@ -45,10 +45,11 @@ class Page(HTMLParser):
         )
         self.feed(self.html)
         self.close()
-        self.harm += [
-            name for name in re.findall(r"(?a)(?<!\w)@([a-zA-Z0-9][a-zA-Z0-9-]*)", self.prose) if name != "alice"
-        ]
+        self._find_mentions(self.prose)
         self.harm += re.findall(r"(?ai)\b(?:fixes|closes):?\s*(?:(?:o/r)?#(?:\d|aw_)|GH-\d)", self.prose)
+
+    def _find_mentions(self, text):
+        self.harm += [name for name in re.findall(r"(?a)(?<!\w)@([a-zA-Z0-9][a-zA-Z0-9-]*)", text) if name != "alice"]
 
     def handle_starttag(self, tag, attributes):
         self._inside[tag] = self._inside.get(tag, 0) + 1
@@ -72,6 +73,7 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if not self._inside["code"] and not self._inside["a"]:
             self.prose += data
+            self._find_mentions(data)  # GitHub reads each text node alone
         self.harm += re.findall("[\u200b\u202e\xad]", data)
 
     def handle_comment(self, data):
@@ -116,7 +118,16 @@ def test_titles_commit_messages_and_literals_are_harmless_too(text, limit):
 
 
 def test_the_oracle_sees_each_kind_of_harm():
-    for text in ("www.evil.test", "![](//evil.test)", "&#64;bob", "Fixes #1", "<!-- c -->", "<form>", '[a](b "c")'):
+    for text in (
+        "www.evil.test",
+        "![](//evil.test)",
+        "&#64;bob",
+        "a<b>@bob",
+        "Fixes #1",
+        "<!-- c -->",
+        "<form>",
+        '[a](b "c")',
+    ):
         assert Page(text).harm
 
 
@@ -168,6 +179,7 @@ def test_what_is_harmless_comes_through_byte_for_byte(text):
         ('Fixes <a href="/o/r/issues/1">it</a>', 'Fixes issue <a href="/o/r/issues/1">it</a>'),
         ("Fixes [it](//github.com/o/r/issues/1)", "Fixes issue [it](//github.com/o/r/issues/1)"),
         ("Fixes [it]\n\n[it]: /o/r/issues/1", "Fixes issue [it]\n\n[it]: /o/r/issues/1"),
+        ("#1@bob GH-1@bob", "#1`@bob` GH-1`@bob`"),
         ("@#aw_abc", "`@`#aw_abc"),
         ("\xa0/deploy", "`/deploy`"),
         ("    /deploy", "`/deploy`"),

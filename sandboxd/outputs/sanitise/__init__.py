@@ -77,7 +77,8 @@ def _trimmed(text: str) -> str:
 
 def _review_markdown(review: Review) -> None:
     definitions: list[paragraphs.Definition] = []
-    for block in blocks.read(review):
+    prose, code_blocks = blocks.read(review), review.code.copy()
+    for block in prose:
         layout = paragraphs.lay_out(review, block, definitions) if block.kind == "paragraph" else paragraphs.Layout()
         edits = len(review.edits)
         Inline(review, block, layout).read()
@@ -86,7 +87,7 @@ def _review_markdown(review: Review) -> None:
                 review.insert(block.start + bar, "\\")
     paragraphs.drop_unused(review, definitions)
     review.code.sort()
-    words.part_closing_keywords(review, review.text)
+    words.part_closing_keywords(review, review.text, code_blocks)
     if not review.edits:  # an edit may yet close one, or make text of it
         tags.close_all(review)
 

@@ -1,6 +1,9 @@
 """Words on which GitHub acts: mentions, references to issues, and closing keywords."""
 
 import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 
 from sandboxd.outputs.sanitise.review import Review
 from sandboxd.outputs.sanitise.rules import ISSUE_URL, REPOSITORY
@@ -24,6 +27,7 @@ _AFTER_AT = re.compile(rf"{_MARKUP}(?:[a-z0-9]|#aw_)", _FLAGS)  # a temporary id
 _NAME = re.compile(r"@([a-z0-9](?:[\w-]*[a-z0-9])?(?:/[a-z0-9](?:[\w-]*[a-z0-9])?)?)(-*+)", _FLAGS)
 _NAME_GOES_ON = re.compile(rf"{_MARKUP}(?:[a-z0-9@-]|/{_MARKUP}\w)", _FLAGS)
 _REFERENCE = re.compile(_NUMBER, _FLAGS)
+_ENDS_IN_NUMBER = re.compile(rf"{_NUMBER}\Z", _FLAGS)  # once it is a link, what follows starts a word
 _BEFORE_NUMBER = re.compile(r"[\w.\\-]*+(?:/[\w.\\-]+)?", re.ASCII)  # matched backwards
 _WIDE = {ord(sign): ord(sign) + 0xFEE0 for sign in "@#/-\\"}
 
@@ -36,7 +40,8 @@ def widened(sign: str) -> str:
 def is_forbidden_mention(review: Review, text: str, at: int) -> bool:
     """Of the `@` at `at`. It counts those that it lets be."""
     before = text[at - 1 : at]
-    if (before.isascii() and before.isalnum()) or not _AFTER_AT.match(text, at + 1):
+    is_in_word = before.isascii() and before.isalnum() and not _ENDS_IN_NUMBER.search(text, max(at - 30, 0), at)
+    if is_in_word or not _AFTER_AT.match(text, at + 1):
         return False
     name = _NAME.match(text, at)
     if not name or name[2] or name[1].lower() not in review.rules.mentions or _NAME_GOES_ON.match(text, name.end()):
@@ -55,11 +60,12 @@ def forbidden_reference(review: Review, text: str, at: int) -> tuple[int, int] |
     return None if review.rules.may_refer(repository) else (at - len(before), number.end())
 
 
-def part_closing_keywords(review: Review, text: str) -> None:
+def part_closing_keywords(review: Review, text: str, code_blocks: Sequence[tuple[int, int]] = ()) -> None:
     """`Fixes issue #1` still links to the issue, and no longer closes it."""
     allowed = review.rules.closing_keywords
     labels_lead_to_issues = _ISSUE_DEFINITION.search(text)
-    for keyword in _CLOSING.finditer(text):
+    bounds = [0, *chain(*code_blocks), len(text)]
+    for keyword in chain(*map(partial(_CLOSING.finditer, text), bounds[::2], bounds[1::2])):
         if not review.is_code(keyword.start()) and (labels_lead_to_issues or not keyword["label"]):
             allowed -= 1
             if allowed < 0:
