@@ -222,6 +222,7 @@ def test_what_is_harmful_is_made_inert(text, clean):
         "<b>\xa0\n```",
         "- [ ] [a]: //evil.test\n\n[a]",
         "- [ ] \n\n  ```",
+        "a@b.1@c",
         ">> > \t@bob",
         ">> >a\n \t# @bob",
         "2. \n    \n    @bob",

@@ -260,7 +260,8 @@ class Inline:
         start = at - (text[at - 1 : at] == "\\" and text[at - 2 : at - 1] != "\\")
         mailbox = _end(_MAILBOX, text[max(start - 64, 0) : start][::-1], 0)
         domain = _MAIL_DOMAIN.match(text, at)
-        if mailbox and domain and re.search(r"\.\\?[\w\\-]*[A-Za-z]", domain[0]):
+        # GitHub's parser credits one domain's dot to the next, as in `a@b.1@c`.
+        if mailbox and domain and re.search(r"\.[\w\\-]*[A-Za-z@]", text[at : domain.end() + 1]):
             return self._defuse(start - mailbox, at + len(domain[0].rstrip("._-\\")), at)
         if words.is_forbidden_mention(self._review, text, at):
             return self._defuse(start, _end(_HANDLE, text, at), at)
