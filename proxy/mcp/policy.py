@@ -8,8 +8,7 @@ from firewall.upstream_proxy import UpstreamProxy
 from proxy.mcp.flow import Flow
 from proxy.mcp.github.rules import GitHubRules
 
-GITHUB, SCRIPTS, OUTPUTS = "github", "mcpscripts", "safeoutputs"
-BUILT_IN = (GITHUB, SCRIPTS, OUTPUTS, "enclave")
+BUILT_IN = GITHUB, SCRIPTS, OUTPUTS, ENCLAVE = "github", "mcpscripts", "safeoutputs", "enclave"
 RESULTS_DIRECTORY = "/run/mcp/results"  # in the agent's jail
 
 Language = Literal["run", "py", "script", "go"]

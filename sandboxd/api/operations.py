@@ -16,7 +16,7 @@ from sandboxd.paths import PROPOSALS
 from sandboxd.policy.model import Invalid, RunRequest, Window
 from sandboxd.policy.values import Strict
 from sandboxd.records.record import to_json
-from sandboxd.records.result import Result
+from sandboxd.records.result import BitBalance, Result
 from sandboxd.runs.manager import DryRun, WrongState
 from sandboxd.runs.run import GRACE_SECONDS, Run
 
@@ -195,6 +195,11 @@ async def list_ecosystems(call: Call) -> dict[str, list[str]]:
     return call.runs.ecosystems()
 
 
+async def read_ledger(call: Call) -> list[BitBalance]:
+    """The bits that your runs have paid enclaves in the last 24 hours, by repository."""
+    return await call.runs.bit_balances(call.caller)
+
+
 async def read_description(call: Call) -> dict[str, Any]:
     """This description."""
     return describe_api(OPERATIONS)
@@ -229,5 +234,6 @@ OPERATIONS = [
     *forensics.OPERATIONS,
     *control.OPERATIONS,
     Operation("GET", "/v1/ecosystems", list_ecosystems, reply=dict[str, list[str]]),
+    Operation("GET", "/v1/enclaves/ledger", read_ledger, reply=list[BitBalance]),
     Operation("GET", "/v1/openapi.json", read_description, reply=dict[str, Any]),
 ]

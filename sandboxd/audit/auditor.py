@@ -4,13 +4,14 @@ import errno
 import os
 import re
 import select
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from sandboxd import linux
-from sandboxd.audit import kernel
+from sandboxd.audit import kernel, sysinfo
 from sandboxd.audit.events import AuditEvent, CallRefused, FileTouched, ProgramStarted
 from sandboxd.audit.priority import Priority
 
@@ -36,9 +37,15 @@ class Auditor:
     """Its root directory is the jail's. `proc` is the host's /proc, by whose numbers the kernel names processes."""
 
     def __init__(
-        self, proc: int, calls: dict[int, str], mask: Callable[[str], str], sink: Callable[[AuditEvent], None]
+        self,
+        proc: int,
+        init: socket.socket,
+        calls: dict[int, str],
+        mask: Callable[[str], str],
+        sink: Callable[[AuditEvent], None],
     ) -> None:
         self._proc, self._calls, self._mask, self._sink = proc, calls, mask, sink
+        self._init = init
         self._architecture = _OWN_ARCHITECTURE[os.uname().machine]
         self._environs = kernel.OpenWatches()
         self._programs: dict[int, _Process] = {}
@@ -51,16 +58,19 @@ class Auditor:
     ) -> None:
         """`reads` and `writes` are fanotify's. Waking for each write would slow a build, so those wait their turn."""
         watched = select.poll()
-        for fd in (listener.fd, reads, until_readable):
+        for fd in (listener.fd, self._init.fileno(), reads, until_readable):
             watched.register(fd, select.POLLIN)
         writes_due = 0.0
         while True:
             for fd, happened in watched.poll(max(0, 1000 * (writes_due - time.monotonic())) if writes else None):
-                if fd != listener.fd:
+                if fd in (reads, until_readable):
                     if self._report_reads(reads) and fd == until_readable and all(map(self._report_files, writes)):
                         return
-                elif not happened & select.POLLIN:  # the jail has ended
+                elif not happened & select.POLLIN or happened & select.POLLHUP:  # the jail has ended
                     watched.unregister(fd)
+                elif fd != listener.fd:
+                    with suppress(OSError):
+                        listener.conclude(*sysinfo.FILLED.unpack(self._init.recv(sysinfo.FILLED.size)))
                 elif notice := listener.receive():
                     self._answer(listener, notice)
             if writes and writes_due <= time.monotonic() and all(map(self._report_files, writes)):
@@ -73,6 +83,10 @@ class Auditor:
         if call in ("execve", "execveat"):
             return self._start(listener, notice, call == "execveat")
         process = self._identify(notice.pid)
+        if call == "sysinfo" and process:
+            with suppress(OSError):
+                self._init.send(sysinfo.ASKED.pack(notice.id, process.pid, notice.first), socket.MSG_DONTWAIT)
+                return None
         code = errno.EAFNOSUPPORT if call.startswith("socket") else errno.EPERM if is_known else errno.ENOSYS
         if listener.answer(notice, code) and process:
             self._sink(CallRefused(call, *process))

@@ -52,8 +52,12 @@ class Listener:
 
     def answer(self, notice: Notice, error: int) -> bool:
         """With no error, the call goes ahead. False if its process has gone."""
+        return self.conclude(notice.id, error, 0 if error else _CONTINUE)
+
+    def conclude(self, call: int, error: int, flags: int = 0) -> bool:
+        """With no error, the call returns 0 without being made."""
         try:
-            fcntl.ioctl(self.fd, _SEND, _ANSWER.pack(notice.id, 0, -error, 0 if error else _CONTINUE))
+            fcntl.ioctl(self.fd, _SEND, _ANSWER.pack(call, 0, -error, flags))
         except FileNotFoundError:
             return False
         return True

@@ -13,6 +13,7 @@ from sandboxd import __version__
 from sandboxd.cli import forensics, operating, views
 from sandboxd.cli.arguments import run_argument
 from sandboxd.cli.client import Daemon
+from sandboxd.cli.enclave import enclave
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
 from sandboxd.cli.outputs import outputs
@@ -33,7 +34,7 @@ def dispatch() -> None:
 
 
 @click.group(
-    commands=[*operating.COMMANDS, *forensics.COMMANDS, outputs],
+    commands=[*operating.COMMANDS, *forensics.COMMANDS, outputs, enclave],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__)

@@ -8,7 +8,7 @@ from sandboxd.cli.client import DEFAULT_SOCKET, DEFAULT_STATE_DIR, Daemon
 from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import EXIT_FAILED
 
-_state_dir = click.option(
+state_dir_option = click.option(
     "--state-dir", envvar="SANDBOXD_STATE_DIR", default=DEFAULT_STATE_DIR, show_default=True, metavar="DIR"
 )
 _config = click.option(
@@ -33,7 +33,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
 
 @click.command()
 @click.option("--socket", envvar="SANDBOXD_SOCKET", default=DEFAULT_SOCKET, show_default=True, metavar="PATH")
-@_state_dir
+@state_dir_option
 @_config
 @click.option("--metrics", default="", metavar="HOST:PORT", help="Serve Prometheus metrics and health here.")
 @click.option(
@@ -60,7 +60,7 @@ def reload() -> None:
 
 
 @click.command()
-@_state_dir
+@state_dir_option
 @_config
 def doctor(state_dir: str, config: str) -> int:
     """Try all that a run needs, and name the fix for what fails."""

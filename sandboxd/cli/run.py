@@ -41,7 +41,7 @@ def run(settings: Settings, command: list[str]) -> int:
     network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
     tools = [tool for key in ("mcp-servers", "mcp-scripts") for tool in policy.get(key, {}).values()]  # type: ignore[attr-defined]
     needs = {
-        "tools": tools or policy.get("tools"),
+        "tools": tools or policy.get("tools") or policy.get("enclaves"),
         "outputs": "safe-outputs" in policy,
         "jail": True,
         "llm": policy.get("llm"),

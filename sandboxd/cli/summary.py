@@ -30,6 +30,7 @@ def summarise(run: dict[str, Any], passes_all_variables: bool, audit_dir: object
         where = f"{audit_dir}/proposals.jsonl" if audit_dir else f"`sandboxd logs --proposals {run['id']}`"
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in proposed.items())
         lines.append(f"proposed {kinds}: in {where}, and not written until `sandboxd outputs apply`")
+    lines += [f"paid {bits:,} bits for answers about {name}" for name, bits in run.get("enclaves", {}).items()]
     if run["withheld_variables"] and passes_all_variables:
         lines.append(f"withheld as credentials: {_some(run['withheld_variables'])} (--env NAME passes one)")
     lines += describe_changes(run, only_if_notable=not lines)

@@ -52,6 +52,11 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
         "MCP servers": [*policy.get("mcp-servers", ()), *["github"] * bool(policy.get("tools", {}).get("github"))],
         "MCP scripts": [*policy.get("mcp-scripts", ())],
         "safe-outputs": [key for key, value in (policy.get("safe-outputs") or {}).items() if value is not False],
+        "enclaves": [
+            f"{'agent' if each['agent'] else 'script'} on {repository['repo']} ({repository['sensitivity']})"
+            for each in policy.get("enclaves", ())
+            for repository in each["repos"]
+        ],
         "limits": limits,
         "variables": plan["variables"],
         "withheld": plan["withheld_variables"],
@@ -175,6 +180,9 @@ def _known_details(event: dict[str, Any]) -> str | None:
         case "output.proposed":
             place = f" as item {event['item']}" if "item" in event else ""
             return f"{event['kind']} {event['state']}{place}: {event['reason']}"
+        case "enclave.paid":
+            left = "not metered" if event["left"] is None else f"{event['left']} left in this run"
+            return f"{event['bits']} bits for {event['repository']} ({event['sensitivity']}), {left}"
         case "mcp.server":
             return f"{event['server']} {event['state']}" + (f": {event['reason']}" if "reason" in event else "")
         case "budget.daily":

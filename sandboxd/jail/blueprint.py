@@ -152,10 +152,10 @@ class _Filter:
             return file.read()
 
 
-def jail_filter(writes_directly: bool) -> _Filter:
+def jail_filter(writes_directly: bool, is_veiled: bool) -> _Filter:
     rules = _Filter(is_audited=True)
     rules.refuse_escapes(_FAMILIES)
-    for call in ("execve", "execveat"):
+    for call in ("execve", "execveat", *["sysinfo"] * is_veiled):
         rules.audit(call)
     # Were the auditor to die, a listener of the jail's own could answer in its place.
     rules.refuse_quietly("seccomp", rules.bits(1, linux.SECCOMP_NEW_LISTENER), code=errno.EBUSY)
@@ -194,12 +194,12 @@ def service_filter(is_auditor: bool = False) -> bytes:
 def main() -> None:
     channel = Channel(socket.socket(fileno=0))
     try:
-        staged, direct = jail_filter(writes_directly=False), jail_filter(writes_directly=True)
-        filters = staged.program(), direct.program(), service_filter(), service_filter(is_auditor=True)
+        jails = [jail_filter(is_direct, is_veiled) for is_veiled in (False, True) for is_direct in (False, True)]
+        filters = [each.program() for each in jails], service_filter(), service_filter(is_auditor=True)
     except (RuntimeError, OSError) as error:
         channel.send(Failed(f"cannot build the system call filter ({error}); install libseccomp2"))
     else:
-        channel.send(Blueprint(route_messages(), nftables_messages(), *filters, direct.audited))
+        channel.send(Blueprint(route_messages(), nftables_messages(), *filters, jails[-1].audited))
 
 
 if __name__ == "__main__":

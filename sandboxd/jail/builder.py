@@ -1,14 +1,13 @@
 """The builder: the warm parent of every jail. It runs as root and is never told a secret.
 
 Each child is born as process 1 of a new PID namespace, makes what needs no plan, and waits as a spare.
-Its arguments are a command to run if the daemon dies, when every jail has ended.
+Its arguments are a command to run if the daemon dies, which inherits the jails.
 """
 
 import os
 import resource
 import socket
 import sys
-from typing import NoReturn
 
 from sandboxd import linux
 from sandboxd.jail import mounts, network
@@ -44,11 +43,11 @@ def build(channel: Channel) -> None:
     if isinstance(launch, Listen):
         _hand_over(channel, network.listen_on_localhost(launch.ports, launch.abstract))
         launch = channel.receive(Launch)[0]
-    assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller, launch.copy)
+    assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller, launch.copy, launch.scratch_in_memory)
     assembly.enter(launch.steps, kernel_filesystems)
     watches.set(launch)
-    _confine(prepare, launch, watches, kept=sorted([channel.fileno(), questions.fileno()]))
-    return supervise(channel, questions, launch, assembly.omitted)
+    _confine(prepare, launch, watches, kept=sorted([channel.fileno(), questions.fileno(), auditor]))
+    return supervise(channel, questions, watches.auditor, launch, assembly.omitted)
 
 
 def _hand_over(channel: Channel, listeners: list[socket.socket]) -> None:
@@ -67,7 +66,7 @@ def _confine(prepare: Prepare, launch: Launch, watches: Watches, kept: list[int]
     become(User(prepare.uid, prepare.uid))
     linux.keep_capabilities()
     is_direct = any(isinstance(step, Bind) and step.writable for step in launch.steps)
-    program = prepare.blueprint.direct_filter if is_direct else prepare.blueprint.jail_filter
+    program = prepare.blueprint.jail_filters[is_direct + 2 * bool(launch.apparent_memory)]
     watches.hand_over(linux.load_seccomp(program, notifies=True))
     for below, above in zip([2, *kept], [*kept, most_files], strict=True):
         os.closerange(below + 1, above)
@@ -84,9 +83,8 @@ def _fork_as_init() -> int:
                 linux.enter_namespace(own)
 
 
-def main() -> NoReturn:
-    serve_forks("jail", build, _fork_as_init)
-    os.execv(sys.argv[1], sys.argv[1:])
+def main() -> None:
+    serve_forks("jail", build, _fork_as_init, then=sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A jail's bounds on memory, processes and CPU, under cgroup version 1 or 2."""
+"""A jail's bounds on memory, processes and CPU, and its freezer, under cgroup version 1 or 2."""
 
 import errno
 import os
@@ -25,12 +25,12 @@ def find_parents() -> Parents:
     unified = None
     for mount in read_mounts():
         if mount.kind == "cgroup":
-            for name in set(CONTROLLERS) & set(mount.options.split(",")):
+            for name in {*CONTROLLERS, "freezer"} & set(mount.options.split(",")):
                 if is_within(own[name], mount.root):
                     parents[name] = rebase(own[name], mount.root, mount.at)
         elif mount.kind == "cgroup2" and is_within(own[""], mount.root):
             unified = rebase(own[""], mount.root, mount.at), mount.at
-    if not parents and unified:
+    if not parents.keys() & CONTROLLERS and unified:
         parents = _delegate(*unified)
     if "memory" not in parents or "pids" not in parents:
         raise Refusal(
@@ -79,6 +79,8 @@ class Cgroup:
         self._holder = self._of["memory"] if self._is_v2 else None
         if self._holder:
             self._of = dict.fromkeys(parents, f"{self._holder}/{_JAILS_LEAF}")
+        # In version 1 it is a group apart, which only the jails that need it join.
+        self._freezer = self._of["memory"] if self._is_v2 else self._of.pop("freezer", None)
 
     def create(self) -> dict[str, str]:
         """Returns each directory, with where the jail sees it."""
@@ -131,9 +133,39 @@ class Cgroup:
     def processes(self) -> list[int]:
         return [*map(int, _words(f"{self._of['pids']}/cgroup.procs"))]
 
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self._of["memory"])
+
+    def make_freezable(self) -> None:
+        """While init is its only process. Blocks."""
+        if not self._freezer:
+            raise Refusal("enclaves need the cgroup freezer; mount /sys/fs/cgroup/freezer writable")
+        if not self._is_v2:
+            os.makedirs(self._freezer, 0o755, exist_ok=True)
+            for pid in self.processes():
+                write_setting(f"{self._freezer}/cgroup.procs", pid)
+
+    def freeze(self) -> bool:
+        """True once none of its processes runs."""
+        try:
+            self._set_frozen(True)
+            words = _words(f"{self._freezer}/{'cgroup.events' if self._is_v2 else 'freezer.state'}")
+        except FileNotFoundError:
+            return not self.exists
+        return words[words.index("frozen") + 1] == "1" if self._is_v2 else words == ["FROZEN"]
+
+    def thaw(self) -> None:
+        with suppress(OSError):
+            self._set_frozen(False)
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        name, states = ("cgroup.freeze", "01") if self._is_v2 else ("freezer.state", ("THAWED", "FROZEN"))
+        write_setting(f"{self._freezer}/{name}", states[is_frozen])
+
     def remove(self) -> bool:
         """False while the kernel still counts a process in it."""
-        for directory in (self._of["memory"], self._holder) if self._holder else self._of.values():
+        for directory in filter(None, (self._freezer, *([self._holder] if self._holder else self._of.values()))):
             try:
                 os.rmdir(directory)
             except OSError as error:

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from sandboxd.audit import sysinfo
 from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import Aside, Exited, Launch, Signal, Started, Stdio
 from sandboxd.jail.sockets import answer_question
@@ -24,7 +25,9 @@ _EVERY_SIGNAL = [int(number) for number in signal.valid_signals() - {signal.SIGK
 _TO_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
 
 
-def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitted: dict[str, str]) -> None:
+def supervise(
+    channel: Channel, questions: socket.socket, auditor: socket.socket, launch: Launch, omitted: dict[str, str]
+) -> None:
     if not os.access(launch.workspace, os.R_OK | os.W_OK | os.X_OK):
         raise Refusal(f"the jail cannot write to the workspace {launch.workspace}; its owner must be able to")
     os.chdir(launch.cwd)
@@ -45,11 +48,13 @@ def supervise(channel: Channel, questions: socket.socket, launch: Launch, omitte
         os.close(fd)
 
     questions.setblocking(False)
-    watched = [channel.fileno(), wakeup, questions.fileno()]
+    watched = [channel.fileno(), wakeup, questions.fileno(), *[auditor.fileno()] * bool(launch.apparent_memory)]
     while (status := _reap(command)) is None:
         ready = select.select(watched, [], [])[0]
         if questions.fileno() in ready and not answer_question(questions):
-            watched.pop()
+            watched.remove(questions.fileno())
+        if auditor.fileno() in ready and not sysinfo.fill(auditor, launch.apparent_memory):
+            watched.remove(auditor.fileno())
         if wakeup in ready:
             os.read(wakeup, 4096)
         if channel.fileno() in ready:

@@ -57,7 +57,7 @@ def kernel_filesystems(cgroups: dict[str, str]) -> list[tuple[str, int]]:
 class Assembly:
     """Builds the jail's root at `host` on a tmpfs, which is also the working directory and holds the patches."""
 
-    def __init__(self, scratch: str, uid: int, caller: User, copy: Copy | None = None) -> None:
+    def __init__(self, scratch: str, uid: int, caller: User, copy: Copy | None = None, in_memory: int = 0) -> None:
         self.omitted: dict[str, str] = {}
         self._uid, self._caller, self._copy = uid, caller, copy
         self._idmaps: dict[Owner, int] = {}
@@ -69,9 +69,14 @@ class Assembly:
         os.fchdir(bench)
         for name in ("host", "empty"):
             os.mkdir(name, 0o755)
+        if in_memory:
+            os.mkdir("scratch")
+            _attach(linux.new_filesystem("tmpfs", _WRITABLE, size=str(in_memory)), os.open("scratch", os.O_PATH))
+            self._scratch = "scratch"
 
     def enter(self, steps: list[Step], kernel: list[tuple[str, int]]) -> None:
-        for number, step in enumerate(steps):
+        veil = [step for step in steps if step.at.startswith(("/proc/", "/sys/"))]
+        for number, step in enumerate(steps[: len(steps) - len(veil)]):
             try:
                 self._mount(step, str(number))
             except OSError as error:
@@ -85,6 +90,8 @@ class Assembly:
                         self._mount(Cover(step.at, step.why, mountpoints), f"{number}-instead")
         for at, tree in kernel:
             _attach(tree, self._target(at))
+        for number, step in enumerate(veil):
+            self._mount(step, f"veil-{number}")
         for device in (step for step in steps if isinstance(step, Device)):
             os.makedirs(os.path.dirname(path := "host" + device.at), 0o755, exist_ok=True)  # in the jail's own /dev
             os.mknod(path, stat.S_IFCHR | 0o666, device.number)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from proxy.mcp.policy import RESULTS_DIRECTORY
 from sandboxd.errors import Refusal
-from sandboxd.jail import host, identity, package_settings, tools
+from sandboxd.jail import enclosure, host, identity, package_settings, tools
 from sandboxd.jail.devices import devices
 from sandboxd.jail.layout import Grant, Layout
 from sandboxd.jail.mount_table import read_mounts
@@ -14,6 +14,7 @@ from sandboxd.jail.notes import notes_on
 from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
 from sandboxd.jail.steps import Cover, Overlay, Scratch, Step
+from sandboxd.jail.veil import veil
 from sandboxd.paths import PROPOSALS, is_below, is_within, relative
 from sandboxd.policy import tool_access
 from sandboxd.policy.values import Mount
@@ -38,14 +39,21 @@ class Plan(Message, frozen=True):
     notes: list[str]
     variables: dict[str, str]
     decoys: list[str]
+    enclosed: dict[str, str]  # the real path of each that the wishes name
+    veil: list[Step]  # these end the steps
 
 
 def make_plan(site: Site, run_uid: int) -> Plan:
     chosen = _chosen_grants(site)
     _hide_record(site, chosen)
+    enclosed = {path: site.source(path, enclosure.WHY) for path in site.wishes.enclosed}
+    for source in enclosed.values():
+        _check_grant(site, Grant(source, "/query/repo", enclosure.WHY))
+    kept_apart = enclosure.enclose(site, enclosed.values())
     repositories = Repositories(site, chosen)
     grants = [*repositories.grants(), *chosen]
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
+    enclosure.check_unseen(kept_apart, grants)
     site.hide(package_settings.named_with_passwords(site), "credentials")
 
     settings = package_settings.for_home(site)
@@ -79,17 +87,20 @@ def make_plan(site: Site, run_uid: int) -> Plan:
 
     cwd = host.real_path(site.wishes.cwd)
     is_cwd_shown = is_within(cwd, site.workspace) and not isinstance(layout.step_for(cwd), Cover)
+    covers = veil(site.wishes.apparent_memory) if site.wishes.apparent_memory else []
     return Plan(
-        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices"))],
+        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices")), *covers],
         staged=[_staged(site, repositories.survey, overlay) for overlay in layout.staged.values()],
         workspace=site.workspace,
         cwd=cwd if is_cwd_shown else site.workspace,
         home=site.home,
         user_name=site.user_name,
-        sources=[grant.source for grant in chosen],
+        sources=[*(grant.source for grant in chosen), *enclosed.values()],
         notes=[*notes_on(site, repositories.is_checkout)],
         variables=variables,
         decoys=[*decoys],
+        enclosed=enclosed,
+        veil=covers,
     )
 
 

@@ -20,8 +20,7 @@ class Blueprint(Message, frozen=True):
 
     route_messages: bytes
     nftables_messages: bytes
-    jail_filter: bytes
-    direct_filter: bytes  # in its place, for a jail that writes to the host
+    jail_filters: list[bytes]  # at 1 for a jail that writes to the host, plus 2 for one that has apparent memory
     service_filter: bytes
     auditor_filter: bytes
     audited_calls: dict[int, str]
@@ -56,7 +55,7 @@ class Stdio(Struct, frozen=True):
 
 
 class Copy(Struct, frozen=True):
-    """Of a live workspace. A tool's steps show this in its place."""
+    """Of a live workspace, or an enclave's whole host. The steps show this in its place."""
 
     of: str
     at: str
@@ -74,6 +73,8 @@ class Launch(Message, frozen=True):
     stdio: Stdio
     decoys: list[str]
     copy: Copy | None = None
+    apparent_memory: int = 0  # with this, sysinfo(2) tells of an idle machine that has so much
+    scratch_in_memory: int = 0  # with this, all that it writes goes to a tmpfs of that size
 
 
 class Furnish(Message, frozen=True):

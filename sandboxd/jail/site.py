@@ -42,6 +42,8 @@ class Wishes(Struct, frozen=True):
     tool_files: dict[str, str] = {}  # that lead to the gateway, by their paths
     written_by_others: list[str] | None = None  # for a tool's jail: where the run's other jails write directly
     is_copied: bool = False  # the workspace, for a tool's jail, since the agent's is live
+    enclosed: list[str] = []  # the repositories that only enclaves may see
+    apparent_memory: int = 0  # with this, the machine's counters are covered
 
 
 class Site:

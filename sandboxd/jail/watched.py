@@ -12,7 +12,7 @@ from sandboxd.processes.privileges import harden
 
 class Watches:
     def __init__(self, auditor: int, uid: int) -> None:
-        self._auditor, self._uid = auditor, uid
+        self.auditor, self._uid = socket.socket(fileno=auditor), uid
         self._groups = [self._new_group()]  # for reads, and then for writes if there can be any
 
     def _new_group(self) -> int:
@@ -34,5 +34,4 @@ class Watches:
                 kernel.watch(self._groups[1], path, kernel.FAN_CLOSE_WRITE, whole_mount=True)
 
     def hand_over(self, listener: int) -> None:
-        with socket.socket(fileno=self._auditor) as auditor:
-            socket.send_fds(auditor, [b"\0"], [listener, os.open("/", os.O_PATH), *self._groups])
+        socket.send_fds(self.auditor, [b"\0"], [listener, os.open("/", os.O_PATH), *self._groups])

@@ -28,7 +28,9 @@ S = TypeVar("S", bound=Struct)
 _REPLACED_WHOLE = ("llm", "dns_servers")
 _LATER_WINS = ("env", "aliases")
 # The first two are chosen by way_out.py, and the rest can have no default.
-_NOT_MERGED = "upstream_proxy no_proxy tools mcp_servers mcp_scripts safe_outputs private_to_public_flows".split()
+_NOT_MERGED = """
+    upstream_proxy no_proxy tools mcp_servers mcp_scripts safe_outputs enclaves private_to_public_flows
+""".split()
 
 
 def with_defaults(asked: S, defaults: S) -> S:
@@ -70,7 +72,9 @@ class Ceiling:
         policy, most = asked, self._most
         if self._operator.has_defaults:
             policy = with_defaults(asked, self._operator.settings.defaults)
-        limits = {name: self._limit(name, getattr(policy, name)) for name in Limits.__struct_fields__}
+        limits = {
+            name: self.limit(name, getattr(policy, name), DEFAULTS.get(name)) for name in Limits.__struct_fields__
+        }
         if policy.live and not most.live:
             raise self._over("--live", "live")
         if policy.env_all and not most.env_all:
@@ -104,10 +108,10 @@ class Ceiling:
         if self._limits_network and not (self._domains and self._covers(rule)):
             raise self._over(f"the host {rule.removeprefix('=')}", "network.allowed" if self._domains else "network")
 
-    def _limit(self, name: str, asked: Any) -> Any:
+    def limit(self, name: str, asked: Any, usual: Any = None) -> Any:
         highest, key = getattr(self._most, name), name.replace("_", "-")
         if asked is None:
-            return min((each for each in (DEFAULTS.get(name), highest) if each is not None), key=amount, default=None)
+            return min((each for each in (usual, highest) if each is not None), key=amount, default=None)
         if highest is not None and amount(asked) > amount(highest):
             raise self._over(f"--{key} {asked}", key)
         return asked

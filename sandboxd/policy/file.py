@@ -163,13 +163,17 @@ def _plain(node: Any, location: Location, depth: int) -> Any:
     return scalar(node, location)
 
 
+def _is_spelling(written: str, key: str) -> bool:
+    return written in (key, f"{key}-minutes", re.sub("-([a-z])", lambda found: found[1].upper(), key))
+
+
 def _line_of(node: Any, location: Location) -> int:
     line = 0
     for key in location:
         if isinstance(node, CommentedMap) and isinstance(key, int) and key < len(node):
             key = list(node)[key]
         if isinstance(node, CommentedMap):  # as it was written: a uid is a number, and a timeout may be in minutes
-            key = next((each for each in node if str(each) in (key, f"{key}-minutes")), key)
+            key = next((each for each in node if _is_spelling(str(each), str(key))), key)
         if isinstance(node, CommentedMap) and key in (node.lc.data or ()):
             line, node = node.lc.key(key)[0], node[key]
         elif isinstance(node, CommentedSeq) and isinstance(key, int):

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from proxy.llm.policy import ProviderTool
 from sandboxd.errors import Refusal
+from sandboxd.policy.enclave_model import Enclave, catalogue
 from sandboxd.policy.network_model import Credential, Network
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools, check_script_name, check_server_name
 from sandboxd.policy.values import (
@@ -91,6 +92,7 @@ class Policy(Limits, frozen=True):
     mcp_servers: Annotated[dict[str, McpServer], Meta(max_length=32)] = {}
     mcp_scripts: Annotated[dict[str, McpScript], Meta(max_length=100)] = {}
     safe_outputs: dict[str, Any] | None = None  # outputs/settings.py checks it
+    enclaves: Annotated[list[Enclave], Meta(max_length=2)] = []
     private_to_public_flows: Literal["allow"] | Annotated[list[str], FEW] = []
 
     def __post_init__(self) -> None:
@@ -98,6 +100,9 @@ class Policy(Limits, frozen=True):
             check_server_name(name)
         for name in self.mcp_scripts:
             check_script_name(name)
+        if len({each.kind for each in self.enclaves}) < len(self.enclaves):
+            raise ValueError("enclaves has two entries of one kind; list all their repos under one")
+        catalogue(self.enclaves)
         if self.stage and self.live:
             raise ValueError("stage and live exclude each other; choose one")
         if len({provider.name for provider in self.llm}) < len(self.llm):
@@ -215,9 +220,14 @@ def _nearest_key(model: type, location: Location) -> str:
 def _keys(model: type) -> Iterator[tuple[str, ...]]:
     for info in msgspec.structs.fields(model):
         yield (info.encode_name,)
-        if isinstance(info.type, type) and issubclass(info.type, Struct):
-            yield from ((info.encode_name, *key) for key in _keys(info.type))
+        if inner := _struct_in(info.type):
+            yield from ((info.encode_name, *key) for key in _keys(inner))
         elif get_origin(info.type) is dict and get_origin(entry := get_args(info.type)[1]) is None:
             yield from ((info.encode_name, "NAME", *key) for key in (_keys(entry) if issubclass(entry, Struct) else ()))
-        elif info.name == "credentials":
-            yield from ((info.encode_name, *key) for key in _keys(Credential))
+
+
+def _struct_in(kind: Any) -> type | None:
+    """That which it is, may be, or lists."""
+    if isinstance(kind, type) and issubclass(kind, Struct):
+        return kind
+    return next(filter(None, map(_struct_in, () if get_origin(kind) is dict else get_args(kind))), None)

@@ -46,7 +46,7 @@ MAX_SETTING_LENGTH = 8192
 _PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
 _NO_DEFAULT = """
     workspace audit-dir credentials budget-key stage live env-all tools mcp-servers mcp-scripts
-    safe-outputs private-to-public-flows
+    safe-outputs enclaves private-to-public-flows
 """.split()
 
 

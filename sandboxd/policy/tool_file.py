@@ -1,6 +1,7 @@
 """The sections of a policy file that describe tools, turned from the frontmatter's spellings into the model's."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from datetime import date
 from typing import Any, get_args
@@ -12,7 +13,7 @@ from sandboxd.policy.templates import literal_secrets, named_words
 from sandboxd.policy.tool_model import Input, McpScript, McpServer, check_script_name, check_server_name
 
 FLOWS = "private-to-public-flows"
-KEYS = ("tools", "mcp-servers", "mcp-scripts", "safe-outputs", FLOWS)
+KEYS = ("tools", "mcp-servers", "mcp-scripts", "safe-outputs", "enclaves", FLOWS)
 MAX_DEPTH, MAX_VALUES = 12, 100_000  # which also stop aliases from multiplying
 _LISTS = ("allowed", "args", "entrypointArgs", "mounts", "credentials")
 _TEXTS = ("env", "headers", "args", "entrypointArgs")
@@ -36,6 +37,9 @@ def respell(sections: dict[str, Any]) -> dict[str, Any]:
             settings[FLOWS] = tools["github"].pop(FLOWS)
     if isinstance(lifted := settings.get(FLOWS), str) and lifted != "allow":
         settings[FLOWS] = [lifted]
+    if "enclaves" in settings:
+        entries = settings["enclaves"]
+        settings["enclaves"] = [*map(_respell_enclave, entries if isinstance(entries, list) else [entries])]
     for key, (model, check_name) in _ENTRIES.items():
         for name, entry in _items(settings.get(key)):
             try:
@@ -60,6 +64,19 @@ def _respell_entry(entry: dict[str, Any], at: Location) -> None:
     for name, each in _items(entry.get("inputs")):
         entry["inputs"][name] = each = {} if each is None else each
         convert_at((*at, "inputs", name), each, Input)
+
+
+def _respell_enclave(node: Any) -> Any:
+    """AWF's keys are in camel case."""
+    if not isinstance(node, dict):
+        return [*map(_respell_enclave, node)] if isinstance(node, list) else node
+    keys = {re.sub("(?<=[a-z])[A-Z]", lambda found: f"-{found[0].lower()}", key): key for key in node}
+    if len(keys) < len(node):
+        raise Invalid(("enclaves",), "a key is given in two spellings; keep one")
+    return {
+        key: {} if key in ("script", "agent") and node[given] is None else _respell_enclave(node[given])
+        for key, given in keys.items()
+    }
 
 
 def _items(node: object) -> list[tuple[str, Any]]:

@@ -7,16 +7,18 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from firewall.names import parse_host
 from proxy.mcp import launcher
 from proxy.mcp.flow import Flow, output_sink
 from proxy.mcp.github.rules import GitHubRules
 from proxy.mcp.guard import Denied
-from proxy.mcp.policy import GITHUB, OUTPUTS, SCRIPTS, Remote, Script, Server
+from proxy.mcp.policy import ENCLAVE, GITHUB, OUTPUTS, SCRIPTS, Remote, Script, Server
 from sandboxd.errors import Refusal
 from sandboxd.policy import github
 from sandboxd.policy.canaries import Canaries
+from sandboxd.policy.enclave_model import catalogue
 from sandboxd.policy.model import Policy, convert, plain
 from sandboxd.policy.templates import Templates, named_words
 from sandboxd.policy.tool_model import Confined, McpScript, McpServer
@@ -82,8 +84,8 @@ class Toolbox:
         if policy.tools.github:
             with about(GITHUB_KEY):
                 self._add_github(policy.tools.github, callers, canaries, has_github_binary)
-        if outputs:
-            self.servers.append(Server(name=OUTPUTS, timeout=0, startup_timeout=0))  # it keeps its own time
+        for name in [OUTPUTS] * bool(outputs) + [ENCLAVE] * bool(policy.enclaves):
+            self.servers.append(Server(name=name, timeout=0, startup_timeout=0))  # it keeps its own time
         self.flow = self._flow(outputs)
         names, wanted = [server.name for server in self.servers], self._tools.cli_proxy
         self.commands = wanted if isinstance(wanted, list) else names * wanted
@@ -158,7 +160,9 @@ class Toolbox:
         token = self._templates.fill("github-token", template).strip()
         placeholder = f"ghs_sandboxdplaceholder0{canaries.mint(GH_PLACEHOLDER)}"
         setup = github.set_up(asked, callers, token, placeholder, has_binary)
-        self.github, self.variables, self.home_files = setup.rules, setup.variables, setup.home_files
+        private = (each.name for each in catalogue(self._policy.enclaves) if each.sensitivity != "public")
+        self.github = replace(setup.rules, withheld_repos=tuple(private))
+        self.variables, self.home_files = setup.variables, setup.home_files
         self.dialled += (f"https://{host.lstrip('=*.')}" for host in setup.hosts)
         if setup.server:
             self._add_server(GITHUB, GITHUB_KEY, convert(setup.server | {"allowed": plain(asked.allowed)}, McpServer))

@@ -18,8 +18,10 @@ from sandboxd.processes.channel import Channel, Failed, Ready
 from sandboxd.processes.privileges import harden
 
 
-def serve_forks(name: str, child: Callable[[Channel], None], fork: Callable[[], int] = os.fork) -> None:
-    """Returns once the daemon is gone and so is every child."""
+def serve_forks(
+    name: str, child: Callable[[Channel], None], fork: Callable[[], int] = os.fork, then: list[str] | None = None
+) -> None:
+    """Once the daemon is gone, this process becomes the command `then`, or else returns when every child has gone."""
     linux.prctl(linux.PR_SET_NAME, f"warm-{name}".encode())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -34,6 +36,12 @@ def serve_forks(name: str, child: Callable[[Channel], None], fork: Callable[[], 
                     _run(name, child, channel)
             except OSError as error:
                 _report(channel, error)
+    if then:
+        os.execv(then[0], then)
+    wait_for_children()
+
+
+def wait_for_children() -> None:
     with contextlib.suppress(ChildProcessError):
         os.wait()  # with SIGCHLD ignored, this waits for them all
 

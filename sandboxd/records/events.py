@@ -8,6 +8,7 @@ from firewall.events import FirewallEvent
 from proxy.llm.events import BudgetName, ProxyEvent
 from proxy.mcp.events import GatewayEvent
 from sandboxd.audit.events import AuditEvent
+from sandboxd.policy.enclave_model import Sensitivity
 from sandboxd.workspace.types import TreeReport
 
 Reason = Literal[
@@ -77,6 +78,15 @@ class DailySpend(Struct, tag="budget.daily", frozen=True):
     scope: Literal["machine"] = "machine"
 
 
+class BitsPaid(Struct, tag="enclave.paid", frozen=True):
+    """Before the enclave starts. What it then does is in no record of the caller's."""
+
+    repository: str
+    sensitivity: Sensitivity
+    bits: int
+    left: int | None  # in this run; None if it is not metered
+
+
 class RunEnded(Struct, tag="run.ended", frozen=True):
     reason: Reason
     exit_status: int
@@ -85,5 +95,7 @@ class RunEnded(Struct, tag="run.ended", frozen=True):
     used: Consumption | None = None
 
 
-_DaemonEvent = RunStarted | MountOmitted | Signalled | FilesChanged | WorkspaceSettled | DailySpend | RunEnded
+_DaemonEvent = (
+    RunStarted | MountOmitted | Signalled | FilesChanged | WorkspaceSettled | DailySpend | BitsPaid | RunEnded
+)
 Event = _DaemonEvent | FirewallEvent | ProxyEvent | GatewayEvent | AuditEvent

@@ -11,6 +11,7 @@ from proxy.llm.events import BudgetName, ModelCallEnded, ModelCallRefused, Model
 from proxy.mcp.events import OutputProposed, ServerChanged, ToolCallEnded
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
 from sandboxd.records.events import (
+    BitsPaid,
     Consumption,
     DailySpend,
     Event,
@@ -69,6 +70,14 @@ class AuditTotals(Struct):
     decoy_reads: int = 0
 
 
+class BitBalance(Struct):
+    repository: str
+    spent: int  # in the last 24 hours
+    limit: int
+    left: int
+    more_at: datetime  # when the oldest payment lapses
+
+
 class Result(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     id: str = ""
@@ -92,6 +101,7 @@ class Result(Struct, kw_only=True):
     llm: ModelTotals = field(default_factory=ModelTotals)
     tools: ToolTotals = field(default_factory=ToolTotals)
     outputs: dict[str, int] = {}  # how many of each type are in proposals.jsonl
+    enclaves: dict[str, int] = {}  # the bits paid for each repository
     changes: list[WorkspaceSettled] = []
     events: int = 0
     last_hash: str = ""
@@ -131,6 +141,8 @@ class Result(Struct, kw_only=True):
                     _note(troubles, f"{event.server} {event.tool}", event.reason or "", event.fix)
             case OutputProposed(state="validated", kind=str(kind)):
                 self.outputs[kind] = self.outputs.get(kind, 0) + 1
+            case BitsPaid():
+                self.enclaves[event.repository] = self.enclaves.get(event.repository, 0) + event.bits
             case ServerChanged(state="stopped"):
                 _note(self.tools.failures, event.server, event.reason or "")
             case ModelCallEnded():

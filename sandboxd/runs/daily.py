@@ -16,6 +16,7 @@ from sandboxd.records.events import DailySpend
 from sandboxd.workers.service import Held, Hold, Settle
 
 if TYPE_CHECKING:
+    from sandboxd.store.bits import Bits
     from sandboxd.store.ledger import Ledger
 
 T = TypeVar("T")
@@ -29,6 +30,11 @@ class DailyBudget(NamedTuple):
     key: str
     limit: float | None  # with none, the spend is only counted
     owners_limit: float | None  # the operator's, over all of the owner's keys
+
+    @property
+    def caps(self) -> tuple[int | None, int | None]:
+        limit, owners = (None if each is None else from_credits(each) for each in (self.limit, self.owners_limit))
+        return limit, owners
 
 
 def daily_budget(owner: int, policy: Policy, environment: Mapping[str, str], cap: float | None) -> DailyBudget | None:
@@ -60,6 +66,18 @@ class DailyBudgets:
             return work(self._ledger)
 
         return asyncio.get_running_loop().run_in_executor(self._thread, with_ledger)
+
+    async def ask_about_bits(self, work: Callable[[Bits], T]) -> T:
+        def with_bits(ledger: Ledger) -> T:
+            from sandboxd.store.bits import Bits
+
+            return work(Bits(ledger.database))
+
+        return await self.ask(with_bits)
+
+    async def charge_ahead(self, budget: DailyBudget, amount: int) -> None:
+        if not await self.ask(lambda ledger: ledger.try_charge((budget.owner, budget.key), *budget.caps, amount)):
+            raise Refusal(f"the daily budget does not have {to_credits(amount):g} credits left")
 
     def wake_waiters(self) -> None:
         self.settled.set()
@@ -106,7 +124,7 @@ class DailyAccount:
 
     async def _hold(self, hold: Hold, proxy: Child) -> None:
         def attempt(ledger: Ledger) -> int | None:
-            limit, owners = (None if each is None else from_credits(each) for each in self._budget[2:])
+            limit, owners = self._budget.caps
             call = self._run_id, hold.call
             if limit is None and owners is None:
                 held = ledger.try_hold(self._account, UNBOUNDED, *call, hold.if_lost, hold.if_lost)

@@ -17,6 +17,7 @@ from sandboxd.policy import environment, injection, services
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.ceiling import Ceiling
 from sandboxd.policy.domains import Domains
+from sandboxd.policy.enclave_model import catalogue
 from sandboxd.policy.model import Policy, Registry, RunRequest, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.processes.privileges import User
@@ -55,6 +56,7 @@ class JailOrder:
         assert policy.memory and policy.pids and policy.disk
         self.caller, self.request, self.policy, self._common = common.caller, common.request, policy, common
         self.pids, self.memory_bytes, self.disk_bytes = policy.pids, policy.memory.bytes, policy.disk.bytes
+        self._apparent_memory = self.memory_bytes if policy.enclaves else 0
         domains = Domains(policy.network, plain(common.operator.settings.ecosystems), common.registries)
         self.notes = domains.notes
         credentials = injection.injected(policy, common.request.environment)
@@ -94,6 +96,8 @@ class JailOrder:
             decoys={},
             ceiling=self._allowed_paths(),
             authority=authority,
+            enclosed=[str(each.path) for each in catalogue(policy.enclaves) if each.path],
+            apparent_memory=self._apparent_memory,
         )
 
     def _allowed_paths(self) -> dict[str, AllowedPaths]:
@@ -127,4 +131,5 @@ class JailOrder:
             max_file_bytes=self.disk_bytes,
             stdio=self.stdio,
             decoys=plan.decoys,
+            apparent_memory=self._apparent_memory,
         )

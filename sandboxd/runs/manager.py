@@ -24,7 +24,7 @@ from sandboxd.policy.operator import Operator
 from sandboxd.policy.registries import families_in
 from sandboxd.processes.uids import RESERVED
 from sandboxd.records.events import Reason, WorkspaceSettled
-from sandboxd.records.result import Result
+from sandboxd.records.result import BitBalance, Result
 from sandboxd.runs import staging
 from sandboxd.runs.housekeeping import Housekeeping
 from sandboxd.runs.jail_order import Caller
@@ -99,6 +99,9 @@ class Runs:
 
     def ecosystems(self) -> dict[str, list[str]]:
         return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
+
+    async def bit_balances(self, caller: Caller) -> list[BitBalance]:
+        return await self._shared.budgets.ask_about_bits(lambda bits: bits.balances(caller.user.uid))
 
     def start(self, order: Order, is_attached: bool) -> Run:
         if self._is_closing:

@@ -24,11 +24,13 @@ from sandboxd.policy.upstreams import choose_upstreams
 from sandboxd.policy.way_out import choose_proxy
 from sandboxd.records.events import RunStarted
 from sandboxd.runs.daily import daily_budget
+from sandboxd.runs.enclave_order import EnclavesOrder
 from sandboxd.runs.jail_order import Caller, Common, JailOrder
 from sandboxd.runs.tool_order import order_tools
 
 _DESCRIPTORS = {"stdin": 0, "stdout": 1, "stderr": 2}
 _ONLY_A_TOOLS = "and only its tool may have it; if it is no secret, write its value in the policy"
+_ONLY_FOR_FETCHING = "and the enclaves' repositories are fetched with it; give the agent another token"
 
 
 def _keys(upstreams: list[Upstream], callers: Mapping[str, str]) -> dict[str, str]:
@@ -64,7 +66,9 @@ class Order(JailOrder):
         upstreams = choose_upstreams(policy, callers, operator, proxy)
         registries, notes = ceiling.trim({**machines, **request.registries})
         common = Common(caller, request, operator, ceiling, registries, proxy, upstreams, self.canaries)
-        common.held |= _keys(upstreams, callers)
+        self.enclaves = EnclavesOrder(common, policy) if policy.enclaves else None
+        common.upstreams = upstreams + (self.enclaves.upstreams if self.enclaves else [])
+        common.held |= _keys(common.upstreams, callers)
         super().__init__(common, policy)
         self.notes[:0] = notes
 
@@ -79,6 +83,7 @@ class Order(JailOrder):
         cap, self._daily_line = operator.daily_cap(caller.user.uid)
         self.daily = daily_budget(caller.user.uid, policy, callers, cap)
         self.proxy = replace(services.proxy_policy(policy, upstreams, operator, cap), canaries=self.canaries.minted)
+        self.proxy = replace(self.proxy, hides_key_usage=any(each.agent for each in policy.enclaves))
         self.variables = environment.select(policy, callers, [*common.held])
         self._keep_out(common.held)
         self.secrets_in_the_jail = self._passed_secrets()
@@ -96,6 +101,7 @@ class Order(JailOrder):
             for secret, what in held.items():
                 if secret in text:
                     where = _ONLY_A_TOOLS if secret in self._toolbox.secrets else "which has a placeholder for it"
+                    where = _ONLY_FOR_FETCHING if self.enclaves and secret == self.enclaves.token else where
                     raise Refusal(f"{carrier} would take {what} into the jail, {where}")
 
     def _passed_secrets(self) -> list[str]:

@@ -8,6 +8,7 @@ import asyncio
 import glob
 import json
 import os
+import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 from sandboxd.errors import EXIT_FAILED
 from sandboxd.jail.cgroups import Cgroup
 from sandboxd.processes.channel import Message
+from sandboxd.processes.warm import wait_for_children
 from sandboxd.records.events import Event, RunEnded, RunStarted
 from sandboxd.records.record import Record
 from sandboxd.records.store import Store
@@ -63,12 +65,9 @@ async def reclaim(directory: str, may_apply: bool) -> None:
 async def _reclaim(directory: str, errands: Errands, may_apply: bool) -> None:
     """The directory goes last, so that whatever stops this halfway, the next daemon starts it again."""
     store = Store(state := os.path.dirname(os.path.dirname(directory)))
-    cgroup_parents = {}
-    with suppress(FileNotFoundError, ValueError), open(f"{directory}/cgroups.json") as file:
-        cgroup_parents = json.load(file)
     scratches = [entry for entry in os.scandir(directory) if entry.is_dir()]
-    for scratch in scratches if cgroup_parents else ():
-        await remove_cgroup(Cgroup(cgroup_parents, scratch.name))
+    for cgroup in _thawed_cgroups(directory):
+        await remove_cgroup(cgroup)
     endings = [
         _end_record(store, claim.caller.uid, claim.run_id, partial(_settle, errands, may_apply, claim, scratch.path))
         for scratch in scratches
@@ -87,6 +86,17 @@ async def _reclaim(directory: str, errands: Errands, may_apply: bool) -> None:
     if failures:
         raise failures[0]
     await asyncio.to_thread(remove_tree, directory)
+
+
+def _thawed_cgroups(directory: str) -> list[Cgroup]:
+    """A frozen jail does not see the daemon go, and under version 1 it outlives SIGKILL."""
+    parents = {}
+    with suppress(FileNotFoundError, ValueError), open(f"{directory}/cgroups.json") as file:
+        parents = json.load(file)
+    cgroups = [Cgroup(parents, entry.name) for entry in os.scandir(directory) if entry.is_dir() and parents]
+    for cgroup in cgroups:
+        cgroup.thaw()
+    return cgroups
 
 
 async def _end_record(store: Store, uid: int, run_id: str, settle_changes: _Settling | None) -> None:
@@ -135,4 +145,7 @@ def _epitaph(record: Record, has_claim: bool) -> str:
 
 
 if __name__ == "__main__":
+    _thawed_cgroups(sys.argv[1])
+    wait_for_children()  # the jails
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     asyncio.run(reclaim(sys.argv[1], may_apply=True))

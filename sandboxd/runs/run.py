@@ -26,6 +26,7 @@ from sandboxd.runs.alerts import Patterns
 from sandboxd.runs.crew import Crew
 from sandboxd.runs.daily import DailyAccount
 from sandboxd.runs.disk import Allowance
+from sandboxd.runs.enclaves import Enclaves
 from sandboxd.runs.ending import Cause, conclude
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail
@@ -57,6 +58,7 @@ class Run:
         self.launched, self.ended = asyncio.Event(), asyncio.Event()
         self._shared, self._order = shared, order
         self._tools: Tools | None = None
+        self._enclaves: Enclaves | None = None
         self._opening: asyncio.Task[None] | None = None
         self._account: DailyAccount | None = None
         self._cause: Cause | None = None
@@ -88,11 +90,14 @@ class Run:
         self._cause = self._cause or self._blame(reason, message)
         if self._opening:
             self._opening.cancel()
-        if self._is_running and grace:
+        is_frozen = self._enclaves and self._enclaves.freezer.is_frozen  # then it must never run again
+        if self._is_running and grace and not is_frozen:
             self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
             self._timers.append(asyncio.get_running_loop().call_later(grace, self._jail.process.kill))
         elif self._is_running:
             self._jail.process.kill()
+        if self._enclaves:
+            self._enclaves.abandon()
 
     @property
     def record_bytes(self) -> int:
@@ -133,6 +138,8 @@ class Run:
         self._has_exited = True
         allowance.growth = max(allowance.growth, exited.written_bytes if exited else 0)  # others' deletions hide it
         self.streams.finish()
+        if self._enclaves:
+            self._enclaves.abandon()
         if self._tools:  # first, or a tool could come to run what the agent wrote
             await self._tools.close()
         # Calls still in flight get a few seconds to report their usage, while the changes are applied.
@@ -160,8 +167,11 @@ class Run:
         undo.push_async_callback(jail.close)
         self._crew = crew = Crew(workshop, undo, self._note_all, self._fail)
         await jail.listen(order.policy.network.allow_host_ports, GH_SOCKET if order.gateway else None)
+        if order.enclaves:
+            self._enclaves = Enclaves(self._shared, order.enclaves, order.daily, self._note_all, self._fail)
+            undo.push_async_callback(self._enclaves.close)
         if order.gateway:
-            self._tools = Tools(self._shared, order, jail, self._note_all)
+            self._tools = Tools(self._shared, order, jail, self._note_all, self._enclaves)
             undo.push_async_callback(self._tools.close)
         await crew.hire_auditor(jail, order)
         firewall = await crew.hire_firewall(jail, order)

@@ -14,6 +14,7 @@ from sandboxd.jail.protocol import Exited, Started
 from sandboxd.records.events import Event
 from sandboxd.runs.crew import Crew
 from sandboxd.runs.disk import Allowance
+from sandboxd.runs.freezer import Freezer
 from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import Note
 from sandboxd.runs.shared import Shared
@@ -22,7 +23,8 @@ from sandboxd.runs.tool_order import HandOver, Tool
 
 
 class ToolJail:
-    def __init__(self, shared: Shared, tool: Tool, note: Note) -> None:
+    def __init__(self, shared: Shared, tool: Tool, note: Note, freezer: Freezer | None) -> None:
+        self._freezer = freezer
         self._shared, self._tool, self._order, self._note = shared, tool, tool.order, note
         self.has_image = asyncio.Event()  # or needs none, or has given up
         self._masks = tool.order.masks
@@ -72,6 +74,8 @@ class ToolJail:
         if authority := (await firewall.wait_until_serving()).authority:  # then no jail can have changed the host
             job = order.plan_job(jail.uid, shared.own_paths, True, authority)
             plan = (await shared.workshop.errands.run(job, Plan))[0]
+        if self._freezer:
+            await self._freezer.add(jail.cgroup)
         await jail.process.send(replace(order.launch(plan), copy=self._tool.copy))
         await hand_over((await jail.process.receive(Started))[1])
         exited: Exited = (await jail.process.receive(Exited))[0]

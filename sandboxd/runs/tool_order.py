@@ -57,6 +57,7 @@ class ToolOrder(JailOrder):
         policy = replace(run, network=network, credentials=job.asked.credentials, mount=mounts, devices=[], env=[])
         # Of a container's plan only the mounts are used, and one of them may be the live workspace.
         super().__init__(common, replace(policy, env_all=False, stage=False, live=run.live and bool(job.image)))
+        self._apparent_memory *= not job.image  # Docker makes its /proc
         for rule in map(parse_rule, (text for text in own.allowed if "." in text)):
             if any(is_proxy_only(each, rule.host, rule.port or TLS_PORT) for each in self.firewall.proxy_only):
                 raise Refusal(f"{rule.host} serves models, which only the agent reaches, through its metered proxy")
@@ -121,7 +122,7 @@ def order_tools(
         for rule in RuleSet(blocked).covering(host := parse_host(parts.hostname or "")):
             if rule.port in (None, parts.port or (TLS_PORT if parts.scheme == "https" else 80)):
                 raise Refusal(f"a tool is at {host}, which network.blocked has as {rule.text}")
-    servers = sum(not isinstance(job.asked, McpScript) for job in toolbox.jobs.values())
+    servers = sum(not isinstance(job.asked, McpScript) for job in toolbox.jobs.values()) + bool(run.enclaves)
     return orders, GatewayPolicy(
         servers=toolbox.servers,
         github=toolbox.github,

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal
 from sandboxd.jail.plan import RESULTS_LAYER, Plan
@@ -16,6 +18,7 @@ from sandboxd.processes.channel import Message, Ready, encode
 from sandboxd.processes.children import Child
 from sandboxd.records.durability import sync_paths
 from sandboxd.runs.crew import Crew
+from sandboxd.runs.enclaves import Enclaves
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import GATEWAY_EVENTS, Note, Service
@@ -23,7 +26,7 @@ from sandboxd.runs.shared import Shared
 from sandboxd.runs.tool_jail import ToolJail
 from sandboxd.runs.tool_order import ANY_UID, Tool
 from sandboxd.workers.tool_errands import CheckLinks, FindStart, MakeCopy, Start
-from sandboxd.workers.tooling import Handed, JobEnded, KeepResult, ServeTools, StartJob, StopJob
+from sandboxd.workers.tooling import Ask, Handed, JobEnded, KeepResult, Reply, ServeTools, StartJob, StopJob
 
 
 async def plan_tools(shared: Shared, order: Order) -> dict[str, Tool]:
@@ -38,10 +41,11 @@ async def plan_tools(shared: Shared, order: Order) -> dict[str, Tool]:
 
 
 class Tools:
-    requests = StartJob | StopJob | KeepResult
+    requests = StartJob | StopJob | KeepResult | Ask
 
-    def __init__(self, shared: Shared, order: Order, agents: Jail, note: Note) -> None:
+    def __init__(self, shared: Shared, order: Order, agents: Jail, note: Note, enclaves: Enclaves | None) -> None:
         assert order.gateway
+        self._enclaves, self._freezer = enclaves, enclaves.freezer if enclaves else None
         self._shared, self._order, self._policy, self._note = shared, order, order.gateway, note
         self._agents, self._scratch = agents, agents.scratch
         self._handed = [os.dup(agents.listeners[1]), agents.listeners.pop()]
@@ -72,6 +76,9 @@ class Tools:
             await asyncio.to_thread(sync_paths, record)
             start = await self._shared.workshop.errands.run(FindStart(self._order.caller.user, plan.workspace), Start)
             orders = ServeTools(self._policy, outputs.briefing, start[0].commit)
+        orders = replace(orders, enclaves=[each.kind for each in self._order.policy.enclaves])
+        if self._enclaves:
+            await self._enclaves.open(self._agents, plan, record)
         process = crew.own(await self._shared.workshop.gateway(bool(outputs)))
         self._gateway = await crew.hire(process, GATEWAY_EVENTS, orders, self._handed, self)
         self._close_handed()
@@ -91,7 +98,12 @@ class Tools:
             jail.stop()
         await asyncio.gather(*self._tasks)
 
-    def handle(self, message: StartJob | StopJob | KeepResult, gateway: Child) -> None:
+    def handle(self, message: StartJob | StopJob | KeepResult | Ask, gateway: Child) -> None:
+        if isinstance(message, Ask):
+            if not self._enclaves:
+                raise Refusal("it asked for an enclave that the policy does not describe")
+            self._enclaves.take(message.kind, message.arguments, lambda text: _tell(gateway, Reply(text)))
+            return
         if isinstance(message, StopJob):
             if jail := self._jails.get(message.number):
                 jail.stop()
@@ -101,7 +113,7 @@ class Tools:
         elif self._order.outputs and (command := self._order.outputs.commands.get(message.job)):
             work = self._run_aside(message.number, command, gateway)
         elif message.job in self._tools and message.number not in self._jails:
-            self._jails[message.number] = ToolJail(self._shared, self._tools[message.job], self._note)
+            self._jails[message.number] = ToolJail(self._shared, self._tools[message.job], self._note, self._freezer)
             work = self._host(message.number, gateway)
         else:
             raise Refusal("it asked for a job that the policy does not describe")

@@ -1,15 +1,34 @@
 """Opens the store and brings it up to date."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, text
+from sqlalchemy.exc import SQLAlchemyError
 
 from sandboxd import linux
 from sandboxd.errors import Refusal
 from sandboxd.store.schema import REVISION
 
 BUSY_SECONDS = 30
+
+
+class Database:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._engine: Engine | None = None
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        try:
+            self._engine = self._engine or open_database(self._path)
+            with self._engine.begin() as connection:
+                yield connection
+        except SQLAlchemyError as error:
+            cause = getattr(error, "orig", None) or type(error).__name__
+            raise Refusal(f"cannot keep the daily budget in {self._path}: {cause}") from None
 
 
 def open_database(path: str) -> Engine:

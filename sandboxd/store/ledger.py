@@ -1,14 +1,11 @@
 """Daily budgets: what was spent in the last 24 hours, and what calls in flight hold. Every method blocks."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from sqlalchemy import ColumnElement, Connection, Engine, delete, func, insert, select, update
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from sandboxd.errors import Refusal
-from sandboxd.store.database import open_database
+from sandboxd.store.database import Database
 from sandboxd.store.schema import holds, spend
 
 WINDOW_MINUTES = 24 * 60
@@ -21,9 +18,8 @@ Account = tuple[int, str]  # a caller's uid and a budget key
 
 class Ledger:
     def __init__(self, path: str, clock: Callable[[], float] = time.time) -> None:
-        self._path, self._clock = path, clock
-        self._engine: Engine | None = None
-        with self._transaction() as store:
+        self.database, self._clock = Database(path), clock
+        with self.database.transaction() as store:
             store.execute(delete(spend).where(spend.c.minute < self._minute() - KEPT_MINUTES))
             store.execute(
                 delete(holds).where(holds.c.state == "lapsed", holds.c.expires < clock() - 60 * WINDOW_MINUTES)
@@ -37,7 +33,7 @@ class Ledger:
         `owners_cap` is on all of the owner's keys together.
         """
         now, this = self._clock(), {"run": run, "call": call}
-        with self._transaction() as store:
+        with self.database.transaction() as store:
             self._give_up_on(store, holds.c.expires < now)
             owners = store.execute(select(holds).filter_by(owner=account[0]).order_by(holds.c.since, holds.c.run)).all()
             scopes = [(cap - self._spent(store, *account), [row for row in owners if row.budget_key == account[1]])]
@@ -58,20 +54,31 @@ class Ledger:
                 store.execute(insert(holds), {**this, **row, **times, "state": "waiting" if must_wait else "held"})
             return None if must_wait else amount
 
+    def try_charge(self, account: Account, cap: int | None, owners_cap: int | None, amount: int) -> bool:
+        """Only if all of it fits, beside what calls hold."""
+        with self.database.transaction() as store:
+            for most, key in ((cap, account[1]), (owners_cap, None)):
+                rows = store.execute(select(holds).filter_by(owner=account[0], state="held"))
+                held = sum(row.amount for row in rows if key in (None, row.budget_key))
+                if most is not None and self._spent(store, account[0], key) + held + amount > most:
+                    return False
+            self._charge(store, account, amount, self._minute())
+            return True
+
     def settle(self, account: Account, run: str, call: int, charged: int) -> None:
-        with self._transaction() as store:
+        with self.database.transaction() as store:
             row = store.execute(delete(holds).filter_by(run=run, call=call).returning(holds)).one_or_none()
             if row and row.state == "lapsed":  # taken back in the minute that it was charged
                 self._charge(store, account, -row.if_lost, int(row.since // 60))
             self._charge(store, account, charged, self._minute())
 
     def renew(self, run: str) -> None:
-        with self._transaction() as store:
+        with self.database.transaction() as store:
             store.execute(update(holds).filter_by(run=run).values(expires=self._clock() + LEASE_SECONDS))
 
     def close_run(self, account: Account, run: str) -> int:
         """Returns what the account has spent."""
-        with self._transaction() as store:
+        with self.database.transaction() as store:
             self._give_up_on(store, holds.c.run == run)
             store.execute(delete(holds).filter_by(run=run))
             return self._spent(store, *account)
@@ -96,13 +103,3 @@ class Ledger:
 
     def _minute(self) -> int:
         return int(self._clock() // 60)
-
-    @contextmanager
-    def _transaction(self) -> Iterator[Connection]:
-        try:
-            self._engine = self._engine or open_database(self._path)
-            with self._engine.begin() as connection:
-                yield connection
-        except SQLAlchemyError as error:
-            cause = getattr(error, "orig", None) or type(error).__name__
-            raise Refusal(f"cannot keep the daily budget in {self._path}: {cause}") from None

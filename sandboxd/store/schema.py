@@ -1,8 +1,8 @@
-"""The tables. Amounts are billionths of a credit. A change here needs a migration."""
+"""The tables. Amounts of money are billionths of a credit. A change here needs a migration."""
 
-from sqlalchemy import BigInteger, Column, Float, MetaData, String, Table
+from sqlalchemy import BigInteger, Column, Float, Index, MetaData, String, Table
 
-REVISION = "0001"
+REVISION = "0002"
 metadata = MetaData()
 
 # Summed by the minute, so that a day is never more than 1,441 rows.
@@ -28,4 +28,16 @@ holds = Table(
     Column("state", String, nullable=False),
     Column("since", Float, nullable=False),
     Column("expires", Float, nullable=False),
+)
+
+# One row for each question that an enclave was paid for.
+bits = Table(
+    "bits",
+    metadata,
+    Column("owner", BigInteger, nullable=False),
+    Column("repository", String, nullable=False),
+    Column("time", Float, nullable=False),
+    Column("amount", BigInteger, nullable=False),
+    Column("daily_limit", BigInteger, nullable=False),
+    Index("bits_by_account", "owner", "repository", "time"),
 )

@@ -25,7 +25,7 @@ from proxy.llm.providers import PROVIDERS
 from proxy.mcp.events import OutputProposed, ServerChanged, ToolCallEnded, Verdict
 from sandboxd import __version__
 from sandboxd.audit.events import CallRefused, FileTouched, ProgramStarted
-from sandboxd.records.events import Event, FilesChanged, RunEnded, RunStarted, WorkspaceSettled
+from sandboxd.records.events import BitsPaid, Event, FilesChanged, RunEnded, RunStarted, WorkspaceSettled
 from sandboxd.telemetry.complaints import Complaints
 from sandboxd.telemetry.outcomes import RESULTS, has_failed, result_of
 
@@ -96,6 +96,7 @@ class Metrics:
         self._withheld = count("mcp_withheld_items", "Taken out of results by a filter.")
         self._servers = count("mcp_server_changes", "Starts and failures.", state=_values(ServerChanged, "state"))
         self._outputs = count("outputs", "Proposals by agents.", state=_values(OutputProposed, "state"))
+        self._bits = count("enclave_bits", "Paid for questions.", sensitivity=_values(BitsPaid, "sensitivity"))
         self._stops = count("budget_stops", "Runs in which a budget refused a call.", budget=get_args(BudgetName))
         self._alerts = count("alerts", "Alerts raised by runs.", kind=_values(Alert, "kind"))
         self._programs = count("audit_programs", "Programs started in jails.")
@@ -140,6 +141,8 @@ class Metrics:
                 self._count_tool_call(event)
             elif isinstance(event, OutputProposed):
                 self._outputs[event.state].inc()
+            elif isinstance(event, BitsPaid):
+                self._bits[event.sensitivity].inc(event.bits)
             elif isinstance(event, ServerChanged):
                 self._servers[event.state].inc()
             elif isinstance(event, Alert):

@@ -45,10 +45,11 @@ def serve(channel: Channel) -> None:
     channel.send(Ready())
 
     order, (events,) = channel.receive(Observe)
-    auditor = Auditor(proc, attend.calls, partial(mask_credentials, known=order.secrets), sink_to(events))
+    inits = socket.socket(fileno=init)
+    auditor = Auditor(proc, inits, attend.calls, partial(mask_credentials, known=order.secrets), sink_to(events))
     channel.send(Serving())
     is_handed_over = init in select.select([init, channel.fileno()], [], [])[0]
-    if is_handed_over and (fds := socket.recv_fds(socket.socket(fileno=init), 1, 4)[1]):
+    if is_handed_over and (fds := socket.recv_fds(inits, 1, 4)[1]):
         listener, root, reads, *writes = fds
         os.fchdir(root)
         os.chroot(".")

@@ -5,6 +5,9 @@ import os
 import shutil
 from contextlib import suppress
 
+from sandboxd.enclaves import clerk
+from sandboxd.enclaves.clerk import Examine
+from sandboxd.enclaves.stocking import CopySeed, Equip, FetchSeed, Stocking, stock
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
@@ -55,7 +58,7 @@ class Learnt(Message, frozen=True):
 
 
 def run_errand(channel: Channel) -> None:
-    job, fds = channel.receive(MakePlan | Apply | Export | Learn | ToolErrand)
+    job, fds = channel.receive(MakePlan | Apply | Export | Learn | Examine | Stocking | ToolErrand)
     match job:
         case MakePlan():
             _plan(channel, job)
@@ -66,6 +69,12 @@ def run_errand(channel: Channel) -> None:
             channel.send(Ready())
         case Learn():
             channel.send(_learn(job))
+        case Examine():
+            become(_NOBODY)
+            clerk.serve(channel, job)
+        case Equip() | CopySeed() | FetchSeed():
+            stock(job, fds[0])
+            channel.send(Ready())
         case _:
             run_tool_errand(channel, job, fds)
 

@@ -19,17 +19,19 @@ from proxy.mcp.events import Sink
 from proxy.mcp.guard import Denied
 from proxy.mcp.hosting import Ending, Failure, Host, Process, process_on
 from proxy.mcp.offer import Source
-from proxy.mcp.policy import OUTPUTS
+from proxy.mcp.policy import ENCLAVE, OUTPUTS
 from proxy.mcp.server import serving
+from sandboxd.enclaves.server import Broker
 from sandboxd.errors import Refusal
 from sandboxd.policy.credentials import mask_credentials
+from sandboxd.policy.enclave_model import Kind
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.children import readable
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.reporting import Serving, sink_to
 from sandboxd.workers.roots import load_roots
 from sandboxd.workers.service import Confine, confine
-from sandboxd.workers.tooling import Handed, JobEnded, KeepResult, ServeTools, StartJob, StopJob
+from sandboxd.workers.tooling import Ask, Handed, JobEnded, KeepResult, Reply, ServeTools, StartJob, StopJob
 
 _LOADED_LATE = "anyio._backends._asyncio concurrent.futures.thread encodings.idna uvicorn.lifespan.off".split()
 
@@ -56,6 +58,11 @@ class _Daemon:
         self._channel = channel
         self._numbers = itertools.count(1)
         self._tickets: dict[int, _Ticket] = {}
+        self._replies: asyncio.Queue[str] = asyncio.Queue()
+
+    async def ask(self, kind: Kind, arguments: str) -> str:
+        self._channel.send(Ask(kind, arguments))
+        return await self._replies.get()
 
     @asynccontextmanager
     async def start(self, job: str) -> AsyncIterator[Process]:
@@ -87,7 +94,10 @@ class _Daemon:
         with suppress(EOFError):
             while True:
                 await readable(self._channel.fileno())
-                reply, fds = self._channel.receive(Handed | JobEnded)
+                reply, fds = self._channel.receive(Handed | JobEnded | Reply)
+                if isinstance(reply, Reply):
+                    self._replies.put_nowait(reply.text)
+                    continue
                 if not (ticket := self._tickets.get(reply.number)):
                     for fd in fds:
                         os.close(fd)
@@ -119,6 +129,7 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
         listeners = socket.socket(fileno=tools), socket.socket(fileno=gh)
         sink = sink_to(events)
         built_in = {} if order.briefing is None else {OUTPUTS: _proposals(order, log[0], daemon, sink)}
+        built_in[ENCLAVE] = Broker(order.enclaves, daemon.ask)  # served only if the policy has it
         async with serving(listeners, order.policy, trust, daemon, sink, redact, built_in):
             channel.send(Serving())
             await loop.create_future()

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from proxy.mcp.policy import GatewayPolicy
+from sandboxd.policy.enclave_model import Kind
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User
 
@@ -18,6 +19,18 @@ class ServeTools(Message, frozen=True):
     policy: GatewayPolicy
     briefing: dict[str, Any] | None = None
     start: str | None = None  # the workspace's commit
+    enclaves: list[Kind] = []
+
+
+class Ask(Message, frozen=True):
+    """Of an enclave. Answered by Reply, before which there can be no other."""
+
+    kind: Kind
+    arguments: str
+
+
+class Reply(Message, frozen=True):
+    text: str
 
 
 class StartJob(Message, frozen=True):

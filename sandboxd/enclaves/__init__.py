@@ -1,0 +1,1 @@
+"""Enclaves: questions about a private repository, answered in a few bits."""

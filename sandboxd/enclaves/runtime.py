@@ -1,0 +1,145 @@
+"""An enclave's root: copies of the programs that it runs, each at its own path.
+
+Copies, because whether a shared file's page is cached is a bit that one jail can set and another can read.
+"""
+
+import glob
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable
+
+from sandboxd.errors import Refusal
+from sandboxd.paths import ancestors
+
+PROGRAMS = "/enclave/bin"
+PATH = f"{PROGRAMS}:/usr/bin:/bin"
+_MOUNTPOINTS = "proc sys dev tmp query awf agent etc".split()
+_TOOLS = """
+    awk base64 basename bash cat chmod cmp cp cut date diff dirname du env false find grep gzip head id jq ln ls mkdir
+    mktemp mv nl printf readlink realpath rg rm sed sh sha256sum sleep sort stat tail tar tee test touch tr true uname
+    uniq wc which xargs
+""".split()
+# Beside libc. What an engine unpacks as it starts may load them.
+_LOADED_LATE = "libdl.so.2 libgcc_s.so.1 libm.so.6 libpthread.so.0 librt.so.1 libstdc++.so.6 libutil.so.1".split()
+_NOT_OF_PYTHON = shutil.ignore_patterns(
+    *"config-* dist-packages ensurepip idlelib site-packages test tkinter turtledemo *.opt-?.pyc _tkinter* _test*".split()
+)
+
+
+class Runtime:
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def add_system(self) -> None:
+        """sandboxd's own Python, and the machine's basic tools. Root may do this: no caller has a say in it."""
+        for directory in (*_MOUNTPOINTS, PROGRAMS):
+            os.makedirs(f"{self._root}/{directory}")
+        open(f"{self._root}/etc/passwd", "x").close()
+        python, library = os.path.realpath(sys.executable), sysconfig.get_path("stdlib")
+        tools = [path for name in _TOOLS for top in ("/usr/bin", "/bin") if os.path.exists(path := f"{top}/{name}")]
+        modules = [
+            path
+            for path in glob.glob(f"{library}/lib-dynload/*.so")
+            if not _NOT_OF_PYTHON("", [os.path.basename(path)])
+        ]
+        with _listing_libraries([python, *{*map(os.path.realpath, tools)}, *modules]) as listing:
+            self._add_tree(library, _NOT_OF_PYTHON)
+            libraries = self._add_libraries(listing)
+        libc = os.path.dirname(next((each for each in libraries if "/libc.so" in each), "/lib/"))
+        for path in (python, *tools, "/etc/ld.so.cache", *(f"{libc}/{name}" for name in _LOADED_LATE)):
+            self._add(path)
+        self._add_tree("/usr/lib/locale/C.utf8")
+        for name in ("python", "python3"):
+            os.symlink(python, f"{self._root}{PROGRAMS}/{name}")
+
+    def add_program(self, name: str, search_path: str) -> None:
+        """With its interpreter, its npm packages and its libraries. As the caller, whose PATH it is."""
+        if not (found := shutil.which(name, path=search_path)):
+            raise Refusal(f"{name} is not on PATH; install it in a step before the run")
+        program = os.path.realpath(found)
+        os.symlink(program, f"{self._root}{PROGRAMS}/{name}")
+        with open(program, "rb") as file:
+            interpreter = re.match(rb"#! *(\S+).*?(\S*)\s*\n", file.readline(256))
+        if interpreter and b"node" in (os.path.basename(interpreter[1]), interpreter[2]):
+            self.add_program("node", search_path)
+            self._add(os.fsdecode(interpreter[1]))
+        packages = _packages(program)
+        for package in packages:
+            self._add_tree(package, shutil.ignore_patterns("node_modules", ".npmrc"))
+        self._add(program)
+        addons = (path for top in packages for path in glob.glob(f"{glob.escape(top)}/**/*.node", recursive=True))
+        with _listing_libraries([program, *addons]) as listing:
+            self._add_libraries(listing)
+
+    def _add_libraries(self, listing: "subprocess.Popen[bytes]") -> set[str]:
+        libraries = {*re.findall(r"(?m)^\t(?:\S+ => )?(/.*) \(0x", os.fsdecode(listing.communicate()[0]))}
+        for path in libraries:
+            self._add(path)
+        return libraries
+
+    def _add(self, path: str) -> None:
+        if os.path.isfile(path) and not os.path.exists(copy := self._root + (real := self._lead_to(path))):
+            _copy(real, copy)
+
+    def _add_tree(self, path: str, ignore: object = None) -> None:
+        if os.path.isdir(path):
+            real = self._lead_to(path)
+            for directory, below, names in os.walk(real):
+                left_out = ignore(directory, below + names) if callable(ignore) else ()
+                os.makedirs(self._root + directory, exist_ok=True)
+                below[:] = [name for name in below if name not in left_out]
+                for each in (f"{directory}/{name}" for name in below + names if name not in left_out):
+                    if os.path.islink(each):
+                        self._link(each)
+                    elif os.path.isfile(each):
+                        _copy(each, self._root + each)
+
+    def _lead_to(self, path: str) -> str:
+        """Makes the directories and links on the way, and returns where it ends."""
+        real = "/"
+        for name in path.split("/"):
+            os.makedirs(self._root + real, exist_ok=True)
+            if os.path.islink(real := os.path.normpath(os.path.join(real, name))):
+                real = self._lead_to(os.path.join(os.path.dirname(real), self._link(real)))
+        return real
+
+    def _link(self, path: str) -> str:
+        target = os.readlink(path)
+        if not os.path.lexists(self._root + path):
+            os.symlink(target, self._root + path)
+        return target
+
+
+def _copy(source: str, target: str) -> None:
+    status = os.stat(source)
+    shutil.copyfile(source, target)
+    os.chmod(target, 0o755 if status.st_mode & 0o111 else 0o644)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))  # by which Python trusts its bytecode
+
+
+def _listing_libraries(programs: Iterable[str]) -> "subprocess.Popen[bytes]":
+    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(["ldd", *programs], env={"PATH": os.defpath}, stdout=subprocess.PIPE, **quiet)  # type: ignore[call-overload,no-any-return]
+
+
+def _packages(program: str) -> list[str]:
+    """The npm package that holds it, and all that Node would find for that one."""
+    holders = (top for top in ancestors(program) if re.search(r"/node_modules/(@[^/]+/)?[^/@.][^/]*\Z", top))
+    found = [*filter(None, [next(holders, None)])]
+    for package in found:
+        try:
+            with open(f"{package}/package.json", "rb") as file:
+                manifest = json.load(file)
+        except (OSError, ValueError):
+            raise Refusal(f"cannot read {package}/package.json; install the engine again") from None
+        for name in (*manifest.get("dependencies", ()), *manifest.get("optionalDependencies", ())):
+            real = os.path.realpath(package)
+            places = (f"{top.rstrip('/')}/node_modules/{name}" for top in (real, *ancestors(real)))
+            if (place := next(filter(os.path.isdir, places), None)) and place not in found:
+                found.append(place)
+    return found

@@ -1,0 +1,123 @@
+"""Fills a run's depot before the agent starts. Each repository has a shelf there: `repo`, and a `runtime` of its own.
+
+Of its own, or an enclave could signal to one of a repository with a larger budget.
+"""
+
+import base64
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from sandboxd import linux
+from sandboxd.enclaves.runtime import Runtime
+from sandboxd.errors import Refusal, explain
+from sandboxd.processes.channel import Message
+from sandboxd.processes.privileges import User, become
+
+FETCH_SECONDS = 600
+_DEPOT = "/dev/shm"  # in this process alone. Its real path leads through root's own directories
+_NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0"}
+
+
+class Equip(Message, frozen=True):
+    """Each of these comes with the depot."""
+
+    caller: User
+    shelves: list[str]
+    engine: str | None
+    search_path: str
+
+
+class CopySeed(Message, frozen=True):
+    caller: User
+    shelf: str
+    path: str
+
+
+class FetchSeed(Message, frozen=True):
+    caller: User
+    shelf: str
+    url: str
+    token: str | None
+    variables: dict[str, str]  # for git: its PATH, proxy and roots
+
+
+Stocking = Equip | CopySeed | FetchSeed
+
+
+def stock(job: Stocking, depot: int) -> None:
+    shown = linux.clone_mount(depot, linux.NO_SETUID | linux.NO_DEVICES)
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.make_mounts_private()
+    linux.attach_mount(shown, os.open(_DEPOT, os.O_PATH))
+    os.chdir(_DEPOT)
+    os.umask(0o022)
+    if isinstance(job, Equip):
+        return _equip(job)
+    become(job.caller)
+    (_copy if isinstance(job, CopySeed) else _fetch)(job, seed := f"{job.shelf}/repo")  # type: ignore[arg-type]
+    # History holds more than was meant to be asked about, and settings hold a checkout's token.
+    _call(["find", seed, "-name", ".git", "-prune", "-exec", "rm", "-rf", "--", "{}", "+"], "remove its history")
+    return None
+
+
+def _equip(job: Equip) -> None:
+    first, *others = (f"{_DEPOT}/{shelf}/runtime" for shelf in job.shelves)
+    try:
+        (runtime := Runtime(first)).add_system()
+        for directory, _, _ in os.walk(first):
+            os.chown(directory, job.caller.uid, job.caller.gid)
+        become(job.caller)
+        if job.engine:
+            runtime.add_program(job.engine, job.search_path)
+    except OSError as error:
+        raise Refusal(f"cannot copy the programs that they run: {explain(error)}") from None
+    for other in others:
+        _call(["cp", "-dR", "--preserve=mode,timestamps", "--reflink=auto", first, other], "copy their programs")
+
+
+def _copy(job: CopySeed, seed: str) -> None:
+    if not os.path.lexists(f"{job.path}/.git") and shutil.which("git", path=os.defpath):
+        settings = ("-c", "core.fsmonitor=false", "-c", "safe.directory=*")
+        if _run(["git", *settings, "-C", job.path, "ls-files"], _NO_SETTINGS).stdout:
+            raise Refusal(f"{job.path} is part of a checkout, whose history the agent can read; give that checkout")
+    os.mkdir(seed)
+    if entries := [f"{job.path}/{name}" for name in os.listdir(job.path) if name != ".git"]:
+        command = ["xargs", "-0", "cp", "-dR", "--preserve=mode,timestamps", "--reflink=auto", "-t", seed]
+        _call(command, f"copy {job.path}", os.fsencode("\0".join(entries)))
+
+
+def _fetch(job: FetchSeed, seed: str) -> None:
+    settings = {"http.followRedirects": "false"}  # the token goes nowhere else, and the ledger has the true name
+    if job.token:
+        basic = base64.b64encode(f"x-access-token:{job.token}".encode()).decode()
+        settings["http.extraHeader"] = f"Authorization: Basic {basic}"
+    variables = job.variables | _NO_SETTINGS | {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):  # not in its arguments, which anyone can read
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    if not (git := shutil.which("git", path=variables.pop("PATH"))):
+        raise Refusal("fetching it needs git; install that, or give a `path`")
+    try:
+        done = _run([git, "clone", "--quiet", "--depth=1", "--no-tags", "--template=", job.url, seed], variables)
+    except subprocess.TimeoutExpired:
+        raise Refusal(f"it was not fetched in {FETCH_SECONDS // 60} minutes; check it out, and give a `path`") from None
+    if done.returncode:
+        cause = _cause(done).replace("terminal prompts disabled", "GitHub wants a token that can read it")
+        raise Refusal(f"cannot fetch {job.url}: {cause}; check its name and GH_TOKEN, or give a `path`")
+
+
+def _call(command: list[str], attempt: str, feed: bytes = b"") -> None:
+    if (done := _run(command, {}, feed)).returncode:
+        raise Refusal(f"cannot {attempt}: {_cause(done)}")
+
+
+def _run(command: list[str], variables: Mapping[str, str], feed: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
+    command, variables = ["setpriv", "--pdeathsig=KILL", *command], {"PATH": os.defpath, **variables}
+    return subprocess.run(command, env=variables, input=feed, capture_output=True, timeout=FETCH_SECONDS, check=False)
+
+
+def _cause(done: "subprocess.CompletedProcess[bytes]") -> str:
+    """The caller's log may be public, so the names of private files are left out."""
+    lines = os.fsdecode(done.stderr).splitlines()
+    return next((line for line in lines if line.startswith("fatal")), "".join(lines[:1])).rpartition(": ")[2][:300]
