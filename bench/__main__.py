@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from bench import builds, inspection, memory, model_calls, outputs, scale, startup, tools, tunnels
+from bench import builds, enclaves, inspection, memory, model_calls, outputs, scale, startup, tools, tunnels
 from bench.setting import Setting
 
 GROUPS = {
@@ -15,6 +15,7 @@ GROUPS = {
     "models": model_calls.measure,
     "tools": tools.measure,
     "outputs": outputs.measure,
+    "enclaves": enclaves.measure,
     "scale": scale.measure,
     "memory": memory.measure,
 }

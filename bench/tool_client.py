@@ -65,7 +65,10 @@ def main(count: str, rest: str, tool: str, arguments_file: str, *way: str) -> No
         began = time.perf_counter()
         result = exchange({"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params})["result"]
         times.append(time.perf_counter() - began)
-        if result.get("isError") or params["arguments"]["message"] not in result["content"][0]["text"]:
+        if (
+            result.get("isError")
+            or params["arguments"].get("message", '"status":"ok"') not in result["content"][0]["text"]
+        ):
             sys.exit(f"a wrong answer: {result}")
     print(1000 * statistics.median(times))
 

@@ -189,7 +189,7 @@ def test_a_schema_is_asked_for_in_words_after_the_salt(proxy, path, body):
 def test_a_real_agent_works_with_a_salt(proxy, run, root, pair):
     """The run's own provider passes each request to the salted proxy."""
     agent, provider = pair.split("-")
-    salted = proxy(salt=SALT, hides_key_usage=True, budgets=Budgets(output_tokens=4000))
+    salted = proxy(salt=SALT, hides_key_usage=True, budgets=Budgets(tokens=4000))
     salted.site.respond = ScriptedModel(KEY, *TASK)
 
     def relay(request):
@@ -245,10 +245,10 @@ def test_the_keys_usage_is_hidden(proxy, status, body, kept):
         (GEMINI, {}, {"generationConfig": {"maxOutputTokens": 2000}}),
     ],
 )
-def test_each_calls_output_is_capped(proxy, path, body, changed):
-    assert proxy(budgets=Budgets(output_tokens=2000)).sends(path, body) == body | changed
+def test_a_calls_output_is_held_to_the_tokens_left(proxy, path, body, changed):
+    assert proxy(budgets=Budgets(tokens=2000)).sends(path, body) == body | changed
 
 
 def test_a_call_that_takes_no_cap_is_refused(proxy):
     assert proxy().post(f"{RESPONSES}/compact", {}).status == 200
-    assert proxy(budgets=Budgets(output_tokens=2000)).post(f"{RESPONSES}/compact", {}).status == 400
+    assert proxy(budgets=Budgets(tokens=2000)).post(f"{RESPONSES}/compact", {}).status == 400

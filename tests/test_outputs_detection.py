@@ -236,7 +236,7 @@ def test_with_nothing_to_write_no_model_is_called(case):
         (noop, {}, 0),
         (ISSUE, {"staged": True}, 0),
         (noop, {"noop": {"report-as-issue": True}}, 1),
-        ({"type": "page_me"}, {"staged": True, "jobs": {"page-me": {}}}, 1),
+        ({"type": "page_me"}, {"staged": True, "jobs": {"page-me": {}}}, 0),
     ):
         case.use("anthropic", outputs=outputs)
         case.propose(record)

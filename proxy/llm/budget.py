@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Protocol
 
-from proxy.llm.events import BudgetName
+from proxy.llm.events import BudgetName, Usage
 from proxy.llm.money import UNBOUNDED, from_credits
 from proxy.llm.policy import Budgets
 from proxy.llm.refusal import Refused
@@ -54,6 +54,7 @@ class Budget:
         self._limits, self._daily = limits, daily
         self._cap = UNBOUNDED if limits.credits is None else from_credits(limits.credits)
         self._spent = self._turns = 0
+        self.tokens_left = limits.tokens
         self._in_flight: dict[int, int] = {}  # what each call holds
         self._turns_in_flight = 0
         self._line = asyncio.Lock()  # first come, first served, so that small calls cannot starve a large one
@@ -69,6 +70,8 @@ class Budget:
                 await self._settled.wait()
             if need.is_turn and self._limits.turns is not None and self._turns >= self._limits.turns:
                 raise self.exhausted("max-turns")
+            if self.tokens_left is not None and self.tokens_left <= 0:
+                raise Refused(HTTPStatus.PAYMENT_REQUIRED, f"the budget of {self._limits.tokens:,} tokens is used up")
             left: dict[BudgetName, int] = {"max-ai-credits": self._cap - self._spent}
             if self._daily and left["max-ai-credits"] > 0:
                 most = need.input + min(need.output, left["max-ai-credits"])
@@ -81,10 +84,12 @@ class Budget:
             self._turns_in_flight += need.is_turn
             return grant
 
-    def settle(self, grant: Grant, charged: int, was_answered: bool) -> None:
+    def settle(self, grant: Grant, charged: int, was_answered: bool, usage: Usage | None = None) -> None:
         """A call that the provider rejected uses no turn."""
         del self._in_flight[grant.call]
         self._spent += charged
+        if usage and self.tokens_left is not None:
+            self.tokens_left -= usage.input + usage.cache_read + usage.cache_write + usage.output
         self._turns_in_flight -= grant.need.is_turn
         self._turns += grant.need.is_turn and was_answered
         self._settled.set()
@@ -98,6 +103,8 @@ class Budget:
         return Refused(HTTPStatus.PAYMENT_REQUIRED, f"the budget is used up: --{budget} {limit:.10g}", budget=budget)
 
     def _fits(self, wanted: int, is_turn: bool) -> bool:
+        if self.tokens_left is not None:  # each call may take all that are left
+            return False
         turns = self._limits.turns
         has_turn = not is_turn or turns is None or self._turns + self._turns_in_flight < turns
         is_uncapped = self._limits.credits is None

@@ -103,6 +103,8 @@ class Call:
             and not (token_cost and question.lower_output(grant.for_output // token_cost))
         ):
             raise budget.exhausted(grant.short_of)
+        if is_turn and budget.tokens_left is not None:
+            question.cap_output(budget.tokens_left)
 
     async def _forward(self, path: str, body: bytes | None) -> web.StreamResponse:
         route, request, began = self._route, self._request, time.monotonic()
@@ -228,7 +230,7 @@ class Call:
             usage, charged, is_unpriced = self._charge(question, report)
         if grant:
             self._grant = None
-            accounts.budget.settle(grant, charged, was_answered=is_billed)
+            accounts.budget.settle(grant, charged, was_answered=is_billed, usage=usage)
         ended = ModelCallEnded(
             self._number,
             self._route.upstream.name,

@@ -51,7 +51,7 @@ class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
     requests_a_minute: int | None = None
     requests_an_hour: int | None = None
     bytes_a_minute: int | None = None
-    output_tokens: int | None = None  # of each call
+    tokens: int | None = None  # of every kind, in all
 
 
 class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):

@@ -118,8 +118,6 @@ class LlmProxy(web.Server):
                 self._policy.provider_tools,
                 self._salt,
             )
-            if known.kind == "turn" and (most := self._policy.budgets.output_tokens) is not None:
-                question.cap_output(most)
         self._rates.admit(asyncio.get_running_loop().time(), sum(map(len, chunks)))
         return await call.make(path, question, known.kind)
 

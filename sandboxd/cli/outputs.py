@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -61,13 +60,16 @@ def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
     from sandboxd.outputs.detection.detect import detect
     from sandboxd.outputs.detection.verdict import objection
 
-    with suppress(FileNotFoundError):
-        os.unlink(output)  # or a failure here would leave an older verdict standing
+    if os.path.isfile(output):
+        os.truncate(output, 0)  # or a failure here would leave an older verdict standing
     vetted = _vet(policy, audit_dir)
     evidence = audit_dir if os.path.isdir(audit_dir) else os.path.dirname(audit_dir) or "."
-    detect(vetted, evidence, task, output, os.environ)
-    problem = objection(output, vetted)
-    say(problem or "no threat was found")
+    verdict = detect(vetted, evidence, task, output, os.environ)
+    problem, is_examined = objection(output, vetted), verdict.items and vetted.policy.settings.detection
+    for name in ("events.jsonl", "transcripts.jsonl") if is_examined else ():
+        if not os.path.isfile(f"{evidence}/{name}"):
+            say(f"the detector has not seen {name}, which is missing; give it the run's whole --audit-dir")
+    say(problem or ("no threat was found" if is_examined else verdict.reasons[0]))
     return EXIT_REJECTED if problem else 0
 
 
@@ -98,6 +100,8 @@ def apply(
     vetted = _vet(policy, proposals)
     general = vetted.policy.settings.general
     is_preview = staged or general.staged
+    if unused := sorted(general.messages.keys() - {"footer"}):
+        say(f"messages.{unused[0]} is for a comment on the run's progress, and this command posts none")
     if general.jobs and not output and not is_preview:
         raise Refusal("the policy has custom jobs, which read their items from a file; name it with --output")
     if (verdict or not is_preview) and (problem := objection(verdict, vetted)):

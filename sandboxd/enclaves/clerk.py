@@ -47,8 +47,8 @@ def serve(channel: Channel, job: Examine) -> None:
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the question is not valid: {str(error)[:500]}") from None
     channel.send(question)
-    hear, streams = channel.receive(Hear)
-    reply, errors = _read(*streams, most=hear.max_bytes)
+    hear, (stdout, stderr) = channel.receive(Hear)
+    reply, errors = _read(stdout, stderr, hear.max_bytes)
     try:
         if len(reply) > hear.max_bytes:
             raise ValueError(f"it has over {hear.max_bytes:,} bytes")

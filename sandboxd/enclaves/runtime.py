@@ -26,9 +26,10 @@ _TOOLS = """
 """.split()
 # Beside libc. What an engine unpacks as it starts may load them.
 _LOADED_LATE = "libdl.so.2 libgcc_s.so.1 libm.so.6 libpthread.so.0 librt.so.1 libstdc++.so.6 libutil.so.1".split()
-_NOT_OF_PYTHON = shutil.ignore_patterns(
-    *"config-* dist-packages ensurepip idlelib site-packages test tkinter turtledemo *.opt-?.pyc _tkinter* _test*".split()
-)
+# Copilot's CLI does not start without roots, though it makes no TLS connection.
+_FILES = "/etc/ld.so.cache /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt".split()
+_UNWANTED = "config-* *-packages ensurepip idlelib test tkinter turtledemo *.opt-?.pyc _tkinter* _test*".split()
+_NOT_OF_PYTHON = shutil.ignore_patterns(*_UNWANTED)
 
 
 class Runtime:
@@ -51,7 +52,7 @@ class Runtime:
             self._add_tree(library, _NOT_OF_PYTHON)
             libraries = self._add_libraries(listing)
         libc = os.path.dirname(next((each for each in libraries if "/libc.so" in each), "/lib/"))
-        for path in (python, *tools, "/etc/ld.so.cache", *(f"{libc}/{name}" for name in _LOADED_LATE)):
+        for path in (python, *tools, *_FILES, *(f"{libc}/{name}" for name in _LOADED_LATE)):
             self._add(path)
         self._add_tree("/usr/lib/locale/C.utf8")
         for name in ("python", "python3"):

@@ -1,7 +1,7 @@
 """The `enclave` server. It runs in the gateway, which passes questions on and sees nothing but their replies."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
 from mcp.shared.exceptions import MCPError
@@ -32,7 +32,7 @@ _ABOUT = {
 
 
 class Broker:
-    def __init__(self, kinds: list[Kind], ask: Callable[[Kind, str], Awaitable[str]]) -> None:
+    def __init__(self, kinds: Iterable[Kind], ask: Callable[[Kind, str], Awaitable[str]]) -> None:
         self.broadcast: Broadcast | None = None
         self._kinds, self._ask = {f"enclave_run_{kind}": kind for kind in kinds}, ask
         self._turn = asyncio.Lock()

@@ -140,7 +140,7 @@ def read_shape(text: str) -> Shape:
     schema = read_json(text)
     if len(compact(schema).encode(errors="replace")) > MAX_SCHEMA_BYTES:
         raise ValueError(f"a schema has at most {MAX_SCHEMA_BYTES:,} bytes")
-    shape: Shape = msgspec.convert(schema, Shape)  # type: ignore[arg-type]
+    shape: Shape = msgspec.convert(schema, Shape)
     if len(depths := [*_depths(shape, 0)]) > MAX_NODES or max(depths) > MAX_DEPTH:
         raise ValueError(f"a schema has at most {MAX_NODES} parts, nested {MAX_DEPTH} deep")
     return shape

@@ -108,7 +108,7 @@ def limits() -> None:
 def seccomp() -> None:
     """Loads a jail's filter, and answers a system call in the kernel's place."""
     try:
-        program = blueprint.jail_filter(writes_directly=False).program()
+        program = blueprint.jail_filter(writes_directly=False, is_veiled=False).program()
     except RuntimeError as error:
         raise Refusal(str(error)) from None
 

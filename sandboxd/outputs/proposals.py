@@ -59,7 +59,8 @@ def vet(policy_path: str, path: str, environment: Mapping[str, str]) -> Vetted:
     policy, context = read_outputs_policy(policy_path), context_of(environment, read_trigger(environment))
     path = os.path.join(path, PROPOSALS) if os.path.isdir(path) else path
     content, gates = _content(path), policy.settings.general.gates
-    files = Files(os.path.dirname(os.path.abspath(path)), hashlib.sha256(content))
+    files = Files(os.path.dirname(os.path.abspath(path)), hashlib.sha256(b"%d\0" % len(content)))
+    files.digest.update(content)
     vetter = Vetter(policy.settings, context, policy.hosts, SecretGate(gates, secrets_in(environment)), files)
     try:
         lines = [line for line in content.decode("utf-8-sig").split("\n") if line.strip()]

@@ -91,6 +91,8 @@ class Proposals:
         self._vetter.check(item)
         self._vetter.admit(item)
         self._append(line)
+        missing = sorted(item.needs - self._vetter.temporary_ids)
+        item.notes += (f"no item is called {name} yet; without one, this is rejected" for name in missing)
         reason = "; ".join(item.notes) or "it passed the checks that need no network"
         self._sink(OutputProposed(item.type.name, "validated", reason, item.number, hashlib.sha256(line).hexdigest()))
         return item

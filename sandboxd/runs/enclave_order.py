@@ -62,7 +62,7 @@ class EnclaveOrder:
         own = replace(run, llm=[provider], allow_provider_tools=[], max_daily_ai_credits=None, **budgets)
         self.upstreams = choose_upstreams(own, common.request.environment, common.operator, common.proxy)
         proxy = services.proxy_policy(own, self.upstreams, common.operator, None)
-        capped = replace(proxy.budgets, output_tokens=agent.max_model_tokens)
+        capped = replace(proxy.budgets, tokens=agent.max_model_tokens)
         self._proxy = replace(proxy, budgets=capped, hides_key_usage=True)
         engines = Engines(self.upstreams, f"http://127.0.0.1:{LLM_PORT}", {"COPILOT_MODEL": str(model)}, Canaries(), {})
         self.variables, self.home_files = self.variables | engines.variables | {"HOME": layout.HOME}, engines.files

@@ -76,7 +76,7 @@ class Tools:
             await asyncio.to_thread(sync_paths, record)
             start = await self._shared.workshop.errands.run(FindStart(self._order.caller.user, plan.workspace), Start)
             orders = ServeTools(self._policy, outputs.briefing, start[0].commit)
-        orders = replace(orders, enclaves=[each.kind for each in self._order.policy.enclaves])
+        orders = replace(orders, enclaves=tuple(each.kind for each in self._order.policy.enclaves))
         if self._enclaves:
             await self._enclaves.open(self._agents, plan, record)
         process = crew.own(await self._shared.workshop.gateway(bool(outputs)))

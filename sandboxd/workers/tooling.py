@@ -19,7 +19,7 @@ class ServeTools(Message, frozen=True):
     policy: GatewayPolicy
     briefing: dict[str, Any] | None = None
     start: str | None = None  # the workspace's commit
-    enclaves: list[Kind] = []
+    enclaves: tuple[Kind, ...] = ()
 
 
 class Ask(Message, frozen=True):

@@ -9,7 +9,7 @@ from sandboxd.outputs.applying import marks
 from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.item import Item, Json, Rejected
 
-MAX_BODY_LENGTH, KEPT_EDITS = 65_536, 20
+MAX_TITLE_LENGTH, MAX_BODY_LENGTH, KEPT_EDITS = 256, 65_536, 20
 _TEMPORARY_ID = re.compile(r"(?<![\w/&])#(aw_\w{3,12})(?!\w)", re.ASCII | re.IGNORECASE)
 _APART = re.compile(r"(?<![!-~])|(?<=[(\[*|,])")
 _RULE = "\n\n---\n\n"  # it ends any list or quotation before it
@@ -32,7 +32,8 @@ def resolved(task: Task, text: str) -> str:
 
 
 def title(task: Task) -> str:
-    return resolved(task, task.fields["title"])[:256]
+    whole = resolved(task, task.fields["title"])
+    return whole if len(whole) <= MAX_TITLE_LENGTH else sanitise.line(whole, task.run.rules, MAX_TITLE_LENGTH)
 
 
 def footer(task: Task) -> str:

@@ -61,15 +61,17 @@ def verdict_on(vetted: "Vetted", conclusion: Conclusion, reasons: list[str], thr
 
 
 def writes(vetted: "Vetted") -> list[Item]:
-    """The approved items that go further than the job's summary. A custom job gets its items even when staged."""
+    """The approved items that go further than the job's summary."""
     settings = vetted.policy.settings
     jobs = {name.replace("-", "_") for name in settings.general.jobs}
 
     def is_written(item: Item) -> bool:
         as_an_issue = any(getattr(item.options, key, False) for key in ("create_issue", "report_as_issue"))
-        return bool(item.type.permissions or as_an_issue) and not settings.is_staged(item.options)
+        return bool(item.type.permissions or as_an_issue or item.type.name in jobs) and not settings.is_staged(
+            item.options
+        )
 
-    return [item for item in vetted.approved if item.type.name in jobs or is_written(item)]
+    return [item for item in vetted.approved if is_written(item)]
 
 
 def save(verdict: Verdict, path: str) -> None:

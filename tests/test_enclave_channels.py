@@ -1,0 +1,172 @@
+"""What the main jail can tell of an enclave through the machine that they share."""
+
+import os
+import time
+
+import psutil
+import pytest
+
+from sandboxd.enclaves.price import BUCKETS, JITTER_SECONDS
+from tests.caller import eventually
+from tests.enclaves import ERROR, Private, causes, ok
+from tests.test_fail_closed import alone, named  # noqa: F401
+from tests.tools import drive, policy_file, program
+
+LATE_SECONDS = 0.08  # what a busy machine may add to a reply, on its way through the gateway
+# Says the longest that it was stopped for.
+TICKER = """
+import time
+gap, last, end = 0, time.monotonic(), time.monotonic() + 2
+while last < end:
+    time.sleep(0.001); gap, last = max(gap, time.monotonic() - last), time.monotonic()
+print(gap)
+"""
+# Every number about the machine that a jail might read.
+COUNTERS = """
+        import ctypes, glob
+        def contents(path):
+            try: return open(path, 'rb').read(9999)
+            except OSError: return None
+        def counters():
+            info = ctypes.create_string_buffer(112)
+            assert ctypes.CDLL(None).sysinfo(info) == 0
+            found = {'sysinfo': info.raw[8:].hex()}
+            for path in [*glob.glob('/proc/[a-z]*'), *glob.glob('/proc/pressure/*'), *glob.glob('/proc/sys/fs/*-[ns]*'), *glob.glob('/sys/devices/system/*/*[0-9]/*')]:
+                if os.path.isfile(path) and not os.path.islink(path) and 'k' not in path and os.access(path, os.R_OK):
+                    found[path] = contents(path)
+            return found
+        def changed(work):
+            before = counters(); work(); after = counters()
+            return sorted(path for path in before if before[path] != after[path])
+"""
+LOAD = "import os, time; x = b'x' * (50 << 20); [os.fork() or os._exit(0) for _ in range(20)]; open('/query/out', 'w').write('true')"
+
+
+def test_run_time_shows_only_as_a_bucket(alice):
+    code = """
+        for seconds in (0.42, 0.5, 0.58, 0.9):
+            began = time.monotonic(); ask(f'import time; time.sleep({began} + {seconds} - time.monotonic())')
+            show(time.monotonic() - began)
+    """
+    waits = Private(alice).drive(code)
+    for waited in (*waits, *(each["seconds"] for each in alice.events("mcp.call"))):
+        assert any(0 <= waited - each <= JITTER_SECONDS + LATE_SECONDS for each in BUCKETS[4:6]), waits
+    assert waits[-1] > BUCKETS[5]
+
+
+def test_the_agent_and_its_tools_are_frozen_until_the_bucket_even_if_it_cancels(anyone):
+    code = f"""
+        import threading
+        tool = Client('mcpscripts')
+        threading.Thread(target=lambda: show(float(json.loads(tool.text('tick'))['stdout']))).start()
+        own = subprocess.Popen(['python3', '-c', {TICKER!r}], stdout=-1)
+        time.sleep(0.8)
+        arguments = {{'privateRepo': ask.__defaults__[1], 'schema': {{'type': 'boolean'}}, 'script': 'import time; time.sleep(0.85)'}}
+        waiting = enclave.post({{'id': 99, 'method': 'tools/call', 'params': {{'name': 'enclave_run_script', 'arguments': arguments}}}})
+        enclave.notify('notifications/cancelled', {{'requestId': 99}})
+        show(float(own.stdout.read()))
+    """
+    private, tool = Private(anyone), {"tick": {"description": "x", "run": f"python3 -c '{TICKER}'"}}
+    gaps = private.drive(code, policy=private.policy() | {"mcp-scripts": tool})
+    assert len(gaps) == 2 and min(gaps) > BUCKETS[5] - 0.3
+
+
+def test_cpu_and_memory_show_in_no_counter(anyone):
+    plain = drive(anyone, {}, COUNTERS + "        show(changed(lambda: sh('seq 999999 | sort | tail -1')))")[0]
+    assert {"/proc/stat", "/proc/meminfo", "/proc/vmstat", "/proc/loadavg", "/proc/uptime"} <= {*plain}
+
+    code = f"""
+        show(changed(lambda: show(ask({LOAD!r}))), os.sysconf('SC_PHYS_PAGES') * 4096, os.getloadavg(), os.cpu_count())
+        show(ask(answer('os.sysconf("SC_AVPHYS_PAGES") * 4096 == 512 << 20 and not open("/proc/vmstat").read()')))
+    """
+    assert Private(anyone).drive(COUNTERS + code, "--memory", "1G") == [
+        ok(True),
+        [],
+        1 << 30,
+        [0, 0, 0],
+        os.cpu_count(),
+        ok(True),
+    ]
+
+
+def test_what_an_enclave_writes_takes_the_same_room_on_the_disk(alice, daemon):
+    writing = "import sys; sys.stderr.write('\\\\0' * %d); open('/query/repo/big', 'wb').write(bytes(%d))"
+    private = Private(alice)
+    assert private.drive(f'        show(ask("{writing % (0, 0)}"), ask("{writing % (99999, 9 << 20)}"))') == [ERROR] * 2
+    [record] = daemon.state.glob(f"runs/*/{alice.last_run()['id']}/enclaves.jsonl")
+    assert len({*map(len, record.read_bytes().splitlines())}) == 1
+    on_disk = "[top for top in ('/tmp', '/query', '/query/repo') if os.statvfs(top).f_blocks * 4096 != 64 << 20]"
+    assert private.drive(f'        show(ask(answer("not {on_disk}")))') == [ok(True)]
+
+
+# One side drops a file's pages from the cache and reads back every other one. The other times its own reads.
+PAGES = """
+import os, time
+def pages(path):
+    os.fdatasync(fd := os.open(path, os.O_RDONLY))
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+    return fd, range(0, 16 * 4096, 4096)
+def drop(path):
+    os.posix_fadvise(pages(path)[0], 0, 0, os.POSIX_FADV_DONTNEED)
+def send(path):
+    fd, offsets = pages(path)
+    for offset in offsets[::2]: os.pread(fd, 1, offset)
+def receive(path):
+    fd, offsets = pages(path)
+    def is_cached(offset):
+        read = lambda: int(open('/proc/self/io').read().split('read_bytes: ')[1].split()[0])
+        before = read(); os.pread(fd, 1, offset)
+        return read() == before
+    return [*map(is_cached, offsets)] == [True, False] * 8
+"""
+
+
+def test_no_bit_crosses_through_the_page_cache(alice):
+    """Not to the agent, nor to an enclave of a repository with another budget."""
+    private, other, path = Private(alice), Private(alice), os.path.realpath("/usr/bin/tar")
+    code = f"""
+        exec(source := {PAGES!r})
+        drop({path!r}); send({path!r}); show(receive({path!r}))
+        def inside(work, repo={private.name!r}): return ask(source + answer(work + "({path!r}) or False"), repo=repo)
+        drop({path!r}); inside('drop'); inside('send'); show(receive({path!r}))
+        inside('drop', {other.name!r}); inside('drop'); inside('send'); show(inside('receive', {other.name!r}), inside('receive'))
+    """
+    seen = private.drive(code, policy=private.policy(repos=[private.entry, other.entry]))
+    assert seen == [True, False, ok(False), ok(True)]
+
+
+def stuck(caller, *flags):
+    """A client whose agent waits, frozen, for an enclave."""
+    private = Private(caller)
+    (caller.workspace / "agent.py").write_text(
+        program(private.code("        show(1); ask('import time; time.sleep(25)'); sh('touch thawed')"))
+    )
+    return caller.running("exec python3 agent.py", "--policy", policy_file(caller, private.policy()), *flags)
+
+
+def wait_for_the_enclave():
+    def commands():
+        return [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
+
+    eventually(lambda: any(command[-1:] == ["/awf/query-script.py"] for command in commands()))
+
+
+@pytest.mark.parametrize("victim", ["sandboxd", "warm-jail", "sandboxd-mcp", "the client", "stop"])
+def test_a_frozen_run_can_be_ended_in_every_way_and_leaves_nothing(alone, victim):  # noqa: F811
+    with stuck(alone) as client:
+        wait_for_the_enclave()
+        began = time.monotonic()
+        if victim == "stop":
+            alone.sandboxd("stop", alone.last_run()["id"])
+        else:
+            (client if victim == "the client" else named(client, victim)).kill()
+        assert client.wait(10) and time.monotonic() - began < 10
+    eventually(lambda: alone.last_run()["state"] == "ended")
+    assert not (alone.workspace / "thawed").exists()
+
+
+def test_a_frozen_run_meets_its_timeout(alice, daemon):
+    with stuck(alice, "--timeout", "1.5") as client:
+        assert client.wait(10) == 124
+    eventually(lambda: [*daemon.state.glob(f"runs/*/{alice.last_run()['id']}/enclaves.jsonl")])
+    assert causes(daemon, alice)[0]["cause"] == "the run ended"
