@@ -12,6 +12,8 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from sandboxd.errors import Refusal
 from sandboxd.paths import ancestors
@@ -48,11 +50,12 @@ class Runtime:
             for path in glob.glob(f"{library}/lib-dynload/*.so")
             if not _NOT_OF_PYTHON("", [os.path.basename(path)])
         ]
-        with _listing_libraries([python, *{*map(os.path.realpath, tools)}, *modules]) as listing:
+        with ThreadPoolExecutor(1) as beside:
+            listing = beside.submit(_libraries_of, [python, *{*map(os.path.realpath, tools)}, *modules])
             self._add_tree(library, _NOT_OF_PYTHON)
-            libraries = self._add_libraries(listing)
+        libraries = listing.result()
         libc = os.path.dirname(next((each for each in libraries if "/libc.so" in each), "/lib/"))
-        for path in (python, *tools, *_FILES, *(f"{libc}/{name}" for name in _LOADED_LATE)):
+        for path in (python, *tools, *libraries, *_FILES, *(f"{libc}/{name}" for name in _LOADED_LATE)):
             self._add(path)
         self._add_tree("/usr/lib/locale/C.utf8")
         for name in ("python", "python3"):
@@ -74,14 +77,8 @@ class Runtime:
             self._add_tree(package, shutil.ignore_patterns("node_modules", ".npmrc"))
         self._add(program)
         addons = (path for top in packages for path in glob.glob(f"{glob.escape(top)}/**/*.node", recursive=True))
-        with _listing_libraries([program, *addons]) as listing:
-            self._add_libraries(listing)
-
-    def _add_libraries(self, listing: "subprocess.Popen[bytes]") -> set[str]:
-        libraries = {*re.findall(r"(?m)^\t(?:\S+ => )?(/.*) \(0x", os.fsdecode(listing.communicate()[0]))}
-        for path in libraries:
+        for path in _libraries_of([program, *addons]):
             self._add(path)
-        return libraries
 
     def _add(self, path: str) -> None:
         if os.path.isfile(path) and not os.path.exists(copy := self._root + (real := self._lead_to(path))):
@@ -123,9 +120,15 @@ def _copy(source: str, target: str) -> None:
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))  # by which Python trusts its bytecode
 
 
-def _listing_libraries(programs: Iterable[str]) -> "subprocess.Popen[bytes]":
-    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(["ldd", *programs], env={"PATH": os.defpath}, stdout=subprocess.PIPE, **quiet)  # type: ignore[call-overload,no-any-return]
+def _libraries_of(programs: Iterable[str]) -> set[str]:
+    """The loader lists them, and runs nothing. ldd does the same, in five times as long."""
+    with open("/proc/self/maps") as maps:
+        loader = next(line.split()[-1] for line in maps if "/ld-linux" in line)
+    options: dict[str, Any] = {"env": {"LD_TRACE_LOADED_OBJECTS": "1"}, "stdin": subprocess.DEVNULL}
+    listings = (subprocess.run([loader, each], capture_output=True, check=False, **options) for each in programs)
+    return {
+        path for each in listings for path in re.findall(r"(?:\t| => )(/.*?)(?= => | \(0x)", os.fsdecode(each.stdout))
+    }
 
 
 def _packages(program: str) -> list[str]:
