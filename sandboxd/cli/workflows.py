@@ -1,0 +1,70 @@
+"""`sandboxd compile`, `workflow` and `stage`. Each command imports its own code."""
+
+import importlib
+import json
+import os
+
+import click
+
+from sandboxd.cli.output import write_lines
+
+_STAGES = "admit activate prepare agent detect apply conclude".split()
+
+
+@click.command("compile")
+@click.argument("files", nargs=-1, metavar="[FILE...]")
+@click.option("--check", is_flag=True, help="Write nothing. The status is 1 if a lock file is missing or stale.")
+@click.option("--explain", is_flag=True, help="Write nothing. Print each stage's parts, permissions and artifacts.")
+def compile_workflows(files: tuple[str, ...], check: bool, explain: bool) -> int:
+    """Write NAME.lock.yml beside each workflow. Default: those in .github/workflows."""
+    from sandboxd.workflows.compiling import compile_files
+
+    return compile_files(files, check, explain)
+
+
+@click.group()
+def workflow() -> None:
+    """Start a Markdown workflow, or try one on this machine."""
+
+
+@workflow.command()
+@click.argument("file")
+@click.option("--event", metavar="FILE", help="The event's JSON. Default: a run started by hand.")
+@click.option("--event-name", metavar="NAME", help="Such as issues. Default: worked out from the event.")
+@click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", help="An input of a run started by hand.")
+@click.option("--apply", is_flag=True, help="Make the writes. Default: preview them.")
+def run(file: str, event: str | None, event_name: str | None, inputs: tuple[str, ...], apply: bool) -> int:
+    """Run a workflow's stages here, on a copy of this checkout."""
+    from sandboxd.workflows.local import run_here
+
+    return run_here(file, event, event_name, inputs, apply)
+
+
+@workflow.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Write .github/workflows/NAME.md, to start from."""
+    from sandboxd.workflows.starter import write_starter
+
+    write_starter(name)
+
+
+@workflow.command()
+def schema() -> None:
+    """Print the frontmatter's JSON Schema, for editors."""
+    from sandboxd.workflows.schema import json_schema
+
+    write_lines(1, json.dumps(json_schema(), indent=2).splitlines())
+
+
+@click.command(hidden=True)
+@click.argument("name", type=click.Choice(_STAGES))
+def stage(name: str) -> int:
+    """Run one stage of a workflow. Lock files call this."""
+    from sandboxd.workflows.job import Job
+
+    status: int = importlib.import_module(f"sandboxd.workflows.stages.{name}").run(Job(os.environ))
+    return status
+
+
+COMMANDS = [compile_workflows, workflow, stage]

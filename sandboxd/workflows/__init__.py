@@ -1,0 +1,1 @@
+"""Markdown workflows: read, compiled to Actions, and run in stages."""

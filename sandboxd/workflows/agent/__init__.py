@@ -1,0 +1,1 @@
+"""The engine, and all that it is given."""

@@ -1,0 +1,1 @@
+"""What an agent keeps between runs, in the Actions cache or on a branch."""

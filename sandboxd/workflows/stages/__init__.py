@@ -1,0 +1,1 @@
+"""What the steps of a lock file call. Each stage takes a Job, and returns its exit status."""
