@@ -64,18 +64,17 @@ def fill(text: str, contexts: Contexts) -> str:
 def is_true(condition: object, contexts: Contexts) -> bool:
     """As the `if` of a job or a step: with no status function, `success()` must hold too."""
     text = "true" if condition in (None, "") else as_text(condition)
-    calls = {node.value for tree in _trees(text) for node in walk(tree) if node.kind == "call"}
+    calls = {node.value for tree in trees(text) for node in walk(tree) if node.kind == "call"}
     return bool(calls & _STATUS_FUNCTIONS or _status(contexts) == "success") and is_truthy(evaluate(text, contexts))
 
 
 def references(text: str) -> list[str]:
     """The paths in one bare expression, or in each `${{ }}` of a text. A computed index is `*`."""
-    return list(dict.fromkeys(path for tree in _trees(text) for path in paths(tree)))
+    return list(dict.fromkeys(path for tree in trees(text) for path in paths(tree)))
 
 
-def find(text: str) -> Iterator[tuple[int, int, str]]:
-    """Each `${{ }}`: its start, its end, and what it holds."""
-    end = 0
+def find(text: str, end: int = 0) -> Iterator[tuple[int, int, str]]:
+    """Each `${{ }}` from `end` on: its start, its end, and what it holds."""
     while (start := text.find("${{", end)) >= 0:
         if not (inside := re.compile(_INSIDE).match(text, start + 3)):
             raise ValueError("`${{` is never closed by `}}`")
@@ -88,7 +87,7 @@ def _alone(text: str) -> str | None:
     return text if not found else found[0][2] if found[0][:2] == (0, len(text)) else None
 
 
-def _trees(text: str) -> list[Node]:
+def trees(text: str) -> list[Node]:
     return [parse(inner) for inner in [inner for _, _, inner in find(text)] or [text]]
 
 
