@@ -1,0 +1,325 @@
+"""A workflow's lock, as data: the jobs of Actions that call each stage, with what that stage needs and no more."""
+
+import posixpath
+import re
+from datetime import UTC, datetime
+from graphlib import CycleError, TopologicalSorter
+
+from sandboxd.workflows import authored
+from sandboxd.workflows.authored import TEMPORARY, TOKEN, all_of
+from sandboxd.workflows.basics import Json
+from sandboxd.workflows.inert import Fault
+from sandboxd.workflows.model import Workflow
+from sandboxd.workflows.pins import pin
+
+STAGE_JOBS = ("pre_activation", "activation", "agent", "detection", "safe_outputs", "conclusion")
+SOURCE = "sandboxd-source"  # in the workspace: the trusted copy of the workflow
+
+_ADMITTED = "needs.pre_activation.outputs.activated == 'true'"
+_ACTIVATED = "needs.activation.outputs.activated == 'true'"
+_SEALED = {"SANDBOXD_ACTIVATION": "${{ needs.activation.outputs.seal }}"}
+_READ = {"contents": "read"}
+_ACTIONS_MINUTES = 360  # a job's limit, unless it names another
+# What makes two runs the same work, by how the event's name starts. Actions drops all but the newest run that waits
+# in a group, so each command, label and finished run has a group of its own.
+_SUBJECTS = {
+    ("issue_comment", "discussion_comment", "pull_request_review_comment"): "github.event.comment.id",
+    ("issues",): "github.event.issue.number",
+    ("pull_request",): "github.event.pull_request.number",
+    ("discussion",): "github.event.discussion.number",
+    ("workflow_run",): "github.event.workflow_run.id",
+    ("push",): "github.ref",
+}
+
+
+def build(workflow: Workflow, compiled: str | None = None) -> Json:
+    """Its jobs are in an order in which they can run. A relative stop-after counts from `compiled`, or from now."""
+    made = _Jobs(workflow, compiled or datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")).all()
+    top = {"name": workflow.name, "on": workflow.on.events, "permissions": {}, "concurrency": _concurrency(workflow)}
+    return top | workflow.top_keys | {"jobs": made}
+
+
+class _Jobs:
+    def __init__(self, workflow: Workflow, compiled: str) -> None:
+        self.workflow, self.compiled = workflow, compiled
+        self.variables: Json = workflow.top_keys.get("env") or {}
+        self.additions = workflow.jobs.get("pre_activation", {})
+        self.written = {name: job for name, job in workflow.jobs.items() if name != "pre_activation"}
+        for name in (*self.written, *workflow.output_jobs):
+            if name in STAGE_JOBS or (name in self.written and name in workflow.output_jobs):
+                raise Fault(f"{name}:", f"the lock already has a job named {name}; choose another name")
+        self.awaited = {*workflow.needed_by_prompt, *_named(workflow.condition)} - {"activation"}  # by activation
+        self.early = {each for name in self.awaited for each in self._with_ancestors(name)} & set(self.written)
+        events = workflow.on.events
+        self.base = (
+            {"ref": "${{ github.event.pull_request.base.sha }}"}  # empty on other events, which means their own commit
+            if any(event.startswith(("pull_request", "workflow_call")) for event in events)
+            else {}
+        )
+
+    def all(self) -> Json:
+        workflow = self.workflow
+        jobs = {name: self._authors(name, job) for name, job in self.written.items()}
+        jobs |= {"agent": self._agent(), "detection": self._detection(), "safe_outputs": self._safe_outputs()}
+        jobs |= {name: self._output_job(name, job) for name, job in workflow.output_jobs.items()}
+        used = str(jobs)
+        has_gate = bool(workflow.on.steps or self.additions or self.awaited or "needs.pre_activation." in used)
+        jobs = {"activation": self._activation(has_gate, used)} | jobs
+        if has_gate:
+            jobs = {"pre_activation": self._pre_activation()} | jobs
+        jobs["conclusion"] = self._conclusion([name for name in jobs if "conclusion" not in self._with_ancestors(name)])
+        return _in_order(jobs)
+
+    def _with_ancestors(self, name: str) -> set[str]:
+        found, waiting = set(), [name]
+        while waiting:
+            if (each := waiting.pop()) not in found:
+                found.add(each)
+                waiting += _needs(self.written.get(each) or self.workflow.output_jobs.get(each, {}))
+        return found
+
+    def _pre_activation(self) -> Json:
+        workflow, condition = self.workflow, self.workflow.condition
+        outputs, steps = _outputs("admit", "activated", "matched_command"), []
+        for step in self._reading_steps([*workflow.on.steps, *self.additions.get("steps", [])]):
+            step = step | {"if": all_of("steps.admit.outputs.activated == 'true'", step.get("if"))}
+            if "id" in step:
+                outputs[f"{step['id']}_result"] = f"${{{{ steps.{step['id']}.outcome }}}}"
+                if f".{step['id']}_result" in (condition or ""):  # its failure is an answer
+                    step = {**step, "continue-on-error": step.get("continue-on-error", True)}
+            steps.append(step)
+        return {
+            "if": all_of(workflow.on.filter, None if _named(condition) else condition),
+            "runs-on": workflow.runs_on_slim,
+            "permissions": _union(_READ, workflow.on.permissions, workflow.on.step_permissions),
+            "outputs": self.additions.get("outputs", {}) | outputs,
+            "steps": [self._source(), _stage("admit", self._admission()), *steps],
+        }
+
+    def _activation(self, has_gate: bool, used: str) -> Json:
+        workflow = self.workflow
+        # Every output reaches the last stage in one variable, whose size the kernel limits.
+        wanted = re.findall(r"needs\.activation\.outputs\.(matched_command|text|title|body)\b", used)
+        needs = {"SANDBOXD_NEEDS": "${{ toJSON(needs) }}"} if workflow.needed_by_prompt and has_gate else {}
+        return {
+            "needs": sorted({"pre_activation", *self.awaited}) if has_gate else None,
+            "if": all_of(_ADMITTED if has_gate else workflow.on.filter, workflow.condition),
+            "runs-on": workflow.runs_on_slim,
+            "environment": workflow.on.environment,
+            "timeout-minutes": 15,
+            "permissions": _union(_READ, workflow.on.permissions, workflow.on.signalling),
+            "outputs": _outputs("activate", "activated", "seal", "signals", *sorted(set(wanted))),
+            "steps": [
+                self._source(),
+                _stage("activate", self._admission() | needs),
+                _upload("activation", "steps.activate.outputs.activated == 'true'"),
+            ],
+        }
+
+    def _source(self) -> Json:
+        directories = [".github", ".agents"]
+        if (own := posixpath.dirname(self.workflow.path)).partition("/")[0] not in ("", *directories):
+            directories.append(own)
+        return _checkout(self.base | {"path": SOURCE, "sparse-checkout": "\n".join(directories)})
+
+    def _admission(self) -> Json:
+        workflow = self.workflow
+        variables = {"SANDBOXD_WORKFLOW": f"{SOURCE}/{workflow.path}", "SANDBOXD_DIGEST": workflow.digest}
+        if (workflow.on.stop_after or "").startswith("+"):
+            variables["SANDBOXD_COMPILED"] = self.compiled
+        if re.search(r"\bvars\b", str(workflow.policy)):
+            variables["SANDBOXD_VARS"] = "${{ toJSON(vars) }}"
+        return variables | {"GITHUB_TOKEN": TOKEN} | workflow.on.secrets
+
+    def _authors(self, name: str, written: Json) -> Json:
+        """No job of the author's runs for an event that was not admitted."""
+        gate, passed = ("pre_activation", _ADMITTED) if name in self.early else ("activation", _ACTIVATED)
+        job = authored.job(written, self.variables, self.workflow.runs_on)
+        return job | {"needs": sorted({gate, *_needs(job)}), "if": all_of(passed, job.get("if"))}
+
+    def _reading_steps(self, written: list[Json]) -> list[Json]:
+        """The author's, in a job of ours."""
+        steps = [authored.with_token_for_gh(step, self.variables) for step in authored.steps(written, self.variables)]
+        return [self._guarded(step) if authored.is_checkout(step) else step for step in steps]
+
+    def _guarded(self, checkout: Json) -> Json:
+        inputs = checkout.get("with") or {}
+        base = self.base if inputs.get("repository") in (None, "${{ github.repository }}") else {}
+        return checkout | {"with": base | inputs | {"persist-credentials": False}}
+
+    def _agent(self) -> Json:
+        workflow = self.workflow
+        before = [
+            name for name in self.written if not self._with_ancestors(name) & {*STAGE_JOBS[2:], *workflow.output_jobs}
+        ]
+        keys = workflow.engine.secrets | workflow.secrets.get("agent", {})
+        runtimes = [authored.runtime(name, settings) for name, settings in workflow.runtimes.items()]
+        steps = [
+            *self._reading_steps(workflow.pre_steps),
+            _download("activation"),
+            *(self._guarded(_checkout(checkout.inputs)) for checkout in workflow.checkouts),
+            *(_cache("restore", each.directory, each.key) for each in workflow.memories if each.kind == "cache"),
+            _stage("prepare", _SEALED | {"GITHUB_TOKEN": TOKEN}),
+            *runtimes,
+            *self._reading_steps(workflow.steps),
+            _stage("agent", _SEALED | {"GITHUB_TOKEN": TOKEN} | keys),
+            _upload("agent", "always()"),
+            *self._reading_steps(workflow.post_steps),
+        ]
+        minutes = workflow.timeout_minutes + 60 if isinstance(workflow.timeout_minutes, int) else 0
+        return {
+            "needs": ["activation", *sorted({*before, *_named([steps, workflow.agent_keys])} - {"activation"})],
+            "if": _ACTIVATED,
+            "runs-on": workflow.runs_on,
+            "timeout-minutes": minutes if minutes > _ACTIONS_MINUTES else None,
+            "permissions": _union(_READ, workflow.permissions, workflow.engine.permissions),
+            **workflow.agent_keys,
+            "outputs": _outputs("agent", "seal"),
+            "steps": steps,
+        }
+
+    def _detection(self) -> Json:
+        workflow = self.workflow
+        seals = _SEALED | {"SANDBOXD_AGENT": "${{ needs.agent.outputs.seal }}"}
+        return {
+            "needs": ["activation", "agent"],
+            "runs-on": workflow.runs_on,
+            "timeout-minutes": 30,
+            "permissions": _union(_READ, workflow.engine.permissions),
+            "outputs": _outputs("detect", "passed", "verdict", "seal"),
+            "steps": [
+                _download("activation"),
+                _download("agent"),
+                _stage("detect", seals | {"GITHUB_TOKEN": TOKEN} | workflow.engine.secrets),
+            ],
+        }
+
+    def _safe_outputs(self) -> Json:
+        workflow = self.workflow
+        saved = [memory for memory in workflow.memories if memory.is_saved]
+        pushing = {"contents": "write"} if any(memory.kind == "repo" for memory in saved) else {}
+        variables = _SEALED | {
+            "SANDBOXD_AGENT": "${{ needs.detection.outputs.seal }}",
+            "SANDBOXD_VERDICT": "${{ needs.detection.outputs.verdict }}",
+            "GITHUB_TOKEN": TOKEN,
+        }
+        variables |= workflow.secrets.get("apply", {})
+        return {
+            "needs": sorted({"activation", "detection", *_named([variables, workflow.apply_keys])}),
+            "if": "needs.detection.outputs.passed == 'true'",
+            "runs-on": workflow.runs_on_slim,
+            "timeout-minutes": 45,
+            "permissions": _union(workflow.writing, pushing),
+            **workflow.apply_keys,
+            "outputs": _outputs("apply", "types") if workflow.output_jobs else None,
+            "steps": [
+                _download("activation"),
+                _download("agent"),
+                _stage("apply", variables),
+                *(_cache("save", memory.directory, memory.key) for memory in saved if memory.kind == "cache"),
+                *([_upload("items")] if workflow.output_jobs else []),
+            ],
+        }
+
+    def _output_job(self, name: str, written: Json) -> Json:
+        job = authored.job(written, self.variables, self.workflow.runs_on)
+        items = {"GH_AW_AGENT_OUTPUT": f"{TEMPORARY}/sandboxd/items/agent_output.json"}
+        steps = [step | {"env": items | (step.get("env") or {})} for step in job.get("steps", [])]
+        is_called = f"contains(fromJSON(needs.safe_outputs.outputs.types), '{name.replace('-', '_')}')"
+        return job | {
+            "needs": sorted({"safe_outputs", *_needs(job)}),
+            "if": all_of(is_called, job.get("if")),
+            "steps": [_download("items"), *steps],
+        }
+
+    def _conclusion(self, needs: list[str]) -> Json:
+        workflow = self.workflow
+        variables = _SEALED | {
+            "SANDBOXD_NEEDS": "${{ toJSON(needs) }}",
+            "SANDBOXD_SIGNALS": "${{ needs.activation.outputs.signals }}",
+            "GITHUB_TOKEN": TOKEN,
+        }
+        return {
+            "needs": [name for name in needs if name != "pre_activation"],
+            "if": f"always() && {_ACTIVATED}",
+            "runs-on": workflow.runs_on_slim,
+            "timeout-minutes": 15,
+            "permissions": _union(workflow.on.signalling),
+            "steps": [_download("activation"), _stage("conclude", variables | workflow.on.secrets)],
+        }
+
+
+def _concurrency(workflow: Workflow) -> Json:
+    events = workflow.on.events
+    subjects = [subject for starts, subject in _SUBJECTS.items() if any(name.startswith(starts) for name in events)]
+    if "item_number" in ((events.get("workflow_dispatch") or {}).get("inputs") or {}):
+        subjects.append("inputs.item_number")
+    group = f"sandboxd-{workflow.id}" + (f"-${{{{ {' || '.join(subjects)} }}}}" if subjects else "")
+    if any("labeled" in event.get("types", ()) for event in events.values() if isinstance(event, dict)):
+        group += "-${{ github.event.label.id }}"
+    return {"group": group}
+
+
+def _in_order(jobs: Json) -> Json:
+    for name, job in jobs.items():
+        for missing in sorted(set(job.get("needs") or ()) - set(jobs)):
+            raise Fault(missing, f"the job {name} needs {missing}, and no job has that name; add it under `jobs`")
+        ids = [step["id"] for step in job.get("steps", ()) if "id" in step]
+        for twice in (each for each in ids if ids.count(each) > 1):
+            raise Fault(f"id: {twice}", f"the job {name} already has a step with the id {twice}; choose another")
+    try:
+        order = list(TopologicalSorter({name: job.get("needs") or () for name, job in jobs.items()}).static_order())
+    except CycleError as error:
+        circle = error.args[1][::-1]
+        fix = "a job that the prompt or `if` names runs before `activation`, and the author's others after it"
+        own = next((f"{name}:" for name in circle if name not in STAGE_JOBS), f"needs.{circle[0]}")
+        raise Fault(own, f"these jobs wait for each other: {' needs '.join(circle)}; {fix}") from None
+    first = ("name", "needs", "if")
+    ordered = {name: dict.fromkeys(first) | jobs[name] for name in order}
+    return {name: {key: value for key, value in job.items() if value is not None} for name, job in ordered.items()}
+
+
+def _named(node: object) -> set[str]:
+    """The jobs whose results or outputs it reads."""
+    return set(re.findall(r"(?<![\w.])needs\.([\w-]+)\.(?:outputs|result)\b", str(node).replace("\\n", " ")))
+
+
+def _needs(job: Json) -> list[str]:
+    listed = job.get("needs") or []
+    return sorted({*([listed] if isinstance(listed, str) else listed), *_named(job)})
+
+
+def _union(*grants: dict[str, str]) -> dict[str, str]:
+    """`write` sorts after `read`, so it wins."""
+    return dict(sorted((scope, level) for grant in grants for scope, level in grant.items() if level != "none"))
+
+
+def _outputs(step: str, *names: str) -> Json:
+    return {name: f"${{{{ steps.{step}.outputs.{name} }}}}" for name in names}
+
+
+def _stage(name: str, variables: Json) -> Json:
+    return {"id": name, "run": f"sandboxd stage {name}", "env": variables}
+
+
+def _checkout(inputs: Json) -> Json:
+    return {"uses": pin("actions/checkout"), "with": inputs | {"persist-credentials": False}}
+
+
+def _download(name: str) -> Json:
+    return {"uses": pin("actions/download-artifact"), "with": {"name": name, "path": f"{TEMPORARY}/sandboxd/{name}"}}
+
+
+def _upload(name: str, condition: str | None = None) -> Json:
+    """A seal covers hidden files too, and a job that is run again replaces its artifact."""
+    inputs = {"name": name, "path": f"{TEMPORARY}/sandboxd/{name}", "include-hidden-files": True, "overwrite": True}
+    return ({"if": condition} if condition else {}) | {"uses": pin("actions/upload-artifact"), "with": inputs}
+
+
+def _cache(verb: str, directory: str, key: str) -> Json:
+    """A cache cannot be replaced, so each run saves its own and restores the newest."""
+    inputs = {"path": f"{TEMPORARY}/gh-aw/{directory}", "key": key + "${{ github.run_id }}-${{ github.run_attempt }}"}
+    if verb == "restore":
+        return {"uses": pin("actions/cache/restore"), "with": inputs | {"restore-keys": key}}
+    saving = "${{ !cancelled() && steps.apply.outputs.memory == 'true' }}"
+    return {"if": saving, "uses": pin("actions/cache/save"), "with": inputs}
