@@ -31,7 +31,7 @@ def _vet(policy: str, proposals: str) -> Vetted:
     return vet(policy, proposals, os.environ)
 
 
-def _print(*outcomes: Outcome) -> None:
+def print_outcomes(*outcomes: Outcome) -> None:
     lines = (json.dumps(each.shown(), ensure_ascii=False).encode(errors="replace") for each in outcomes)
     write_all(1, b"".join(map(inert_json, lines)))
 
@@ -46,7 +46,7 @@ def _status(vetted: Vetted) -> int:
 def vet(policy: str, proposals: str) -> int:
     """Run the deterministic gates, and print a line of JSON for each item. The status is 1 if any is rejected."""
     vetted = _vet(policy, proposals)
-    _print(*vetted.outcomes)
+    print_outcomes(*vetted.outcomes)
     return _status(vetted)
 
 
@@ -110,9 +110,8 @@ def apply(
             each.item = None  # a job's log is public too
     asks = approver(approve) if approve is not None or ((ask or general.approval) and not is_preview) else None
     with open(output or os.devnull, "w", encoding="utf-8") as file:  # first, so that a bad path stops every write
-        applying.apply(vetted, os.environ, staged=staged, approve=asks, journal=journal, report=_print)
-        items = [{"type": e.type, **e.item.fields} for e in vetted.outcomes if e.item and e.state == "applied"]
-        json.dump({"items": items, "errors": []}, file, ensure_ascii=False)
+        applying.apply(vetted, os.environ, staged=staged, approve=asks, journal=journal, report=print_outcomes)
+        json.dump(vetted.handed_on, file, ensure_ascii=False)
     return _status(vetted)
 
 

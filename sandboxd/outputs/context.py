@@ -32,6 +32,7 @@ class Context(Struct, frozen=True, kw_only=True):
     workflow_id: str = "sandboxd"  # the same for each of its runs
     workflow_name: str = "sandboxd"
     workflow_path: str | None = None
+    tracker_id: str | None = None  # the author's own name for what the workflow writes
     run_id: str | None = None
     event: str | None = None
     actor: str | None = None

@@ -5,10 +5,11 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sandboxd.errors import Refusal, explain
 from sandboxd.outputs.attachments import Files
+from sandboxd.outputs.changes import FileChange
 from sandboxd.outputs.context import Context, context_of, read_trigger
 from sandboxd.outputs.gates.outside import check_outside
 from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
@@ -48,10 +49,17 @@ class Vetted:
     vetter: Vetter
     outcomes: list[Outcome]
     digest: str  # of the file's bytes, and of each file that it names
+    memories: dict[str, list[FileChange]] = field(default_factory=dict)  # a workflow's, for the detector to see too
 
     @property
     def approved(self) -> list[Item]:
         return [each.item for each in self.outcomes if each.item and each.state == "approved"]
+
+    @property
+    def handed_on(self) -> Json:
+        """The applied items, as custom jobs read them."""
+        items = [{"type": e.type, **e.item.fields} for e in self.outcomes if e.item and e.state == "applied"]
+        return {"items": items, "errors": []}
 
 
 def vet(policy_path: str, path: str, environment: Mapping[str, str]) -> Vetted:

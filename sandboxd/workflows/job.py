@@ -23,6 +23,7 @@ class Job:
         self.workspace = Path(environment.get("GITHUB_WORKSPACE") or ".").absolute()
         self.shared = Path(temporary, "gh-aw")
         self.directory = Path(temporary, "sandboxd")  # each artifact is here, under its name
+        self.is_preview = environment.get("SANDBOXD_PREVIEW") == "1"  # then no stage writes anywhere
 
     @cached_property
     def activation(self) -> Path:
@@ -50,7 +51,9 @@ class Job:
 def seal(directory: Path) -> str:
     """Of its files' names and contents."""
     digest = hashlib.sha256()
-    for path in sorted(each for each in directory.rglob("*") if each.is_file()):
+    for path in sorted(each for each in directory.rglob("*") if each.is_symlink() or not each.is_dir()):
+        if path.is_symlink() or not path.is_file():
+            raise Refusal(f"the artifact `{directory.name}` holds a link or a special file; run all of the jobs again")
         with open(path, "rb") as file:
             digest.update(bytes(path.relative_to(directory)) + b"\0" + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

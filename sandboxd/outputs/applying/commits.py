@@ -86,16 +86,21 @@ def _has_a_mode(file: FileChange) -> bool:
     return file.new is not None and (file.new_mode != REGULAR or (file.old is not None and file.old_mode != REGULAR))
 
 
-def _by_graphql(task: Task, name: str, head: str, commit: Commit) -> str:
+def commit_input(repository: str, name: str, head: str, commit: Commit) -> Json:
+    """For createCommitOnBranch."""
     headline, _, rest = commit.message.partition("\n")
     additions = [{"path": each.path, "contents": _encoded(each.new)} for each in commit.files if each.new is not None]
     deletions = [{"path": each.path} for each in commit.files if each.new is None]
-    given = {
-        "branch": {"repositoryNameWithOwner": task.repo, "branchName": name},
+    return {
+        "branch": {"repositoryNameWithOwner": repository, "branchName": name},
         "expectedHeadOid": head,
         "message": {"headline": headline, "body": rest.lstrip("\n")},
         "fileChanges": {"additions": additions, "deletions": deletions},
     }
+
+
+def _by_graphql(task: Task, name: str, head: str, commit: Commit) -> str:
+    given = commit_input(task.repo, name, head, commit)
     made = task.mutate("createCommitOnBranch", given, "commit { oid signature { isValid } }")["commit"]
     if not (made["signature"] or {}).get("isValid") and _UNSIGNED not in task.item.notes:
         task.item.notes.append(_UNSIGNED)

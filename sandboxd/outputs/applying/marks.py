@@ -14,6 +14,7 @@ KEY = "sandboxd-key"  # of the item that made it
 EDIT = "sandboxd-edit"  # of an item that changed it
 ROLE = "sandboxd-role"  # of an issue that no create_issue asked for
 WORKFLOW = "gh-aw-workflow-id"
+TRACKER = "gh-aw-tracker-id"
 EXPIRES = "gh-aw-expires"
 
 Marks = list[tuple[str, str]]

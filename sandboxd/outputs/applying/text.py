@@ -61,7 +61,8 @@ def footer(task: Task) -> str:
 
 def body(task: Task, text: str, more: marks.Marks | None = None, lead: str = "", has_footer: bool = True) -> str:
     """Of something new. `lead` is our own text, which goes first."""
-    ours = [(marks.WORKFLOW, marks.safe(task.context.workflow_id)), *(more or ()), (marks.KEY, task.key)]
+    tracked = [(marks.TRACKER, marks.safe(task.context.tracker_id))] if task.context.tracker_id else []
+    ours = [(marks.WORKFLOW, marks.safe(task.context.workflow_id)), *tracked, *(more or ()), (marks.KEY, task.key)]
     end = marks.join(footer(task) * has_footer, ours)
     return "\n\n".join(filter(None, [lead, _fitted(task, text, MAX_BODY_LENGTH - len(lead) - len(end) - 4), end]))
 

@@ -28,7 +28,7 @@ def detect(
     settings = vetted.policy.settings.detection
     if settings is None:
         verdict = verdict_on(vetted, "clear", ["threat detection is off, so nothing was examined"])
-    elif not writes(vetted):
+    elif not (writes(vetted) or any(vetted.memories.values())):
         verdict = verdict_on(vetted, "clear", ["nothing would be written, so nothing was examined"])
     else:
         try:

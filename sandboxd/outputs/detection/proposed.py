@@ -24,6 +24,13 @@ def describe(item: Item) -> Iterator[str]:
             yield from _diff(file)
 
 
+def describe_memory(name: str, files: list[FileChange]) -> Iterator[str]:
+    if files:
+        yield f"=== Changes to {name}: the agent's notes, which its later runs will read and trust"
+    for file in files:
+        yield from _diff(file)
+
+
 def _diff(file: FileChange) -> Iterator[str]:
     for sign, content, mode in (("---", file.old, file.old_mode), ("+++", file.new, file.new_mode)):
         yield f"{sign} {file.path!r} " + ("(absent)" if content is None else f"(mode {mode:o})")

@@ -32,7 +32,7 @@ _OBJECTIONS = {
 }
 
 
-class Verdict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Verdict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     version: Literal[1]
     conclusion: Conclusion
     prompt_injection: bool
@@ -42,6 +42,7 @@ class Verdict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     proposals: str  # Vetted.digest
     policy: str  # the digest of its `safe-outputs`, and of the hosts that links may lead to
     items: list[int]  # those that the detector was shown
+    memories: list[str] = []  # likewise
 
     @property
     def threats(self) -> list[str]:
@@ -57,6 +58,7 @@ def verdict_on(vetted: "Vetted", conclusion: Conclusion, reasons: list[str], thr
         proposals=vetted.digest,
         policy=_policy_digest(vetted),
         items=[item.number for item in vetted.approved] if writes(vetted) else [],
+        memories=[*vetted.memories],
     )
 
 

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterator, Mapping
 
-from sandboxd.outputs.changes import Commit
+from sandboxd.outputs.changes import FileChange
 from sandboxd.outputs.gates.known import Known
 from sandboxd.outputs.gates.lines import added_lines, shown
 from sandboxd.outputs.gates.settings import Gates
@@ -39,20 +39,23 @@ class SecretGate:
         if item.content is not None:
             self._check("the file", item.content)
         for number, commit in enumerate(item.changes.commits if item.changes else (), 1):
-            self._check_commit(number, commit)
+            self._check_text(f"the message of commit {number}", commit.message)
+            self.check_files(commit.files, f"commit {number}")
+
+    def check_files(self, files: list[FileChange], place: str) -> None:
+        """Raises Rejected."""
+        if not self._is_on:
+            return
+        self._check_text(f"a path in {place}", "\n".join(file.path for file in files))
+        published = {file.old for file in files}  # so a file may be renamed
+        for file in files:
+            if file.new and file.new not in published:
+                self._check(f"{shown(file.path)} in {place}", file.new, file.old)
 
     def _check_fields(self, fields: Json) -> None:
         self._check_text("a field's name", "\n".join(fields))  # first, since a reason quotes one
         for name, value in fields.items():
             self._check_text(shown(name), "\n".join(_leaves(value)))
-
-    def _check_commit(self, number: int, commit: Commit) -> None:
-        self._check_text(f"the message of commit {number}", commit.message)
-        self._check_text(f"a path in commit {number}", "\n".join(file.path for file in commit.files))
-        published = {file.old for file in commit.files}  # so a file may be renamed
-        for file in commit.files:
-            if file.new and file.new not in published:
-                self._check(f"{shown(file.path)} in commit {number}", file.new, file.old)
 
     def _check_text(self, place: str, text: str) -> None:
         if text not in self._clean:
