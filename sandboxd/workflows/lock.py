@@ -9,6 +9,7 @@ from sandboxd.workflows import authored
 from sandboxd.workflows.authored import TEMPORARY, TOKEN, all_of
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.inert import Fault
+from sandboxd.workflows.memory.settings import Memory
 from sandboxd.workflows.model import Workflow
 from sandboxd.workflows.pins import pin
 
@@ -129,6 +130,8 @@ class _Jobs:
             variables["SANDBOXD_COMPILED"] = self.compiled
         if re.search(r"\bvars\b", str(workflow.policy)):
             variables["SANDBOXD_VARS"] = "${{ toJSON(vars) }}"
+        if "workflow_call" in workflow.on.events:  # its event is the caller's, which does not hold them
+            variables["SANDBOXD_INPUTS"] = "${{ toJSON(inputs) }}"
         return variables | {"GITHUB_TOKEN": TOKEN} | workflow.on.secrets
 
     def _authors(self, name: str, written: Json) -> Json:
@@ -158,7 +161,7 @@ class _Jobs:
             *self._reading_steps(workflow.pre_steps),
             _download("activation"),
             *(self._guarded(_checkout(checkout.inputs)) for checkout in workflow.checkouts),
-            *(_cache("restore", each.directory, each.key) for each in workflow.memories if each.kind == "cache"),
+            *(_cache("restore", each) for each in workflow.memories if each.kind == "cache"),
             _stage("prepare", _SEALED | {"GITHUB_TOKEN": TOKEN}),
             *runtimes,
             *self._reading_steps(workflow.steps),
@@ -190,6 +193,8 @@ class _Jobs:
             "steps": [
                 _download("activation"),
                 _download("agent"),
+                # What earlier runs left has been examined, so only what differs from it is.
+                *(_cache("restore", each) for each in workflow.memories if each.kind == "cache" and each.is_saved),
                 _stage("detect", seals | {"GITHUB_TOKEN": TOKEN} | workflow.engine.secrets),
             ],
         }
@@ -216,7 +221,7 @@ class _Jobs:
                 _download("activation"),
                 _download("agent"),
                 _stage("apply", variables),
-                *(_cache("save", memory.directory, memory.key) for memory in saved if memory.kind == "cache"),
+                *(_cache("save", memory) for memory in saved if memory.kind == "cache"),
                 *([_upload("items")] if workflow.output_jobs else []),
             ],
         }
@@ -316,10 +321,11 @@ def _upload(name: str, condition: str | None = None) -> Json:
     return ({"if": condition} if condition else {}) | {"uses": pin("actions/upload-artifact"), "with": inputs}
 
 
-def _cache(verb: str, directory: str, key: str) -> Json:
+def _cache(verb: str, memory: Memory) -> Json:
     """A cache cannot be replaced, so each run saves its own and restores the newest."""
-    inputs = {"path": f"{TEMPORARY}/gh-aw/{directory}", "key": key + "${{ github.run_id }}-${{ github.run_attempt }}"}
+    key = memory.key + "${{ github.run_id }}-${{ github.run_attempt }}"
+    inputs = {"path": f"{TEMPORARY}/gh-aw/{memory.directory}", "key": key}
     if verb == "restore":
-        return {"uses": pin("actions/cache/restore"), "with": inputs | {"restore-keys": key}}
-    saving = "${{ !cancelled() && steps.apply.outputs.memory == 'true' }}"
+        return {"uses": pin("actions/cache/restore"), "with": inputs | {"restore-keys": memory.key}}
+    saving = f"${{{{ !cancelled() && steps.apply.outputs.{memory.name} == 'true' }}}}"
     return {"if": saving, "uses": pin("actions/cache/save"), "with": inputs}
