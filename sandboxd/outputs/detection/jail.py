@@ -28,7 +28,6 @@ _MODELS = {
     "bedrock": ("ANTHROPIC_MODEL", "global.anthropic.claude-sonnet-4-6"),
     **dict.fromkeys(("gemini", "vertex"), ("GEMINI_MODEL", "gemini-3.5-flash")),
 }
-MODEL_VARIABLES = {"COPILOT_MODEL", *(variable for variable, _ in _MODELS.values())}
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ def cached(job: Job, memory: Memory) -> Files:
 
 
 def _from_branch(job: Job, memory: Memory) -> tuple[str | None, Files]:
+    if job.is_preview and not job.environment.get("GITHUB_TOKEN"):
+        return None, {}
     try:
         with branch.opened(memory, job.environment) as remote:
             head = next(iter(remote.fetch(depth=1)), None)

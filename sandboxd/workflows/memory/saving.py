@@ -31,7 +31,8 @@ def push(offer: Offer, vetted: Vetted, gate: SecretGate, environment: Mapping[st
     else:
         token = token_from(environment, vetted.policy.settings.general.github_token)
     # Not the attempt's number: a job that is run again must find what it wrote.
-    key = hashlib.sha256(repr([offer, context.repository, context.run_id]).encode()).hexdigest()[:20]
+    identity = [offer.base, offer.changes, context.repository, context.run_id]
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
     trailers = f"Sandboxd-Key: {key}\nSandboxd-Run: {context.run_url or 'none'}"
     message = f"Update the memory of {' '.join(context.workflow_id.split())}\n\n{trailers}"
     with ExitStack() as stack:

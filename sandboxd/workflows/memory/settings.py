@@ -82,7 +82,7 @@ class _Cache(_Entry, frozen=True):
 class _Repo(_Entry, frozen=True):
     branch_name: str | None = None
     branch_prefix: str = "memory"
-    file_glob: str | Annotated[list[str], Meta(max_length=100)] = []
+    file_glob: str | Annotated[list[str], Meta(max_length=100)] | None = None
     max_file_size: Annotated[int, Meta(ge=1, le=100 << 20)] = 100 << 10
     max_file_count: Annotated[int, Meta(ge=1, le=MAX_FILES)] = 100
     max_patch_size: Annotated[int, Meta(ge=1, le=MAX_PATCH_BYTES)] = 10 << 10
@@ -176,7 +176,7 @@ def _repo(at: Location, entry: _Repo, workflow_id: str) -> Memory:
     )
     if repository := re.sub(r"\A\$\{\{\s*github\.repository\s*\}\}\Z", "", entry.target_repo or "") or None:
         _expect((*at, "target-repo"), _REPOSITORY, repository, "a repository; write OWNER/NAME, with no expression")
-    globs = [entry.file_glob] if isinstance(entry.file_glob, str) else entry.file_glob
+    globs = [entry.file_glob] if isinstance(entry.file_glob, str) else entry.file_glob or []
     for each in globs:
         _expect(
             (*at, "file-glob"), r"(?!/)[^\n?\[{]{1,200}", each, "a relative pattern; use only * and **, as in *.json"

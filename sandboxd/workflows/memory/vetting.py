@@ -25,7 +25,13 @@ class Offer:
     memory: Memory
     base: str | None = None
     changes: list[FileChange] = field(default_factory=list)  # of a cache: every file, as new
+    start: Files = field(default_factory=dict)  # what `base` holds
     problem: str | None = None  # why it is not saved
+
+    @property
+    def files(self) -> Files:
+        whole = self.start | {each.path: each.new for each in self.changes}
+        return {path: content for path, content in whole.items() if content is not None}
 
 
 def offers(job: Job, gate: SecretGate) -> list[Offer]:
@@ -40,12 +46,12 @@ def _offer(job: Job, memory: Memory, gate: SecretGate) -> Offer:
         # First, since any other reason may quote a path.
         gate.check_record({"a path": [*parcel.files]})
         _check_files(memory, parcel)
-        changes = differences(_base(job, memory, parcel.base), parcel.files)
+        changes = differences(start := _base(job, memory, parcel.base), parcel.files)
         _check_changes(memory, changes)
         gate.check_files(changes, memory.name)
     except Rejected as rejection:
         return Offer(memory, problem=str(rejection))
-    return Offer(memory, parcel.base, changes)
+    return Offer(memory, parcel.base, changes, start)
 
 
 def differences(old: Files, new: dict[str, bytes | None]) -> list[FileChange]:

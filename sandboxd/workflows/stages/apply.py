@@ -38,11 +38,8 @@ def run(job: Job) -> int:
         asks = approver(None) if general.approval and not is_preview else None
         applying.apply(vetted, job.environment, staged=is_preview, approve=asks, journal=None, report=print_outcomes)
     if general.jobs:
-        (job.directory / "items").mkdir(exist_ok=True)
-        (job.directory / "items/agent_output.json").write_text(
-            json.dumps(vetted.handed_on, ensure_ascii=False), "utf-8"
-        )
-    is_all_saved = _save_memories(job, proposed, verdict, is_preview)
+        _hand_on(job, vetted)
+    is_all_saved = _save_memories(job, proposed, verdict)
     return 0 if is_all_saved and all(each.state != "rejected" for each in vetted.outcomes) else 1
 
 
@@ -57,17 +54,19 @@ def _verdict(job: Job, vetted: Vetted) -> Verdict:
     return verdict
 
 
-def _save_memories(job: Job, proposed: Proposed, verdict: Verdict, is_preview: bool) -> bool:
+def _hand_on(job: Job, vetted: Vetted) -> None:
+    (directory := job.directory / "items").mkdir(exist_ok=True)
+    (directory / "agent_output.json").write_text(json.dumps(vetted.handed_on, ensure_ascii=False), "utf-8")
+    job.set_outputs(types=json.dumps(sorted({item["type"] for item in vetted.handed_on["items"]})))
+
+
+def _save_memories(job: Job, proposed: Proposed, verdict: Verdict) -> bool:
     for memory in job.workflow.memories:
         remove(job.shared / memory.directory)  # so that a cache step can find nothing else
     lines, is_all_saved = [], True
     for offer in proposed.memories:
         try:
-            if offer.problem:
-                raise Rejected(offer.problem)
-            if offer.memory.name not in verdict.memories and not proposed.outputs.policy.settings.general.staged:
-                raise Rejected("the job `detection` did not pass it; its log says why")
-            lines.append(f"{offer.memory.name}: {_preview(offer) if is_preview else _save(job, proposed, offer)}")
+            lines.append(f"{offer.memory.name}: {_save(job, proposed, offer, verdict)}")
         except (Rejected, Refusal) as error:
             lines.append(f"{offer.memory.name} is not saved: {error}")
             is_all_saved = False
@@ -77,15 +76,23 @@ def _save_memories(job: Job, proposed: Proposed, verdict: Verdict, is_preview: b
     return is_all_saved
 
 
-def _preview(offer: Offer) -> str:
-    names = [each.path + " (deleted)" * (each.new is None) for each in offer.changes]
-    more = [f"{len(names) - _MAX_LISTED:,} more"] * (len(names) > _MAX_LISTED)
-    return f"staged, so nothing was saved of: {', '.join([*names[:_MAX_LISTED], *more]) or 'an empty directory'}"
-
-
-def _save(job: Job, proposed: Proposed, offer: Offer) -> str:
-    if offer.memory.kind == "repo":
+def _save(job: Job, proposed: Proposed, offer: Offer, verdict: Verdict) -> str:
+    """Returns what came of it."""
+    if offer.problem:
+        raise Rejected(offer.problem)
+    if proposed.outputs.policy.settings.general.staged:
+        return f"staged, so nothing was saved ({_listed(offer)})"
+    if offer.memory.name not in verdict.memories:
+        raise Rejected("the job `detection` did not pass it; its log says why")
+    if offer.memory.kind == "repo" and not job.is_preview:
         return saving.push(offer, proposed.outputs, proposed.gate, job.environment)
-    lay(job.shared / offer.memory.directory, {each.path: each.new or b"" for each in offer.changes})
+    # For the cache's step. In a preview, the local runner keeps either kind on this machine.
+    lay(job.shared / offer.memory.directory, offer.files)
     job.set_outputs(memory="true", **{offer.memory.name: "true"})
-    return "handed to the cache"
+    return f"{'kept on this machine only' if job.is_preview else 'handed to the cache'} ({_listed(offer)})"
+
+
+def _listed(offer: Offer) -> str:
+    names = [each.path + " deleted" * (each.new is None) for each in offer.changes]
+    more = [f"{len(names) - _MAX_LISTED:,} more"] * (len(names) > _MAX_LISTED)
+    return ", ".join([*names[:_MAX_LISTED], *more]) or "no files"

@@ -1,6 +1,5 @@
 """The stage `detect`: gates and a second agent judge the proposals, and what changed in memory."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import msgspec
@@ -10,10 +9,9 @@ from sandboxd.errors import Refusal
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.changes import FileChange
 from sandboxd.outputs.detection.detect import detect
-from sandboxd.outputs.detection.jail import MODEL_VARIABLES
 from sandboxd.outputs.detection.proposed import describe_memory
 from sandboxd.outputs.detection.verdict import objection
-from sandboxd.outputs.proposals import Vetted
+from sandboxd.workflows import detector
 from sandboxd.workflows.job import PROMPT, Job, seal
 from sandboxd.workflows.memory.keeping import cached
 from sandboxd.workflows.memory.vetting import Offer, differences
@@ -39,8 +37,10 @@ def run(job: Job) -> int:
             vetted.memories[offer.memory.name] = changes
     lines += [f"item {each.number} is rejected: {each.reason}" for each in vetted.outcomes if each.state == "rejected"]
 
+    settings, environment = detector.chosen(job.workflow.engine, vetted.policy.settings, job.environment)
+    vetted.policy = replace(vetted.policy, settings=settings)
     path = str(job.directory / "verdict.json")
-    verdict = detect(vetted, str(agent), str(job.activation / PROMPT), path, _with_model(job, vetted))
+    verdict = detect(vetted, str(agent), str(job.activation / PROMPT), path, environment)
     problem = objection(path, vetted)
     if seal(agent) != examined:
         raise Refusal("the artifact `agent` changed while it was examined; run this job again")
@@ -62,11 +62,3 @@ def _unexamined(job: Job, offer: Offer) -> list[FileChange]:
 
 def _size(changes: list[FileChange]) -> int:
     return sum(len(line.encode()) + 1 for line in describe_memory("", changes))
-
-
-def _with_model(job: Job, vetted: Vetted) -> Mapping[str, str]:
-    """The provider is the first of the policy's, which is the engine's."""
-    settings, model = vetted.policy.settings.detection, job.workflow.engine.model
-    if not (settings and model) or settings.llm or settings.chosen.id not in (None, job.workflow.engine.id):
-        return job.environment
-    return {**job.environment, **dict.fromkeys(MODEL_VARIABLES, model)}
