@@ -54,7 +54,8 @@ def evaluate(text: str, contexts: Contexts) -> Any:
 
 def fill(text: str, contexts: Contexts) -> str:
     """What an expression gives is never expanded again."""
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for start, end, inner in find(text):
         pieces += text[done:start], as_text(_value(parse(inner), contexts))
         done = end

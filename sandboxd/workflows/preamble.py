@@ -46,8 +46,7 @@ def _event(github: Json) -> str:
 
 def _memories(workflow: Workflow) -> str:
     lines = [
-        f"- {SHARED}/{memory.directory}/{f': {memory.description}' if memory.description else ''}"
-        + ("" if memory.is_saved else " (to read: changes are not kept)")
+        f"- {SHARED}/{memory.directory}/{f' ({memory.description})' if memory.description else ''}: {memory.advice}"
         for memory in workflow.memories
     ]
     opening = "Plain files in these directories are kept from one run to the next. They may be empty or out of date."

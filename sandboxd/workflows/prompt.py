@@ -18,7 +18,8 @@ __all__ = ["check", "contexts_of", "event_text", "prepare"]
 
 MAX_CHARACTERS = 1 << 20
 MAX_IMPORTS = 100
-_CODE_KEYS = {"run", "script", "py", "go", "command", "args", "entrypoint", "entrypointArgs", "entrypoint-args"}
+_LANGUAGES = ("run", "script", "py", "go")
+_CODE_KEYS = {*_LANGUAGES, "command", "args", "entrypoint", "entrypointArgs", "entrypoint-args"}
 _EVENT_TEXT = re.compile(
     r"(?i)steps\b|needs\.activation\b|github(\.head_ref|\.\*.*)?\Z|github\.event\b(?!\.inputs\.|.*\.(id|number|sha)\Z)"
 )
@@ -41,6 +42,8 @@ def prepare(
         policy = _worked_out(workflow.policy, (), contexts)
     except ValueError as error:
         raise Refusal(f"{workflow.path}: {error}") from None
+    if environment.get("SANDBOXD_LOCAL") and not environment.get("GITHUB_TOKEN"):
+        (policy.get("tools") or {}).pop("github", None)
     task = _Renderer(root, contexts).render(workflow.prompt, (workflow.path,))
     return policy, f"{preamble(workflow, policy, contexts['github'])}\n\n{task.strip()}\n"
 
@@ -119,7 +122,8 @@ def _worked_out(node: Any, location: tuple[str, ...], contexts: Json) -> Any:
         return {key: value for key, value in filled.items() if key not in _UNSET_IF_EMPTY or value != ""}
     if isinstance(node, list):
         return [_worked_out(item, location, contexts) for item in node]
-    if not isinstance(node, str) or "${{" not in node:
+    is_script = location[0] == "mcp-scripts" and len(location) == 3 and location[2] in _LANGUAGES
+    if not isinstance(node, str) or "${{" not in node or is_script:  # a policy refuses an expression in a script
         return node
     try:
         return _setting(node, location, contexts)
@@ -133,7 +137,8 @@ def _setting(text: str, location: tuple[str, ...], contexts: Json) -> Any:
         shown = cleaned(expressions.as_text(value))
         return shown if location[0] == "env" else re.sub(r"(?<=\$)(?=\{)", " ", shown)
 
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for start, end, inner in expressions.find(text):
         if _is_secret(inner):
             raise ValueError("a secret cannot be used here")
