@@ -17,7 +17,7 @@ from sandboxd.policy.values import Strict
 
 KEY = "safe-outputs"
 _NEVER = ("merge-pull-request", "mark-pull-request-as-ready-for-review", "approve-workflow-run")
-_MESSAGES = ("footer", "run-started", "run-success", "run-failure")  # the last three are for a workflow's own comment
+MESSAGES = ("footer", "run-started", "run-success", "run-failure")  # the last three are for a workflow's own comment
 
 
 class Mentions(Strict, frozen=True):
@@ -104,8 +104,8 @@ def parse(section: dict[str, Any]) -> Settings:
         convert_at((KEY, "jobs", name), job, Job)
     given = {key: _listed(General, key, value) for key, value in section.items() if key in known and value is not None}
     general = convert_at((KEY,), given, General)
-    for key in general.messages.keys() - _MESSAGES:
-        raise Invalid((KEY, "messages", key), f"unknown key; choose from {', '.join(_MESSAGES)}")
+    for key in general.messages.keys() - MESSAGES:
+        raise Invalid((KEY, "messages", key), f"unknown key; choose from {', '.join(MESSAGES)}")
     asked: dict[str, Any] = dict.fromkeys(SYSTEM)
     for key in section.keys() - known:
         _check_type_key(key, known)

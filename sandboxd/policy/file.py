@@ -30,13 +30,13 @@ def read_policy(path: str) -> dict[str, Any]:
     content = _content(path)
     if (lists := LongLists(content)).runs:
         with suppress(Refusal):  # a mistake is located in the text as it was written
-            settings = _respell(_parse(path, lists.text))
+            settings = respell(_parse(path, lists.text))
             convert(settings, Policy)
             for key in {"allowed", "blocked"}.intersection(network := settings.get("network", {})):
                 network[key] = lists.put_back(network[key])
             if not lists.runs:
                 return settings
-    return _read(path, _parse(path, content), _respell, lambda settings: convert(settings, Policy))[0]
+    return _read(path, _parse(path, content), respell, lambda settings: convert(settings, Policy))[0]
 
 
 def line_in(path: str, location: Location) -> int:
@@ -48,13 +48,13 @@ def read_settings(
 ) -> tuple[dict[str, Any], T, Callable[[Location], int]]:
     """The operator's: as plain data, as built, and each key's line, which a refusal by `build` gives too."""
 
-    def respell(document: CommentedMap) -> dict[str, Any]:
+    def respell_all(document: CommentedMap) -> dict[str, Any]:
         settings: dict[str, Any] = {key: value for key, value in document.items() if value is not None}
         policies = {key: settings.pop(key) for key in ("defaults", "ceiling") if isinstance(settings.get(key), dict)}
         settings = dict(_plain(settings, (), _MAX_DEPTH + 1))
         for key, policy in policies.items():
             try:
-                settings[key] = _respell(policy, may_hold_a_password=True)
+                settings[key] = respell(policy, may_hold_a_password=True)
             except Invalid as error:
                 raise Invalid((key, *error.location), error.problem) from None
         if isinstance(workspace := policies.get("ceiling", {}).get("workspace"), str):
@@ -62,7 +62,7 @@ def read_settings(
         return settings
 
     document = _parse(path, _content(path))
-    return *_read(path, document, respell, build), lambda location: _line_of(document, location)
+    return *_read(path, document, respell_all, build), lambda location: _line_of(document, location)
 
 
 def _read(
@@ -93,10 +93,7 @@ def _parse(path: str, content: bytes) -> CommentedMap:
     try:
         document = YAML().load(content)
     except MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        hint = '; quote a rule that starts with *, as in "*.example.com"' if "alias" in str(error) else ""
-        problem = re.sub(r" with value .*", "", str(error.problem), flags=re.DOTALL)
-        raise Refusal(f"{path}:{mark.line + 1 if mark else 1}: this is not valid YAML: {problem}{hint}") from None
+        raise Refusal(f"{path}:{yaml_problem(error)}") from None
     except YAMLError as error:
         raise Refusal(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8 text") from None
     except (RecursionError, ValueError, TypeError, LookupError, AssertionError):
@@ -108,7 +105,15 @@ def _parse(path: str, content: bytes) -> CommentedMap:
     return document
 
 
-def _respell(document: CommentedMap, may_hold_a_password: bool = False) -> dict[str, Any]:
+def yaml_problem(error: MarkedYAMLError) -> str:
+    """LINE: cause"""
+    mark = error.problem_mark or error.context_mark
+    hint = '; quote a rule that starts with *, as in "*.example.com"' if "alias" in str(error) else ""
+    problem = re.sub(r" with value .*", "", str(error.problem), flags=re.DOTALL)
+    return f"{mark.line + 1 if mark else 1}: this is not valid YAML: {problem}{hint}"
+
+
+def respell(document: dict[str, Any], may_hold_a_password: bool = False) -> dict[str, Any]:
     """Turn the workflow frontmatter's spellings into the model's."""
     sections = {key: document[key] for key in tool_file.KEYS if key in document}
     rest = {key: value for key, value in document.items() if key not in sections}

@@ -20,6 +20,7 @@ from sandboxd.policy import github
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.enclave_model import catalogue
 from sandboxd.policy.model import Policy, convert, plain
+from sandboxd.policy.network_model import Network
 from sandboxd.policy.templates import Templates, named_words
 from sandboxd.policy.tool_model import Confined, McpScript, McpServer
 from sandboxd.policy.values import CappedTool, Mount, Text
@@ -167,6 +168,14 @@ class Toolbox:
         if setup.server:
             self._add_server(GITHUB, GITHUB_KEY, convert(setup.server | {"allowed": plain(asked.allowed)}, McpServer))
 
+    def _is_like_agent(self, key: str) -> bool:
+        """With the agent's own rules and no secret, a tool can send nothing that the agent could not."""
+        if not (job := self.jobs.get(key)) or job.asked.credentials or job.mounts:
+            return False
+        given = " ".join([*job.command, *job.env.values(), str(plain(job.asked))])
+        has_secret = any(secret in given for secret in self.secrets)
+        return not has_secret and job.asked.network == Network(allowed=self._policy.network.allowed)
+
     def _flow(self, outputs: Outputs | None) -> Flow:
         policy = self._policy
         tools = [(name, f"mcp-servers.{name}", each) for name, each in policy.mcp_servers.items()]
@@ -177,7 +186,8 @@ class Toolbox:
         sinks = [
             f"{key}, which " + ("is public" if each.visibility else "is public unless it says `visibility: private`")
             for _, key, each in labelled
-            if each.visibility == "public" or (each.reaches_out and not each.visibility)
+            if each.visibility == "public"
+            or (each.reaches_out and not each.visibility and not self._is_like_agent(key))
         ]
         sinks += (f"{each.host}, with the credential {each.variable}" for each in policy.credentials if each.writes)
         repositories = outputs.repositories if outputs and outputs.visibility != "private" else []

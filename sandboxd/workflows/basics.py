@@ -19,3 +19,8 @@ class Passage(Struct, frozen=True):
     file: str  # from the repository's root
     line: int
     text: str
+
+
+def listed(value: object) -> list[Any]:
+    """People write a list of one without its brackets."""
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -15,12 +15,19 @@ class Checkout(Struct, frozen=True, kw_only=True):
     fetch: list[str] = []  # patterns of other branches
 
 
+class Skipped(Struct, frozen=True):
+    """A file that is no workflow."""
+
+    why: str
+
+
 class Workflow(Struct, frozen=True, kw_only=True):
     id: str  # its file's stem
     path: str  # from the repository's root
     digest: str  # of all that its lock depends on, which the prompt's wording is not
     name: str
     description: str = ""
+    tracker_id: str | None = None  # marks what it creates
     on: Triggers
     condition: str | None = None  # `if`, without its braces
     permissions: dict[str, str]  # the agent's job's. None writes to a repository

@@ -1,0 +1,100 @@
+"""What an import declares in `import-schema`, what it is given in `with`, and where it uses that."""
+
+import json
+import re
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from sandboxd.errors import Refusal
+from sandboxd.policy.model import Invalid, Location, convert_at
+from sandboxd.policy.values import Strict
+from sandboxd.workflows.basics import Json
+from sandboxd.workflows.source import MAX_CHARACTERS, Source
+
+# A literal may follow, for an input that is not given.
+_USE = re.compile(r"\$\{\{\s*github\.aw\.(?:import-)?inputs\.([\w.-]+)\s*(?:\|\|\s*'([^']*)'\s*)?\}\}")
+_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "number": (int, float),
+    "integer": (int,),
+    "boolean": (bool,),
+    "choice": (str, int),
+    "array": (list,),
+    "object": (dict,),
+}
+
+
+class Input(Strict, frozen=True):
+    type: Literal["string", "number", "integer", "boolean", "choice", "array", "object"] | None = None
+    description: str = ""
+    required: bool = False
+    default: Any = None
+    options: list[Any] | None = None
+    items: Json | None = None
+    properties: Json | None = None
+
+
+def values_for(declared: Json, given: Json, at: Location) -> Json:
+    """With defaults. Raises Invalid, below `at`."""
+    for name in given:
+        if name not in declared:
+            raise Invalid((*at, name), f"the import has no such input; it takes {', '.join(declared) or 'none'}")
+    return {name: _value(each, given.get(name), (*at, name)) for name, each in declared.items()}
+
+
+def _value(declaration: object, given: Any, at: Location) -> Any:
+    wanted = convert_at(at, declaration or {}, Input)
+    if (value := wanted.default if given is None else given) is None:
+        if wanted.required:
+            raise Invalid(at, "the import needs this input; give it under `with`")
+        return None
+    if isinstance(value, str) and "${{" in value and wanted.type not in ("array", "object"):
+        return value
+    if wanted.type and type(value) not in _TYPES[wanted.type]:
+        raise Invalid(at, f"expected a value of the type {wanted.type}" + "; quote it" * (wanted.type == "string"))
+    if wanted.options and value not in wanted.options:
+        raise Invalid(at, f"choose from {', '.join(map(str, wanted.options))}")
+    if wanted.type == "array" and wanted.items:
+        return [_value(wanted.items, each, (*at, index)) for index, each in enumerate(value)]
+    return values_for(wanted.properties, value, at) if wanted.type == "object" and wanted.properties else value
+
+
+def substitute(source: Source, values: Json) -> None:
+    """In values that are already parsed, so that no input can add a key."""
+    room = MAX_CHARACTERS
+
+    def value_of(use: re.Match[str], place: str) -> Any:
+        nonlocal room
+        value: Any = values
+        if (names := use[1].split("."))[0] not in values and use[2] is None:
+            raise Refusal(f"{place}: there is no input {names[0]!r}; declare it in `import-schema`")
+        for name in names:
+            value = value.get(name) if isinstance(value, dict) else None
+        if (room := room - len(_as_text(value))) < 0:
+            raise Refusal(f"{place}: inputs may add {MAX_CHARACTERS >> 20} MiB to a file; use them less often")
+        return use[2] if value in (None, "") and use[2] is not None else value
+
+    def filled(value: Any, at: Location) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(each, (*at, key)) for key, each in value.items()}
+        if isinstance(value, list):  # a list that is given for an item takes its place
+            items = [(each, filled(each, (*at, index))) for index, each in enumerate(value)]
+            return [x for old, new in items for x in (new if type(old) is str and type(new) is list else [new])]
+        if not isinstance(value, str):
+            return value
+        if use := _USE.fullmatch(value):
+            return value_of(use, source.place(at))
+        return _USE.sub(lambda use: _as_text(value_of(use, source.place(at))), value)
+
+    def in_body(use: re.Match[str]) -> str:
+        line = passage.line + passage.text.count("\n", 0, use.start())
+        return _as_text(value_of(use, f"{source.shown}:{line}"))
+
+    source.keys = filled(source.keys, ())
+    for index, passage in enumerate(source.body):
+        source.body[index] = replace(passage, text=_USE.sub(in_body, passage.text))
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

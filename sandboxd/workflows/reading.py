@@ -1,0 +1,182 @@
+"""A workflow's file, read with its imports into one checked Workflow."""
+
+import hashlib
+import json
+import os
+import re
+from functools import partial
+from pathlib import Path
+
+from sandboxd.errors import Refusal
+from sandboxd.policy.model import Invalid, Location
+from sandboxd.workflows import jobs, keys, merging, permissions, policy, prompt, triggers, writes
+from sandboxd.workflows.agent import settings as engine_settings
+from sandboxd.workflows.authored import bare
+from sandboxd.workflows.basics import Json, Passage, Warn, listed
+from sandboxd.workflows.imports import Imports
+from sandboxd.workflows.memory import settings as memory_settings
+from sandboxd.workflows.model import Skipped, Workflow
+from sandboxd.workflows.remote import CACHE
+from sandboxd.workflows.source import Source, load, place
+from sandboxd.workflows.variables import Variables, paths_in
+
+__all__ = ["Skipped", "read", "root_of"]
+
+
+def root_of(file: Path) -> Path:
+    return next((each for each in file.parents if (each / ".git").exists() or (each / ".github").is_dir()), file.parent)
+
+
+def read(path: str, may_fetch: bool = True) -> Workflow | Skipped:
+    """With `may_fetch`, an import from another repository is downloaded if no copy is kept. Raises Refusal."""
+    file = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    main = load(file, root := root_of(file), path)
+    if not merging.is_workflow(main.keys):
+        return _skipped(main)
+    if not re.fullmatch(r"[\w .+-]{1,200}", file.stem):
+        raise Refusal(f"{path}:1: a workflow's name is letters, digits, spaces and . + - _; rename the file")
+    imports, warnings = Imports(main, root, may_fetch), []
+
+    def warn_in(source: Source, location: Location, problem: str) -> None:
+        warnings.append(f"{source.place(location)}: warning: {Invalid(location, problem)}")
+
+    def warn(location: Location, problem: str) -> None:
+        warnings.append(f"{place(sources, merged, location)}: warning: {Invalid(location, problem)}")
+
+    for source in (sources := [main, *imports.direct]):
+        try:
+            keys.check(source, partial(warn_in, source))
+        except Invalid as error:
+            raise source.refusal(error.location, error.problem) from None
+    merged = merging.merge(main, imports.direct, imports.sources, warn_in)
+    if not imports.prompt:
+        raise Refusal(
+            f"{path}:{main.body[0].line - 1}: there is no prompt; say below this line what the agent is to do"
+        )
+    try:
+        workflow = _workflow(file.stem, main, merged, imports, warn)
+    except Invalid as error:
+        raise Refusal(f"{place(sources, merged, error.location)}: {error}") from None
+    workflow.warnings.extend(dict.fromkeys(warnings))
+    return workflow
+
+
+def _skipped(source: Source) -> Skipped:
+    if target := source.keys.get("redirect"):
+        return Skipped(f"it is a redirect stub; the workflow has moved to {str(target)[:300]}")
+    for key in source.keys:
+        if key.lower() in ("on", "true", "trigger", "triggers") and key != "on":  # YAML 1.1's tools rewrite it as true
+            raise source.refusal((key,), "the key for a workflow's triggers is `on`; rename it")
+    return Skipped("it has no trigger under `on`, so it is a fragment for others to import")
+
+
+def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, warn: Warn) -> Workflow:
+    """Raises Invalid."""
+    name = str(given.get("name") or _heading(main.body[0]) or workflow_id)
+    needed = prompt.check(imports.prompt)
+    copies = [each.path for each in imports.sources if each.path.startswith(CACHE)]
+    digest = hashlib.sha256(json.dumps([workflow_id, name, given, needed, copies]).encode()).hexdigest()
+
+    on = triggers.read(given["on"], workflow_id, warn)
+    _check_strict(given, on, warn)
+    jobs.steps(on.steps, ("on", "steps"))
+    granted = permissions.read(given.get("permissions"), warn)
+    engine = engine_settings.read(given, warn)
+    memories = memory_settings.read(given.get("tools") or {}, workflow_id, warn, given.get("strict", True))
+    env = {key: "" if value is None else value for key, value in keys.mapping(given, "env").items()}
+    for_tools, for_writes = Variables([*env, *engine.secrets]), Variables(env)
+    settings = policy.make(given, engine, for_tools, warn)
+    outputs = writes.read(given, for_writes, warn)
+    if outputs.section is not None:
+        settings["safe-outputs"] = outputs.section
+    elif any(memory.is_saved for memory in memories):
+        settings["transcripts"] = True  # for the detector
+    writing, named = policy.check(settings)
+    written, agents = jobs.authors(given)
+    steps = {key: jobs.steps(given.get(key), (key,)) for key in ("pre-steps", "steps", "pre-agent-steps", "post-steps")}
+    if "if" in agents:
+        raise Invalid(("jobs", "agent", "if"), "a run is admitted whole or not at all; move this to the top-level `if`")
+    runs_on = _runner(given, "runs-on") or "self-hosted"
+    return Workflow(
+        id=workflow_id,
+        path=main.path,
+        digest=digest,
+        name=name,
+        description=(given.get("description") or "").strip(),
+        tracker_id=given.get("tracker-id"),
+        on=on,
+        condition=_condition(given.get("if")),
+        permissions={"contents": "read"} | granted | engine.permissions,
+        writing=writing,
+        runs_on=runs_on,
+        runs_on_slim=_runner(given, "runs-on-slim") or runs_on,
+        timeout_minutes=policy.timeout_minutes(given),
+        engine=engine,
+        memories=memories,
+        policy=settings,
+        secrets={"agent": for_tools.named, "apply": for_writes.named},
+        checkouts=jobs.checkouts(given.get("checkout"), warn),
+        runtimes=jobs.runtimes(given, warn),
+        pre_steps=[*agents.pop("steps", ()), *steps["pre-steps"]],
+        steps=[*jobs.caches(given.get("cache"), warn), *steps["steps"], *steps["pre-agent-steps"]],
+        post_steps=steps["post-steps"],
+        jobs=written,
+        output_jobs=outputs.jobs,
+        top_keys=_present({"run-name": given.get("run-name"), "concurrency": _concurrency(given, warn), "env": env}),
+        agent_keys=_present({key: given.get(key) for key in ("environment", "services")} | agents),
+        apply_keys=outputs.apply_keys,
+        prompt=imports.prompt,
+        needed_by_prompt=sorted({*needed, *named}),
+    )
+
+
+def _heading(body: Passage) -> str | None:
+    """One with an expression would differ from run to run."""
+    found = re.search(r"(?m)^# +(.+)", body.text.partition("```")[0])
+    return found[1][:200] if found and "{{" not in found[1] else None
+
+
+def _check_strict(given: Json, on: triggers.Triggers, warn: Warn) -> None:
+    if given.get("check-for-updates") is False:
+        warn(("check-for-updates",), "ignored, since nothing checks for updates")
+    if "workflow_run" in on.events and not (on.events["workflow_run"] or {}).keys() & {"branches", "branches-ignore"}:
+        warn(("on", "workflow_run"), "a run on any branch starts this; add `branches`")
+    for feature, value in keys.mapping(given, "features").items():
+        if value and feature != "copilot-requests":
+            warn(("features", feature), "ignored, since it is one of gh-aw's own switches")
+    if limit := given.get("user-rate-limit"):
+        exempt = listed(limit.get("ignored-roles", ["admin", "maintain", "write"]))
+        if not all(role.removesuffix("er") in exempt for role in on.roles):
+            fix = "remove it, and bound the cost with max-daily-ai-credits or `on.roles`"
+            raise Invalid(("user-rate-limit",), f"runs are not counted for each user; {fix}")
+        warn(("user-rate-limit",), "ignored, since everyone who can start a run is exempt")
+
+
+def _condition(given: object) -> str | None:
+    if given is None or not (condition := bare(given)):
+        return None
+    paths_in(condition if "${{" in condition[:3] else f"${{{{ {condition} }}}}", ("if",))
+    return condition
+
+
+def _runner(given: Json, key: str) -> object:
+    runner = given.get(key)
+    labels = listed(runner.get("labels") if isinstance(runner, dict) else runner)
+    if any(re.match("(?i)(macos|windows)(-|$)", str(label)) for label in labels):
+        raise Invalid((key,), "sandboxd runs only on Linux; name a Linux runner that has it")
+    return runner
+
+
+def _concurrency(given: Json, warn: Warn) -> object:
+    if not isinstance(given.get("concurrency"), dict):
+        return given.get("concurrency")
+    at, section = ("concurrency",), keys.mapping(given, "concurrency")
+    keys.drop(section, at, warn, {"job-discriminator": "no job has a group of its own; put it in `group`"}, {})
+    keys.check_known(section, at, "group", "cancel-in-progress", "queue")
+    if section and not section.get("group"):
+        raise Invalid(at, "this needs a `group`")
+    return section
+
+
+def _present(section: Json) -> Json:
+    return {key: value for key, value in section.items() if value}

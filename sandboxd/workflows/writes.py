@@ -1,0 +1,145 @@
+"""The key `safe-outputs`: what a policy has of it, and what belongs to the jobs that write."""
+
+from dataclasses import dataclass, field
+
+from sandboxd.outputs.settings import KEY, MESSAGES
+from sandboxd.outputs.types import SYSTEM, TYPES
+from sandboxd.policy.model import Invalid, Location
+from sandboxd.workflows import jobs, reach
+from sandboxd.workflows.basics import Json, Warn, listed
+from sandboxd.workflows.keys import drop, mapping
+from sandboxd.workflows.tools import reference
+from sandboxd.workflows.variables import Variables, is_jobs_token
+
+_MOST = 10_000  # of a type's `max`
+_KINDS = {kind.key: kind for kind in TYPES.values()}
+_OF_A_TOOL = ("description", "inputs", "output", "max")
+_OF_THE_JOB = ("runs-on", "environment", "env", "timeout-minutes")
+_NO_ISSUE = "a failure is reported by the run itself, and opens no issue"
+_IGNORED = {
+    **dict.fromkeys(
+        ("report-failure-as-issue", "report-failed-jobs", "failure-issue-repo", "group-reports"), _NO_ISSUE
+    ),
+    "activation-comments": "`on.status-comment` decides whether a run comments on its progress",
+    "needs": "the job that writes waits for the agent, and for each job that its settings name",
+    "id-token": "the job that writes runs no step of yours",
+}
+_REFUSED = {
+    **dict.fromkeys(
+        ("steps", "actions", "scripts"), "only sandboxd runs in the job that writes; use safe-outputs.jobs"
+    ),
+    "urls": "links are kept only to allowed hosts; list them in allowed-domains",
+}
+_OWN_COMMITS = "commits are always rebuilt from what was vetted"
+_OPTIONS_IGNORED = {
+    "github-token-for-extra-empty-commit": "a person starts CI on an agent's code",
+    **dict.fromkeys(("patch-format", "signed-commits", "commit-title-suffix"), _OWN_COMMITS),
+    "fallback-as-pull-request": "a push that is refused opens no pull request",
+    "check-branch-protection": "GitHub itself refuses a push to a protected branch",
+    "close-older-key": "older items are found by the workflow's name",
+    "issue-intent": "no reason is attached to a change",
+    "normalize-closing-keywords": "closing keywords are defused; see max-bot-mentions",
+}
+_DETECTION_IGNORED = {
+    "continue-on-error": "a threat, or a detector that fails, always blocks every write",
+    "report-as-issue": "a run that is blocked writes nothing",
+    "runs-on": "the detector runs where the agent does",
+}
+_MENTIONS_IGNORED = dict.fromkeys(("allow-team-members", "allowed-collaborators"), "only `allowed` names others")
+# gh-aw's older names, for a type that has only the newer.
+_RENAMED = {"title-prefix": "required-title-prefix", "labels": "required-labels", "discussion": "discussions"}
+
+
+@dataclass
+class Writes:
+    section: Json | None = None  # for the policy
+    jobs: dict[str, Json] = field(default_factory=dict)
+    apply_keys: Json = field(default_factory=dict)
+
+
+def read(keys: Json, variables: Variables, warn: Warn) -> Writes:
+    if KEY not in keys:
+        return Writes()
+    at, section = (KEY,), mapping(keys, KEY)
+    drop(section, at, warn, _IGNORED, _REFUSED)
+    apply_keys = {key: value for key in _OF_THE_JOB if (value := section.pop(key, None))}
+    if group := section.pop("concurrency-group", None):
+        apply_keys["concurrency"] = {"group": group}
+    if keys.get("github-token"):
+        section.setdefault("github-token", keys["github-token"])
+    _general(section, warn)
+    made = Writes(section, _jobs(section, mapping(apply_keys, "env", at)), apply_keys)
+    asked = [key for key, value in section.items() if key in _KINDS and value is not False]
+    if not made.jobs and all(_KINDS[key].name in SYSTEM for key in asked) and "create-issue" not in section:
+        warn(at, "with no type named, create-issue is on, as in gh-aw; write `create-issue: false` for no writes")
+        section["create-issue"] = None
+    for key in asked:
+        options = section[key] = _options(key, section[key], warn)
+        own = options if isinstance(options, dict) else {}
+        _check_token(key, own, section, "environment" in apply_keys, warn)
+        if "github-token" in own:
+            own["github-token"] = reference(own["github-token"], (KEY, key, "github-token"), variables)
+    if section.get("github-token") is not None:
+        section["github-token"] = reference(section["github-token"], (KEY, "github-token"), variables)
+    return made
+
+
+def _general(section: Json, warn: Warn) -> None:
+    for key, ignored in (("threat-detection", _DETECTION_IGNORED), ("mentions", _MENTIONS_IGNORED)):
+        if isinstance(section.get(key), dict):
+            section[key] = dict(section[key])
+            drop(section[key], (KEY, key), warn, ignored, {})
+    if messages := mapping(section, "messages", (KEY,)):
+        unused = dict.fromkeys(messages.keys() - MESSAGES, f"the only messages are {', '.join(MESSAGES)}")
+        drop(messages, (KEY, "messages"), warn, unused, {})
+        section["messages"] = messages
+    if domains := listed(section.get("allowed-domains")):
+        section["allowed-domains"] = reach.rules(domains, (KEY, "allowed-domains"), warn)
+
+
+def _jobs(section: Json, env: Json) -> dict[str, Json]:
+    """Takes out of each what only Actions needs, since that may name secrets."""
+    made, given = {}, mapping(section, "jobs", (KEY,))
+    for name in given:
+        at, job = (KEY, "jobs", name), mapping(given, name, (KEY, "jobs"))
+        given[name] = {key: job.pop(key) for key in _OF_A_TOOL if key in job}
+        if "runner" in job:
+            job.setdefault("runs-on", job.pop("runner"))
+        job |= {"env": env | mapping(job, "env", at)} if env else {}
+        made[name] = jobs.checked(name, job, at)
+    section |= {"jobs": given} if given else {}
+    return made
+
+
+def _options(key: str, given: object, warn: Warn) -> object:
+    if not isinstance(given, dict):
+        return given
+    at: Location = (KEY, key)
+    options, known = dict(given), _KINDS[key].options
+    drop(options, at, warn, {name: why for name, why in _OPTIONS_IGNORED.items() if name not in known}, {})
+    for old, new in _RENAMED.items():
+        if old in options and old not in known and new in known and new not in options:
+            options[new] = options.pop(old)
+    if options.get("max") == -1:
+        options["max"] = _MOST
+    if options.get("target-repo") == "*":
+        del options["target-repo"]
+        options.setdefault("allowed-repos", ["*/*"])
+    if options.get("footer") in ("always", "if-body", "none"):
+        options["footer"] = options["footer"] != "none"
+    if options.get("expires") == 0:
+        options["expires"] = False
+    return options
+
+
+def _check_token(key: str, options: Json, section: Json, is_approved: bool, warn: Warn) -> None:
+    """What the job's own token writes starts no workflow. Any other's push would run CI on the agent's code."""
+    at: Location = (KEY, key, "github-token") if "github-token" in options else (KEY, "github-token")
+    token = options.get("github-token", section.get("github-token"))
+    is_own = token is None or is_jobs_token(str(token))
+    is_staged = True in (options.get("staged"), section.get("staged"))
+    if _KINDS[key].carries == "commits" and not (is_own or is_approved or is_staged):
+        fix = "add `environment: NAME` to safe-outputs, with required reviewers, or remove the token"
+        raise Invalid(at, f"with this token, {key} would start CI on the agent's code unapproved; {fix}")
+    if key == "assign-to-agent" and is_own:
+        warn((KEY, key), "GitHub does not let a job's own token assign an agent; give this type a github-token")
