@@ -203,7 +203,7 @@ def test_a_detection_that_is_interrupted_leaves_no_clear_verdict(case, monkeypat
 
     save(verdict_on(case.vet(), "clear", []), str(case.verdict))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(jail, "_python", interrupt)
+        patch.setattr(jail, "visible_python", interrupt)
         case.detect(CLEAR)
     assert "interrupted" in case.objection()
 

@@ -42,7 +42,7 @@ def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environme
     provider = _provider(vetted.policy.run, settings)
     variable, usual = _MODELS.get(provider.name, ("COPILOT_MODEL", ""))
     model = str(settings.chosen.model or environment.get(variable) or usual)
-    python, mounts = _python()
+    python, mounts = visible_python()
     top = workspace.parent
     policy = _policy(vetted, settings) | {"llm": [provider], "mount": mounts, "audit-dir": str(top / "record")}
     (top / "policy.json").write_text(json.dumps(plain(policy), ensure_ascii=False), "utf-8")
@@ -96,7 +96,7 @@ def _policy(vetted: Vetted, settings: Detection) -> dict[str, Any]:
     }
 
 
-def _python() -> tuple[str, list[str]]:
+def visible_python() -> tuple[str, list[str]]:
     """One that a jail can see, and what to mount for that. Never PATH's, which may lead into a checkout."""
     own = os.path.realpath(sys.executable)
     for path in (own, os.path.realpath(SYSTEM_PYTHON)):
