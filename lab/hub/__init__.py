@@ -118,7 +118,7 @@ class Hub:
     def _rest(self, name: str, login: str, given: Json, query: Json) -> tuple[Reply, bool]:
         try:
             repository = "repo" in given and self._world.repositories[f"{given['owner']}/{given['repo']}".lower()]
-            answer = OPERATIONS[name](Rest(repository, login, given))
+            answer = OPERATIONS[name](Rest(self._world, repository, login, given))
         except KeyError:
             return reply({"message": "Not Found"}, 404), False
         except Refused as refusal:

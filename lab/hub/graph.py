@@ -37,6 +37,8 @@ class Graph:
             "addDiscussionComment": mutation(self._comment),
             "closeDiscussion": mutation(self._close),
             "addLabelsToLabelable": mutation(self._label),
+            "removeLabelsFromLabelable": mutation(self._unlabel),
+            "addReaction": mutation(self._react),
             "minimizeComment": mutation(lambda it: self._world.nodes[it["subjectId"]].update(_hidden=it["classifier"])),
         }
         for kind in ("Issue", "PullRequest", "Discussion", "IssueComment", "DiscussionComment"):
@@ -116,6 +118,13 @@ class Graph:
 
     def _label(self, given: Json) -> None:
         self._world.nodes[given["labelableId"]]["labels"] += [self._world.nodes[each] for each in given["labelIds"]]
+
+    def _unlabel(self, given: Json) -> None:
+        thread = self._world.nodes[given["labelableId"]]
+        thread["labels"] = [each for each in thread["labels"] if each["node_id"] not in given["labelIds"]]
+
+    def _react(self, given: Json) -> None:
+        self._world.nodes[given["subjectId"]].setdefault("_reactions", []).append(given["content"])
 
     def _update(self, given: Json) -> None:
         [node_id] = (value for name, value in given.items() if name.lower().endswith("id"))

@@ -6,7 +6,8 @@ import gzip
 import json
 import re
 
-from lab.hub.state import USERS, Json, Refused, Repository
+from lab.hub import search
+from lab.hub.state import USERS, Json, Refused, Repository, World
 
 OPERATIONS = {}
 _AGENT = {"copilot-swe-agent[bot]": {"login": "Copilot"}, "copilot-pull-request-reviewer[bot]": {"login": "Copilot"}}
@@ -40,7 +41,8 @@ def _people(logins: list[str]) -> list[Json]:
 class Rest:
     """One request. `given` has the parameters of its path and query, and the fields of its body."""
 
-    def __init__(self, repository: Repository, login: str, given: Json) -> None:
+    def __init__(self, world: World, repository: Repository, login: str, given: Json) -> None:
+        self.world = world
         self.repo, self.git, self.login, self.given = repository, repository and repository.git, login, given
 
     def _thread(self) -> Json:
@@ -61,6 +63,27 @@ class Rest:
     @serves("repos/get")
     def repository(self):
         return self.repo.about
+
+    @serves("repos/get-collaborator-permission-level")
+    def role(self):
+        user = USERS[self.given["username"]]
+        role = self.repo.roles.get(user["login"], "read" if user["type"] == "User" else "")
+        levels = {"admin": "admin", "triage": "read", "read": "read", "": "none"}  # any other role is built on write
+        return {"permission": levels.get(role, "write"), "role_name": role, "user": user}
+
+    @serves("issues/lock")
+    def lock(self):
+        self._thread()["locked"] = True
+
+    @serves("issues/unlock")
+    def unlock(self):
+        self._thread()["locked"] = False
+
+    @serves("search/issues-and-pull-requests")
+    def search(self):
+        found = search.threads(self.world, self.given["q"])
+        items = [*map(_as_issue, found[: int(self.given.get("per_page", 30))])]
+        return {"total_count": len(found), "incomplete_results": False, "items": items}
 
     @serves("issues/list-for-repo")
     def issues(self):
@@ -251,7 +274,8 @@ class Rest:
 
     @serves("git/get-commit")
     def commit(self):
-        return {"tree": {"sha": self.git.tree_of(self.given["commit_sha"])}}
+        sha = self.given["commit_sha"]
+        return {"tree": {"sha": self.git.tree_of(sha)}, "message": self.git.message(sha)}
 
     @serves("git/create-blob")
     def create_blob(self):

@@ -60,6 +60,7 @@ class Repository:
         self.statuses: list[Json] = []
         self.signed: set[str] = set()  # commits
         self.allows_pull_requests = self.signs = True
+        self.roles = {PERSON: "admin", "hubot": "write", "mona": "write"}  # anyone else may read
 
     def of_kind(self, *kinds: str) -> list[Json]:
         return [each for each in self.threads.values() if each["_kind"] in kinds]
@@ -110,6 +111,8 @@ class Repository:
         return post
 
     def comment(self, thread: Json, body: str, author: str = PERSON, under: Json | None = None) -> Json:
+        if thread.get("locked") and author not in self.roles:
+            raise Refused(403, "Unable to create comment because issue is locked.")
         kind = "DiscussionComment" if thread["_kind"] == "Discussion" else "IssueComment"
         return self._post(kind, thread, under["_replies"] if under else thread["_comments"], body, author, _under=under)
 

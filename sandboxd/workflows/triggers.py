@@ -110,12 +110,11 @@ def read(on: object, workflow_id: str, warn: Warn) -> Triggers:
     given = {name: _event(name, value, warn) for name, value in keys.items() if name not in OPTIONS}
     events: Json = {name: _passed(name, keys[name]) for name in given}
     ways = [_way(name, event, narrowed.get(name)) for name, event in given.items()]
-    if "workflow_call" in given:  # such a run has its caller's event
-        ways += [_way(name, Event()) for name in (*PULL_EVENTS, "workflow_run") if name not in given]
-
     commands = [*_slash_ways(options, workflow_id, warn), *_label_ways(options, workflow_id, warn)]
     for way in commands:
         _listen(events, way)
+    if "workflow_call" in given:  # such a run has its caller's event
+        ways += [_way(name, Event()) for name in (*PULL_EVENTS, "workflow_run") if name not in events]
     ways = _told_apart([*ways, *commands], options)
     if options.label_command:
         by_hand = events["workflow_dispatch"] = events.get("workflow_dispatch") or {}
@@ -189,7 +188,7 @@ def _respelled(written: Json, warn: Warn) -> Json:
             raise Invalid(("on", key), f"this is not supported; {_UNSUPPORTED[key]}")
         _check_among(("on", str(key)), [*EVENTS, *OPTIONS])
     for key in ("slash_command", "label_command"):
-        if key in keys and keys[key] is None:
+        if key in keys and keys[key] is None:  # it is named after the file
             keys[key] = {}
     for key in ("schedule", "roles", "stop-after", "manual-approval", "skip-if-match", "skip-if-no-match"):
         if key in keys and keys[key] is None:
