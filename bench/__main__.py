@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from bench import builds, enclaves, inspection, memory, model_calls, outputs, scale, startup, tools, tunnels
+from bench import builds, enclaves, inspection, memory, model_calls, outputs, scale, startup, tools, tunnels, workflows
 from bench.setting import Setting
 
 GROUPS = {
@@ -16,6 +16,7 @@ GROUPS = {
     "tools": tools.measure,
     "outputs": outputs.measure,
     "enclaves": enclaves.measure,
+    "workflows": workflows.measure,
     "scale": scale.measure,
     "memory": memory.measure,
 }

@@ -47,9 +47,11 @@ def steps(written: list[Json], variables: Json, job: Json | None = None) -> list
     moved = {name: value for name, value in variables.items() if _SHARED.search(str(value))}
     made = []
     for step in written:
-        if moved and isinstance(own := step.get("env", {}), dict):
-            step = step | {"env": moved | own}
-        step = defuse(step, shell, has_fixed_matrix="${{" not in str(job.get("strategy")))
+        fixed = [] if "${{" in str(job.get("strategy")) else ["matrix"]
+        if isinstance(own := step.get("env", {}), dict):
+            step = step | {"env": moved | own} if moved else step
+            fixed += [f"env.{name.lower()}" for name, value in (variables | own).items() if "${{" not in str(value)]
+        step = defuse(step, shell, fixed)
         step = {key: value if key in ("if", "name") else _relocated(value) for key, value in step.items()}
         made.append(step | {"uses": pin(step["uses"])} if "uses" in step else step)
     return made
@@ -58,7 +60,7 @@ def steps(written: list[Json], variables: Json, job: Json | None = None) -> list
 def job(written: Json, variables: Json, runs_on: object) -> Json:
     if "uses" in written:  # a reusable workflow
         return dict(written)
-    inherited = variables | own if isinstance(own := written.get("env"), dict) else variables
+    inherited = variables | own if isinstance(own := written.get("env", {}), dict) else {}
     made = steps(written.get("steps") or [], inherited, written)
     return {"runs-on": runs_on, "permissions": {"contents": "read"}} | written | {"steps": made}
 

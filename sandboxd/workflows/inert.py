@@ -6,7 +6,7 @@ all the same, the step is refused.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from sandboxd.errors import Refusal
@@ -40,19 +40,20 @@ class Fault(Refusal):
         self.text = text
 
 
-def is_trusted(expression: str, has_fixed_matrix: bool = False) -> bool:
+def is_trusted(expression: str, fixed: Collection[str] = ()) -> bool:
+    """`fixed` has the contexts, or names in them, whose values the author wrote out."""
     names = re.findall(r"[\w.*-]+(?![\w.*-]|\s*\()", re.sub(r"'[^']*'", " ", expression).lower())
-    return all(_TRUSTED.fullmatch(name) or (has_fixed_matrix and name.startswith("matrix.")) for name in names)
+    return all(_TRUSTED.fullmatch(name) or name in fixed or name.partition(".")[0] in fixed for name in names)
 
 
-def defuse(step: Json, shell: str = "bash", has_fixed_matrix: bool = False) -> Json:
+def defuse(step: Json, shell: str = "bash", fixed: Collection[str] = ()) -> Json:
     variables = dict(step.get("env") or {}) if not isinstance(step.get("env"), str) else None
 
     def rewrite(script: str, fill: Callable[[str, list[str]], str]) -> str:
         moved: list[re.Match[str]] = []
 
         def hole(found: re.Match[str]) -> str:
-            if is_trusted(found[1], has_fixed_matrix):
+            if is_trusted(found[1], fixed):
                 return found[0]
             moved.append(found)
             return _HOLE

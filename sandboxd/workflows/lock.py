@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 
-from sandboxd.workflows import authored
+from sandboxd.workflows import authored, detector
 from sandboxd.workflows.authored import TEMPORARY, TOKEN, all_of
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.inert import Fault
@@ -44,12 +44,13 @@ class _Jobs:
     def __init__(self, workflow: Workflow, compiled: str) -> None:
         self.workflow, self.compiled = workflow, compiled
         self.variables: Json = workflow.top_keys.get("env") or {}
+        self.staged = (workflow.policy.get("safe-outputs") or {}).get("staged")  # perhaps an expression
         self.additions = workflow.jobs.get("pre_activation", {})
         self.written = {name: job for name, job in workflow.jobs.items() if name != "pre_activation"}
         for name in (*self.written, *workflow.output_jobs):
             if name in STAGE_JOBS or (name in self.written and name in workflow.output_jobs):
                 raise Fault(f"{name}:", f"the lock already has a job named {name}; choose another name")
-        self.awaited = {*workflow.needed_by_prompt, *_named(workflow.condition)} - {"activation"}  # by activation
+        self.awaited = set(workflow.needed_by_prompt) - {"activation"} | _named(workflow.condition)  # by activation
         self.early = {each for name in self.awaited for each in self._with_ancestors(name)} & set(self.written)
         events = workflow.on.events
         self.base = (
@@ -195,13 +196,13 @@ class _Jobs:
                 _download("agent"),
                 # What earlier runs left has been examined, so only what differs from it is.
                 *(_cache("restore", each) for each in workflow.memories if each.kind == "cache" and each.is_saved),
-                _stage("detect", seals | {"GITHUB_TOKEN": TOKEN} | workflow.engine.secrets),
+                _stage("detect", seals | {"GITHUB_TOKEN": TOKEN} | detector.secrets_of(workflow)),
             ],
         }
 
     def _safe_outputs(self) -> Json:
         workflow = self.workflow
-        saved = [memory for memory in workflow.memories if memory.is_saved]
+        saved = [memory for memory in workflow.memories if memory.is_saved and self.staged is not True]
         pushing = {"contents": "write"} if any(memory.kind == "repo" for memory in saved) else {}
         variables = _SEALED | {
             "SANDBOXD_AGENT": "${{ needs.detection.outputs.seal }}",
@@ -229,6 +230,8 @@ class _Jobs:
     def _output_job(self, name: str, written: Json) -> Json:
         job = authored.job(written, self.variables, self.workflow.runs_on)
         items = {"GH_AW_AGENT_OUTPUT": f"{TEMPORARY}/sandboxd/items/agent_output.json"}
+        if self.staged:
+            items["GH_AW_SAFE_OUTPUTS_STAGED"] = "true" if self.staged is True else self.staged
         steps = [step | {"env": items | (step.get("env") or {})} for step in job.get("steps", [])]
         is_called = f"contains(fromJSON(needs.safe_outputs.outputs.types), '{name.replace('-', '_')}')"
         return job | {

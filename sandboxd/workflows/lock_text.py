@@ -10,9 +10,11 @@ from sandboxd.workflows.pins import tag_of
 # A string that YAML 1.1 and 1.2 both read as itself, with no quotes.
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)(?!.*(: | #|[: ]\Z))[A-Za-z_$/(][ -~]*\Z")
 _WORD = re.compile(r"[\w/-]+\Z")
-# Both read the base branch, and admission checks who caused the event.
-_GUARDED_EVENTS = {"workflow_run", "pull_request_target"}
-_GUARDED = "# zizmor: ignore[dangerous-triggers] the source is the base's, and `activate` checks the actor"
+# zizmor flags these by their names alone, whatever the jobs do. The lock says why it accepts them.
+_GUARDED_EVENTS = {"issue_comment", "pull_request_target", "workflow_run"}
+_GUARDED = (
+    "# zizmor: ignore[dangerous-triggers] a pull request's code runs only in the jail, and event text is never a script"
+)
 
 
 def render(lock: Json, header: list[str]) -> str:
