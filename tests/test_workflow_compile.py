@@ -278,6 +278,7 @@ HOSTILE = "a  'b' \"c\" * $(touch ran) `touch ran`; touch ran \\\nEND\ntouch ran
         "cat <<END\n'@' $((1 + 1))\nEND\nprintf %s '@'",
         "cat <<-'END' | cat\n\t$HOME `a` \\ @\n\tEND\ncat <<\"B\"\n$it's\nB\ncat <<< @",
         "sh -c 'printf %s \"$1\"' - @",
+        'echo "an eval of @, so let @ be"; bash -e /dev/null @',
         "case a in a) printf %s @;; esac; [[ @ != '' ]] && printf %s \\'@",
     ],
 )
@@ -299,6 +300,7 @@ def test_an_events_text_reaches_a_script_whole_and_never_runs(tmp_path, script):
         {"run": 'if [[ "@" -gt 1 ]]; then :; fi'},
         {"run": 'true && eval "echo @"'},
         {"run": "sudo bash -ec 'true\necho @'"},
+        {"run": "bash -euo pipefail -c 'echo @'"},
         {"run": "x=$(python3 -c \"print('@')\")"},
         {"run": "python3 - <<'END'\nprint('@')\nEND"},
         {"run": "cat <<END | sh\necho @\nEND"},

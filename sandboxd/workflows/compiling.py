@@ -52,7 +52,7 @@ def _compile(path: Path, check: bool, explain: bool) -> int:
     if path.suffix != ".md":
         raise Refusal(f"{path}: a workflow's name ends in .md; name the Markdown file")
     target = path.with_suffix(_SUFFIX)
-    workflow = reading.read(str(path))
+    workflow = reading.read(str(path), may_fetch=not (check or explain))
     if not isinstance(workflow, Workflow):
         say(f"{path}: not compiled: {workflow.why}")
         return _report_orphan(target, check)
@@ -124,8 +124,8 @@ def _unpinned(path: Path, workflow: Workflow, made: Json) -> Iterator[str]:
 def _place(path: Path, workflow: Workflow, text: str) -> str:
     """The first line that holds `text`, in the workflow or else in one of its imports."""
     root = path.absolute().parents[workflow.path.count("/")]
-    for file in (path, *(os.path.relpath(root / passage.file) for passage in workflow.prompt)):
-        for number, line in enumerate(_existing(Path(file)).split("\n"), 1):
+    for file in (path, *(Path(os.path.relpath(root / passage.file)) for passage in workflow.prompt)):
+        for number, line in enumerate(_existing(file).split("\n"), 1):
             if text.partition("\n")[0] in line and not line.lstrip().startswith("#"):
                 return f"{file}:{number}"
     return f"{path}:1"

@@ -25,7 +25,11 @@ _TRUSTED = re.compile(
 _HOLE = "\0"  # stands for an expression while a script is scanned. No YAML that Actions accepts holds one
 _HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^'\n]*'|"[^"\n]*"|\\.|[^\s;&|<>()'"\\])+)""")
 _INTERPRETER = r"(?:(?:ba|da|k|z|pw)?sh|python[0-9.]*|node|perl|ruby)"
-_RUNS_ITS_ARGUMENT = re.compile(rf"(?:^|[\s(`])(?:eval|let|trap|(?:\S*/)?{_INTERPRETER}(?:\s+-\S+)*\s+-\w*[cep])\s")
+_RUNS_ITS_ARGUMENT = re.compile(
+    r"""(?x)(?: ^ | [(`{!] | \b(?:if|then|else|do)\s ) \s* (?P<all>eval|let|trap) \s
+    | (?: ^ | [\s(`/] ) (?: (?:ba|da|k|z)?sh | python[0-9.]* ) (?:\s+-\S+(?:\s+pipefail)?)* \s+-\w*c \s
+    | (?: ^ | [\s(`/] ) (?:node|perl|ruby) (?:\s+-\S+)* \s+-\w*[ep] \s"""
+)
 _RUNS_ITS_INPUT = re.compile(rf"(?:^|[\s(|/]){_INTERPRETER}(?:\s+-\S*)*\s*(?:<<|$)")
 _COMPARES_NUMBERS = re.compile(
     rf"\[\[(?:(?!\]\]).)*(?:{_HOLE}\S*\s+-(?:eq|ne|[lg][te])\s|\s-(?:eq|ne|[lg][te])\s+\S*{_HOLE})"
@@ -194,7 +198,7 @@ def _is_code(command: str) -> bool:
     if not (found := _RUNS_ITS_ARGUMENT.search(command)):
         return False
     has_whole_program = re.match(r"""\s*('[^']*'|"(\\.|[^"\\])*")\s""", command[found.end() :], re.DOTALL)
-    return not has_whole_program or found[0].split()[-1] in ("eval", "let")
+    return not has_whole_program or bool(found["all"])
 
 
 def outside_expressions(text: str, change: Callable[[str], str]) -> str:

@@ -101,7 +101,7 @@ class _Jobs:
     def _activation(self, has_gate: bool, used: str) -> Json:
         workflow = self.workflow
         # Every output reaches the last stage in one variable, whose size the kernel limits.
-        wanted = re.findall(r"needs\.activation\.outputs\.(matched_command|text|title|body)\b", used)
+        wanted = re.findall(r"needs\.activation\.outputs\.((?:matched|label|slash)_command|text|title|body)\b", used)
         needs = {"SANDBOXD_NEEDS": "${{ toJSON(needs) }}"} if workflow.needed_by_prompt and has_gate else {}
         return {
             "needs": sorted({"pre_activation", *self.awaited}) if has_gate else None,
@@ -229,10 +229,13 @@ class _Jobs:
 
     def _output_job(self, name: str, written: Json) -> Json:
         job = authored.job(written, self.variables, self.workflow.runs_on)
+        if "uses" in job or any(isinstance(step.get("env"), str) for step in job["steps"]):
+            fix = "give it `steps`, and write each one's `env` as a mapping"
+            raise Fault(f"{name}:", f"the agent's calls cannot be handed to the job {name}; {fix}")
         items = {"GH_AW_AGENT_OUTPUT": f"{TEMPORARY}/sandboxd/items/agent_output.json"}
         if self.staged:
             items["GH_AW_SAFE_OUTPUTS_STAGED"] = "true" if self.staged is True else self.staged
-        steps = [step | {"env": items | (step.get("env") or {})} for step in job.get("steps", [])]
+        steps = [step | {"env": items | (step.get("env") or {})} for step in job["steps"]]
         is_called = f"contains(fromJSON(needs.safe_outputs.outputs.types), '{name.replace('-', '_')}')"
         return job | {
             "needs": sorted({"safe_outputs", *_needs(job)}),
@@ -253,7 +256,10 @@ class _Jobs:
             "runs-on": workflow.runs_on_slim,
             "timeout-minutes": 15,
             "permissions": _union(workflow.on.signalling),
-            "steps": [_download("activation"), _stage("conclude", variables | workflow.on.secrets)],
+            "steps": [
+                _download("activation") | {"continue-on-error": True},  # unlocking needs no artifact
+                _stage("conclude", variables | workflow.on.secrets),
+            ],
         }
 
 
