@@ -20,7 +20,7 @@ from sandboxd.outputs.detection.answer import Unreadable, read_answer
 from sandboxd.outputs.detection.conversation import conversation
 from sandboxd.outputs.detection.detect import detect
 from sandboxd.outputs.detection.evidence import MAX_LINE_BYTES
-from sandboxd.outputs.detection.proposed import _diff, _Matcher
+from sandboxd.outputs.detection.proposed import Matcher, _diff
 from sandboxd.outputs.detection.verdict import MAX_REASON_LENGTH, MAX_REASONS, objection, save, verdict_on
 from sandboxd.outputs.proposals import vet
 from tests.caller import KEY
@@ -385,7 +385,7 @@ def test_each_dialects_conversation_is_given_once(key, history):
 
 @given(*[st.lists(st.sampled_from("abcdefgh"))] * 2)
 def test_a_diff_hides_no_change(old, new):
-    steps = _Matcher(None, old, new).get_opcodes()
+    steps = Matcher(None, old, new).get_opcodes()
     assert [line for tag, i, k, j, m in steps for line in (old[i:k] if tag == "equal" else new[j:m])] == new
     assert [line for _, i, k, _, _ in steps for line in old[i:k]] == old
 

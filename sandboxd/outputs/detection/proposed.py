@@ -35,7 +35,7 @@ def _diff(file: FileChange) -> Iterator[str]:
     for sign, content, mode in (("---", file.old, file.old_mode), ("+++", file.new, file.new_mode)):
         yield f"{sign} {file.path!r} " + ("(absent)" if content is None else f"(mode {mode:o})")
     old, new = _lines(file.old), _lines(file.new)
-    for hunk in _Matcher(None, old, new).get_grouped_opcodes():
+    for hunk in Matcher(None, old, new).get_grouped_opcodes():
         yield f"@@ -{hunk[0][1] + 1} +{hunk[0][3] + 1} @@"
         for tag, old_start, old_end, new_start, new_end in hunk:
             yield from ((" " if tag == "equal" else "-") + line for line in old[old_start:old_end])
@@ -52,7 +52,7 @@ def _lines(content: bytes | None) -> list[str]:
     return [f"(a binary file of {len(content):,} bytes, with this text in it)", *found]
 
 
-class _Matcher(SequenceMatcher[str]):
+class Matcher(SequenceMatcher[str]):
     """difflib's own search can take cubic time. This is linear: a diff may be longer than need be, but is right."""
 
     a: list[str]

@@ -11,9 +11,11 @@ from msgspec import Meta, Struct
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.outputs.item import Rejected
-from sandboxd.workflows.job import Job
+from sandboxd.policy.file import read_policy
+from sandboxd.workflows.job import POLICY, Job
 from sandboxd.workflows.memory import branch
 from sandboxd.workflows.memory.files import Files, Found, TooLarge, filter_problem, gather, lay
+from sandboxd.workflows.memory.flow import check_flow
 from sandboxd.workflows.memory.settings import Memory
 
 MAX_WARNINGS = 20
@@ -36,6 +38,8 @@ def parcel_path(job: Job, memory: Memory, artifact: str = "agent") -> Path:
 
 def restore(job: Job) -> None:
     """Raises Refusal."""
+    if saved := [each for each in job.workflow.memories if each.is_saved]:
+        check_flow(saved, read_policy(str(job.activation / POLICY)))
     for memory in job.workflow.memories:
         base, files = _from_branch(job, memory) if memory.kind == "repo" else (None, cached(job, memory))
         lay(job.shared / memory.directory, files)

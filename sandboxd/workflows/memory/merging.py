@@ -1,14 +1,12 @@
 """Joins this run's version of a file with that of a run which saved first."""
 
 import json
-import subprocess
-import tempfile
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from sandboxd.workflows.memory.branch import MAX_SECONDS
+from sandboxd.outputs.detection.proposed import Matcher
+from sandboxd.outputs.gates.lines import shared_start
 
 _ABSENT = object()
 
@@ -57,9 +55,28 @@ def _without(items: list[Any], others: list[Any]) -> list[Any]:
 
 
 def _lines(old: bytes, ours: bytes, theirs: bytes) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="sandboxd-memory-") as directory:
-        for name, content in (versions := {"theirs": theirs, "old": old, "ours": ours}).items():
-            # Or a last line with no end would count as changed by whoever appended to it.
-            Path(directory, name).write_bytes(content + b"\n" * (content[-1:] not in b"\n"))
-        command = ["git", "merge-file", "--stdout", "--union", *versions]
-        return subprocess.run(command, cwd=directory, capture_output=True, timeout=MAX_SECONDS, check=True).stdout
+    """Not git's union merge, which repeats the old lines that lie between two nearby conflicts."""
+    before = _split(old)
+    (our_kept, our_added), (their_kept, their_added) = (_edits(before, _split(side)) for side in (ours, theirs))
+    lines = []
+    for place in range(len(before) + 1):
+        first, second = their_added.get(place, []), our_added.get(place, [])
+        # What both begin with, such as a heading, is given once.
+        lines += first + second[shared_start(first, second) :]
+        lines += [before[place]] if place in our_kept and place in their_kept else []
+    return "".join(f"{line}\n" for line in lines).encode("latin-1")
+
+
+def _split(content: bytes) -> list[str]:
+    return content.decode("latin-1").removesuffix("\n").split("\n") if content else []
+
+
+def _edits(old: list[str], new: list[str]) -> tuple[set[int], dict[int, list[str]]]:
+    """The old lines that stay, and the new ones by the place where they go in."""
+    kept, added = set[int](), {}
+    for tag, old_start, old_end, new_start, new_end in Matcher(None, old, new).get_opcodes():
+        if tag == "equal":
+            kept.update(range(old_start, old_end))
+        else:
+            added[old_start] = new[new_start:new_end]
+    return kept, added
