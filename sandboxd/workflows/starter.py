@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
+from sandboxd.workflows.reading import root_of
 
 # The first engine whose key the author holds can be tried at once.
 _ENGINES = {
@@ -45,11 +46,7 @@ If something in it is wrong or missing, open one issue that says what, where, an
 def write_starter(given: str) -> None:
     if not re.fullmatch(r"\w[\w-]{0,63}", name := given.removesuffix(".md"), re.ASCII):
         raise Refusal(f"{given[:80]} cannot be a workflow's name; use up to 64 letters, digits, - and _")
-    here = Path.cwd()
-    root = next(
-        (each for each in (here, *here.parents) if (each / ".git").exists() or (each / ".github").is_dir()), here
-    )
-    path = os.path.relpath(root / ".github/workflows" / f"{name}.md")
+    path = os.path.relpath(root_of(Path.cwd() / name) / ".github/workflows" / f"{name}.md")
     key = next((each for each in _ENGINES if os.environ.get(each)), next(iter(_ENGINES)))
     others = ", ".join(sorted(set(_ENGINES.values()) - {_ENGINES[key]}))
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)

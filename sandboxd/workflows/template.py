@@ -37,7 +37,7 @@ _FAMILIES = ("needs.", "steps.", "inputs.", "env.", "github.event.inputs.", "git
 _FALSE = ("", "false", "0", "null", "undefined", "no")
 _MARK = re.compile(
     r"\$\{\{|\{\{(?P<word>#(?:runtime-)?import\??|#if|#?else[-_ ]?if|#?else|/if|#endif)(?![\w-]):?"
-    r"(?P<argument>(?:\$\{\{[^\n]{0,1000}?\}\}|(?!\$\{\{)[^}\n]){0,1000}+)\}\}"
+    r"(?P<argument>(?:\$\{\{[^\n]{0,1000}?\}\}|(?!\$?\{\{)[^}\n]){0,1000}+)\}\}"
 )
 
 

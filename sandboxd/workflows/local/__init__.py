@@ -21,9 +21,11 @@ EXIT_JOB_FAILED, EXIT_INTERRUPTED = 1, 130
 
 
 def run_here(file: str, event_file: str | None, event_name: str | None, given: Sequence[str], apply: bool) -> int:
-    if not isinstance(workflow := reading.read(file), Workflow):
+    if not isinstance(
+        workflow := reading.read(file, may_fetch=False), Workflow
+    ):  # a download would change the checkout
         raise Refusal(f"{file} cannot be run: {workflow.why}")
-    say(*(f"warning: {each}" for each in workflow.warnings))
+    say(*workflow.warnings)
     jobs = lock.build(workflow)
     name, event = settings.event_of(workflow, event_file, event_name)
     inputs = settings.inputs_of(workflow, name, event, given)
@@ -35,7 +37,7 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
         raise Refusal("--apply needs a token that may write; set GITHUB_TOKEN, for example to $(gh auth token)")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    root = Path(os.path.abspath(file)).parents[workflow.path.count("/")]
+    root = reading.root_of(Path(os.path.realpath(os.path.dirname(file)), os.path.basename(file)))
     with tempfile.TemporaryDirectory(prefix="sandboxd-workflow-", ignore_cleanup_errors=True) as temporary:
         scratch = Path(temporary).resolve()
         snapshot = Snapshot(root, workflow.path, scratch / "snapshot.git")

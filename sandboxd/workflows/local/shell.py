@@ -67,7 +67,7 @@ class Processes:
 
 
 def _signal_group(leader: "subprocess.Popen[bytes]", number: int) -> None:
-    """The kernel reuses no pid that still names a group, so once the leader is gone, a process of that pid is another's."""
+    """No pid is reused while it names a group. So if a gone leader's pid is in use, its group is gone too."""
     if leader.returncode is None or not os.path.exists(f"/proc/{leader.pid}"):
         try:
             os.killpg(leader.pid, number)

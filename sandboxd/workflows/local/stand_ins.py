@@ -17,6 +17,7 @@ from sandboxd.workflows.local.setting import Setting
 from sandboxd.workflows.local.snapshot import authorising, git
 from sandboxd.workflows.local.stores import Cache, copy
 
+_PULL_DEPTH = 50
 _SETS_UP = re.compile(r"[\w-]+/setup(-[\w-]+)?")
 
 
@@ -84,6 +85,10 @@ def _checkout(call: Call) -> dict[str, str]:
     elif commit:
         branches = ["+refs/remotes/origin/*:refs/remotes/origin/*"] if depth == "0" else []
         git(target, *fetch, snapshot.path, commit, *branches, *tags)
+        # With both ends here, a pull request need not be on GitHub yet.
+        ends = [snapshot.find(str(field(setting.event, "pull_request", end, "sha"))) for end in ("base", "head")]
+        if is_here and all(ends):
+            git(target, *fetch, *([] if depth == "0" else [f"--depth={_PULL_DEPTH}"]), snapshot.path, *ends)
     else:
         branches = ["+refs/heads/*:refs/remotes/origin/*"] if depth == "0" else []
         token = authorising(job["GITHUB_SERVER_URL"], call.inputs.get("token") or setting.token)
