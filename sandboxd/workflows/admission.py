@@ -12,7 +12,7 @@ from sandboxd.outputs.item import Rejected
 from sandboxd.workflows import expressions, schedules
 from sandboxd.workflows.contexts import field
 from sandboxd.workflows.occasion import Occasion
-from sandboxd.workflows.triggers import Triggers, Way, account
+from sandboxd.workflows.triggers import TEXTS, Triggers, Way, account
 
 _JOBS_OWN = "github-actions[bot]"
 _UNATTENDED = ("schedule", "merge_group")  # their actor did not ask for this run
@@ -46,10 +46,15 @@ def decide(on: Triggers, occasion: Occasion, condition: str | None = None) -> De
     """`condition` is the workflow's `if`, which Actions enforces."""
     if not occasion.name or not (occasion.github["event"] or occasion.name in ("schedule", "workflow_dispatch")):
         raise Refusal("there is no event to judge; set GITHUB_EVENT_NAME and GITHUB_EVENT_PATH")
+    if occasion.name in TEXTS and not isinstance(occasion.get(part := TEXTS[occasion.name][0]), dict):
+        raise Refusal(f"this {occasion.name} event has no {part}; give the event as GitHub sends it")
     try:
         return _Admission(on, occasion, condition or "").decide()
     except (Rejected, Refusal, ValueError) as error:
-        raise Refusal(f"cannot tell whether this event may start the workflow, so it does not: {error}") from None
+        why = str(error)
+    except (LookupError, TypeError, AttributeError):
+        why = "the event, or an answer about it, is not as GitHub describes it; check the event and GITHUB_API_URL"
+    raise Refusal(f"cannot tell whether this event may start the workflow, so it does not: {why}")
 
 
 class _Admission:
@@ -90,8 +95,8 @@ class _Admission:
 
     def _objections(self, way: Way) -> Iterator[str]:
         """The cheapest first. Only the first is asked for."""
-        if self._occasion.name not in _UNATTENDED:
-            yield from self._objections_to_people(way)
+        if self._occasion.name not in _UNATTENDED and (actor := self._actor()):
+            yield from self._objections_to_people(way, actor)
         for search in self._on.searches:
             query = expressions.fill(search.query, {"github": self._occasion.github})
             query += f" repo:{self._occasion.context.repository}" * search.is_scoped
@@ -103,8 +108,8 @@ class _Admission:
                 key = "skip-if-match" if is_enough else "skip-if-no-match"
                 yield f"{key} is met: the search {query!r} finds {found['total_count']}"
 
-    def _objections_to_people(self, way: Way) -> Iterator[str]:
-        on, actor = self._on, self._actor()
+    def _objections_to_people(self, way: Way, actor: _Party) -> Iterator[str]:
+        on = self._on
         if account(actor.login) in on.skip_bots:
             yield f"{actor.login} is in skip-bots"
         is_accepted = self._is_accepted(way, actor)
@@ -123,8 +128,12 @@ class _Admission:
             elif (role := self._role(party.login)) not in on.roles:
                 yield f"{party.login} {party.deed}, and has the role {role}, which is not in `roles`"
 
-    def _actor(self) -> _Party:
+    def _actor(self) -> _Party | None:
+        """None for an event that names nobody, which an author made up to try the workflow on their own machine."""
         login, sender = self._occasion.context.actor, self._occasion.get("sender")
+        if not sender and self._occasion.environment.get("SANDBOXD_LOCAL") == "1":
+            author = field(self._occasion.post, "user")
+            return _party(author, "wrote the text") if author else None
         return _party(sender if field(sender, "login") == login else {"login": login}, "set off the event")
 
     def _others(self, way: Way, is_accepted: bool) -> Iterator[_Party]:
@@ -132,6 +141,8 @@ class _Admission:
         occasion = self._occasion
         if sender := occasion.get("sender"):
             yield _party(sender, "set off the event")
+        if earlier := occasion.get("workflow_run", "actor"):
+            yield _party(earlier, "set off the run that this one follows")
         if occasion.post and not is_accepted:
             yield _party(field(occasion.post, "user"), "wrote the text")
         if occasion.remark and occasion.thread and way.kind != "slash":

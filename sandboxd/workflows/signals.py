@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
-from sandboxd.outputs.applying import marks
 from sandboxd.outputs.item import Rejected
 from sandboxd.workflows.admission import Decision
 from sandboxd.workflows.contexts import field
@@ -96,6 +95,8 @@ def _post(occasion: Occasion, body: str) -> str:
 
 def _message(workflow: Workflow, occasion: Occasion, key: str, status: str = "") -> str:
     """None of it is the event's or the agent's text. The mark keeps it from starting a run."""
+    from sandboxd.outputs.applying import marks  # slow to import
+
     values = {
         "workflow_name": workflow.name,
         "workflow_id": workflow.id,

@@ -148,7 +148,7 @@ class Options(Strict, frozen=True):
     reaction: _Reaction | None = None
     status_comment: bool | StatusComment | None = None
     roles: _Role | Annotated[list[_Role], _FEW] | None = None
-    skip_roles: _Role | list[_Role] | None = None
+    skip_roles: _Role | Annotated[list[_Role], Meta(max_length=100)] | None = None
     bots: Name | Annotated[list[Name], Meta(max_length=100)] | None = None
     skip_bots: Name | Annotated[list[Name], Meta(max_length=100)] | None = None
     skip_author_associations: dict[str, Names] | None = None

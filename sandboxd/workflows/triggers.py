@@ -35,7 +35,7 @@ from sandboxd.workflows.trigger_keys import (
 SCHEMA: Json = json_schema()
 
 # The part of each event that has its text, and the permissions that write to where that is.
-_TEXTS = {
+TEXTS = {
     "issues": ("issue", ["issues"]),
     "issue_comment": ("comment", ["issues", "pull-requests"]),
     "pull_request": ("pull_request", ["pull-requests"]),
@@ -242,11 +242,11 @@ def _way(name: str, event: Event, narrowed: str | None = None) -> Way:
         conditions.append(_is_among("event.workflow_run.conclusion", _listed(event.conclusion)))
     if event.state:
         conditions.append(_is_among("event.deployment_status.state", _listed(event.state)))
-    if labels := _listed(event.names) if name in _TEXTS else []:
+    if labels := _listed(event.names) if name in TEXTS else []:
         is_named = _is_among("event.label.name", labels)
         only_labels = types and {*types} <= {"labeled", "unlabeled"}
         conditions.append(is_named if only_labels else f"(!endsWith(github.event.action, 'labeled') || {is_named})")
-    return Way(name, types, conditions, names=labels, writes=_TEXTS[name][1] if name in _TEXTS else [])
+    return Way(name, types, conditions, names=labels, writes=TEXTS[name][1] if name in TEXTS else [])
 
 
 def _fork(event: str, head: str, pattern: str) -> str:
@@ -273,7 +273,7 @@ def _slash_ways(options: Options, workflow_id: str, warn: Warn) -> Iterator[Way]
             raise Invalid(("on", "slash_command"), f"{name[:60]!r} is not one word; use letters, digits and hyphens")
     places = _listed(command.events)
     for event in _COMMAND_EVENTS:
-        part, writes = _TEXTS[event]
+        part, writes = TEXTS[event]
         conditions = _way(event, Event()).conditions
         on_pulls = event == "issue_comment" and "pull_request_comment" in places
         if "*" not in places and event not in places and not on_pulls:
@@ -314,14 +314,14 @@ def _told_apart(ways: list[Way], options: Options) -> list[Way]:
     """Where ways share an event, Actions delivers the types of them all."""
     skipped = options.skip_author_associations or {}
     for event in skipped:
-        _check_among(("on", "skip-author-associations", event), _TEXTS)
+        _check_among(("on", "skip-author-associations", event), TEXTS)
 
     def narrowed(way: Way) -> Way:
         more = []
         if sum(each.event == way.event for each in ways) > 1:
             more.append(_is_among("event.action", way.types or _usual_types(way.event)))
         for each in _listed(skipped.get(way.event)):
-            more.append(f"github.event.{_TEXTS[way.event][0]}.author_association != {quoted(each.upper())}")
+            more.append(f"github.event.{TEXTS[way.event][0]}.author_association != {quoted(each.upper())}")
         return replace(way, conditions=[*more, *way.conditions])
 
     return [*map(narrowed, ways)]

@@ -25,7 +25,7 @@ def current(job: Job) -> tuple[Workflow, Path]:
     path = job.workspace / given
     if not path.is_file():
         raise Refusal(f"{given} is not there; a pull request runs only workflows that its base branch has")
-    workflow = reading.read(str(path))
+    workflow = reading.read(str(path), may_fetch=False)
     if not isinstance(workflow, Workflow) or workflow.digest != job.environment.get("SANDBOXD_DIGEST"):
         raise Refusal(
             f"the lock file was not compiled from {given}; run `sandboxd compile` and commit both. "

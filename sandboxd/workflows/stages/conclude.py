@@ -10,7 +10,7 @@ from sandboxd.workflows.job import POLICY, Job
 from sandboxd.workflows.occasion import Occasion
 
 _FAILURES = {
-    "detection": "was stopped by threat detection, and wrote nothing",
+    "detection": "was stopped at threat detection, and wrote nothing",
     "safe_outputs": "could not make all of its writes",
 }
 
