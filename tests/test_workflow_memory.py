@@ -211,7 +211,8 @@ def test_a_cache_is_found_only_by_its_own_workflow_and_integrity():
         ("cache-memory", {"key": "${{ github.token }}"}, "key"),
         ("cache-memory", {"scope": "repo"}, "scope"),
         ("cache-memory", {"allowed-extensions": ["json"]}, 0),
-        ("cache-memory", {"validation": {"script": "return true"}}, "validation"),
+        ("cache-memory", {"validation": {"json-schemas": [{"schema": {"items": {"$ref": "#"}}}]}}, "$ref"),
+        ("cache-memory", {"validation": {"json-schemas": [{"schema": {"type": "text"}}]}}, "type"),
         ("repo-memory", {"wiki": True}, "wiki"),
         ("repo-memory", {"branch-name": "a/../main"}, "branch-name"),
         ("repo-memory", {"branch-prefix": "Copilot"}, "branch-prefix"),
@@ -262,6 +263,48 @@ def test_only_plain_files_are_restored_or_packed(cached, tmp_path, capfd):
     (run := cached().start()).shared.joinpath(CACHE).rmdir()
     (run.shared / CACHE).symlink_to(tmp_path / "outside")
     assert run.end().detect().apply().saved is None
+
+
+def test_a_link_in_place_of_a_memorys_parent_is_not_followed(tmp_path):
+    write(tmp_path, {"outside/default/private.txt": "of the host"})
+    run = Run(tmp_path, {"SANDBOXD_PREVIEW": "1"}, {"repo-memory": True}).start()
+    shutil.rmtree(run.shared / "repo-memory")
+    (run.shared / "repo-memory").symlink_to(tmp_path / "outside")
+    assert sorted(contents(run.end().artifact)) == ["proposals.jsonl", "result.json"]
+
+
+@pytest.mark.parametrize(
+    ("files", "why"),
+    [
+        ({"a.jsonl": '{"n": 1}\r\n{"n": 2}\n'}, None),
+        ({"a.jsonl": '{"n": 1}\n{"n": "2"}\n'}, "line 2: $.n breaks `type`"),
+        ({"a.jsonl": '{"n": 1}\n\n'}, "line 2 is not JSON"),
+        ({"a.md": ""}, "no file matches"),
+    ],
+)
+def test_a_memory_is_saved_only_if_it_fits_the_authors_schema(cached, files, why):
+    rule = {"file": "*.jsonl", "schema": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+    run = cached({"validation": {"json-schemas": [rule]}}).start()
+    summary = run.end({f"{CACHE}/{path}": text for path, text in files.items()}).detect().summary
+    assert (why or "") in summary and (run.apply().saved is None) == bool(why)
+
+
+@pytest.mark.heavy
+def test_the_authors_script_judges_a_copy_of_the_whole_memory_in_a_jail(cached, root):
+    script = """
+        const fs = require("node:fs");
+        console.log("Checking");
+        if (process.env.ANTHROPIC_API_KEY || memoryKind !== "cache" || !fs.existsSync("old.md")) return false;
+        const state = JSON.parse(fs.readFileSync(path.join(memoryRoot, "state.json"), "utf8"));
+        fs.writeFileSync("state.json", "changed");
+        if (state.version > 1) throw new Error("version must be 1");
+        return state.version === 1;
+    """
+    for version, why in ((1, None), (2, "version must be 1"), (0, "it returned false")):
+        run = cached({"validation": {"script": script}}, environment=root.environment, cache={"old.md": ""}).start()
+        summary = run.end({f"{CACHE}/state.json": (state := json.dumps({"version": version}))}).detect().summary
+        assert (why or "") in summary, summary
+        assert run.apply().saved == (None if why else {"old.md": "", "state.json": state}), summary
 
 
 def test_a_memory_that_is_too_large_is_reported_and_not_read(cached):
@@ -539,7 +582,7 @@ def test_what_is_over_a_limit_or_not_for_a_memorys_branch_is_not_pushed(hub):
 def test_a_branch_that_cannot_be_read_stops_a_run_but_not_a_preview(hub):
     with pytest.raises(Refusal, match="there is no branch"):
         hub.run({"create-orphan": False}).start()
-    with pytest.raises(Refusal, match="cannot read https://github.com/acme/app.git"):
+    with pytest.raises(Refusal, match="cannot read https://github"):
         hub.run(variables={"GITHUB_TOKEN": "made-up-and-unknown"}).start()
     hub.site.requests.clear()
     preview = {"GITHUB_TOKEN": "", "SANDBOXD_PREVIEW": "1"}

@@ -37,6 +37,11 @@ class Ending:
     complaint: str | None  # unless it ended well
 
 
+def own_command(*arguments: str) -> list[str]:
+    """This very sandboxd, and never one from PATH or the current directory."""
+    return [sys.executable, "-I", "-c", _SANDBOXD, own_path(), *arguments]
+
+
 def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environment: Mapping[str, str]) -> Ending:
     """Its other files go beside `workspace`, where the jail cannot change them. Raises Refusal."""
     provider = _provider(vetted.policy.run, settings)
@@ -48,7 +53,7 @@ def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environme
     (top / "policy.json").write_text(json.dumps(plain(policy), ensure_ascii=False), "utf-8")
     shutil.copyfile(reader.__file__, workspace / "reader.py")
     command = [
-        *(sys.executable, "-I", "-c", _SANDBOXD, own_path(), "run", "--policy", str(top / "policy.json")),
+        *own_command("run", "--policy", str(top / "policy.json")),
         *("--workspace", str(workspace), "--", python, "-ISB", "reader.py", provider.name, model),
     ]
     # Into files, since what goes down a pipe on Actions is changed.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, field
 
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.policy.values import Strict
@@ -15,8 +15,10 @@ from sandboxd.workflows.basics import Json, Warn
 MAX_MEMORIES = 10  # of each kind
 MAX_BYTES, MAX_FILES = 32 << 20, 10_000  # of each memory
 MAX_PATCH_BYTES = 1 << 20
+MAX_SCHEMA_DEPTH = 32
 CACHE_EXTENSIONS = [".json", ".jsonl", ".txt", ".md", ".csv"]
 
+_Type = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
 _ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 _EXTENSION = r"\.[A-Za-z0-9][A-Za-z0-9_.+-]{0,30}"
 _PREFIX = r"[A-Za-z0-9_][A-Za-z0-9_-]{3,31}"
@@ -29,8 +31,21 @@ _RUN = re.compile(r"-?\$\{\{\s*github\.run_(id|attempt)\s*\}\}")
 _GUARDS = "min-integrity lockdown allowed-repos repos trusted-users blocked-users approval-labels".split()
 
 
+class FileSchema(Strict, frozen=True):
+    schema: Json
+    file: Annotated[str, Meta(min_length=1, max_length=200)] | None = None  # a pattern. Default: all JSON and JSONL
+    format: Literal["json", "jsonl"] | None = None
+
+
+class Validation(Strict, frozen=True):
+    script: Annotated[str, Meta(max_length=100_000)] = ""
+    timeout_minutes: Annotated[int, Meta(ge=1, le=5)] = 1
+    json_schemas: Annotated[tuple[FileSchema, ...], Meta(max_length=100)] = ()
+
+
 class Memory(Struct, frozen=True, kw_only=True):
     kind: Literal["cache", "repo"]
+    id: str = "default"
     directory: str  # its path in the shared directory, such as cache-memory or repo-memory/default
     description: str | None = None
     key: str = ""  # of a cache: what each run's key starts with. It may hold expressions
@@ -44,6 +59,7 @@ class Memory(Struct, frozen=True, kw_only=True):
     repository: str | None = None  # if not the workflow's own
     creates_branch: bool = True
     formats_json: bool = False
+    validation: Validation = field(default_factory=Validation)
 
     @property
     def name(self) -> str:
@@ -65,11 +81,23 @@ class Memory(Struct, frozen=True, kw_only=True):
         return kept + sizes * (self.kind == "repo")
 
 
+class _Schema(Struct, frozen=True, forbid_unknown_fields=True):
+    type: _Type | list[_Type] = []
+    enum: list[str | int | float | bool | None] = []
+    required: list[str] = []
+    properties: Json = {}
+    additionalProperties: bool = True
+    items: Any = UNSET
+    oneOf: list[Any] = []
+    anyOf: list[Any] = []
+    description: str = ""
+
+
 class _Entry(Strict, frozen=True):
     id: str = "default"
     description: Annotated[str, Meta(max_length=2000)] | None = None
     allowed_extensions: Annotated[list[str], Meta(max_length=100)] | None = None
-    validation: Any = None
+    validation: Validation = field(default_factory=Validation)
 
 
 class _Cache(_Entry, frozen=True):
@@ -137,8 +165,19 @@ def _check_entry(at: Location, entry: _Entry) -> None:
     _expect((*at, "id"), _ID, entry.id, "1 to 64 letters, digits, - or _; choose another")
     for index, each in enumerate(entry.allowed_extensions or ()):
         _expect((*at, "allowed-extensions", index), _EXTENSION, each, "an extension; write it with its dot, as .json")
-    if entry.validation:
-        raise Invalid((*at, "validation"), "no validator is run; remove it, and check the files in `post-steps`")
+    for index, rule in enumerate(entry.validation.json_schemas):
+        _check_schema((*at, "validation", "json-schemas", index, "schema"), rule.schema, MAX_SCHEMA_DEPTH)
+
+
+def _check_schema(at: Location, given: object, depth: int) -> None:
+    """gh-aw's part of JSON Schema, in which nothing is fetched and no pattern is run."""
+    if not depth:
+        raise Invalid(at, f"a schema nests at most {MAX_SCHEMA_DEPTH} deep")
+    schema = convert_at(at, given, _Schema)
+    inner: dict[Location, object] = {("properties", name): each for name, each in schema.properties.items()}
+    inner |= {(key, n): each for key in ("oneOf", "anyOf") for n, each in enumerate(getattr(schema, key))}
+    for place, each in (inner | ({} if schema.items is UNSET else {("items",): schema.items})).items():
+        _check_schema((*at, *place), each, depth - 1)
 
 
 def _cache(at: Location, entry: _Cache, workflow_id: str, guards: Json, warn: Warn, is_strict: bool) -> Memory:
@@ -156,6 +195,8 @@ def _cache(at: Location, entry: _Cache, workflow_id: str, guards: Json, warn: Wa
     digest = hashlib.sha256(json.dumps([owner, entry.id, guards], sort_keys=True, default=str).encode()).hexdigest()
     return Memory(
         kind="cache",
+        id=entry.id,
+        validation=entry.validation,
         directory="cache-memory" if entry.id == "default" else f"cache-memory-{entry.id}",
         description=entry.description,
         key=f"memory-{stem or _plain(owner) or 'repo'}-{digest[:12]}-",
@@ -183,6 +224,8 @@ def _repo(at: Location, entry: _Repo, workflow_id: str) -> Memory:
         )
     return Memory(
         kind="repo",
+        id=entry.id,
+        validation=entry.validation,
         directory=f"repo-memory/{entry.id}",
         description=entry.description,
         extensions=entry.allowed_extensions or [],
@@ -201,13 +244,20 @@ def _plain(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:100]
 
 
+def _mapping(properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
 def _schema(description: str, properties: Json) -> Json:
+    rule = _mapping({"file": {"type": "string"}, "format": {"enum": ["json", "jsonl"]}, "schema": {"type": "object"}})
+    checks = {"script": {"type": "string"}, "timeout-minutes": _count(5), "json-schemas": {"items": rule}}
     common = {
+        "validation": _mapping(checks),
         "id": {"type": "string", "pattern": f"^{_ID}$"},
         "description": {"type": "string"},
         "allowed-extensions": {"type": "array", "items": {"type": "string", "pattern": f"^{_EXTENSION}$"}},
     }
-    entry = {"type": "object", "properties": common | properties, "additionalProperties": False}
+    entry = _mapping(common | properties)
     listed = {"type": "array", "items": entry, "maxItems": MAX_MEMORIES}
     return {"description": description, "anyOf": [{"type": ["boolean", "null"]}, entry, listed]}
 

@@ -17,6 +17,7 @@ from sandboxd.workflows.memory import saving
 from sandboxd.workflows.memory.files import lay, remove
 from sandboxd.workflows.memory.vetting import Offer
 from sandboxd.workflows.proposed import Proposed, read_proposed
+from sandboxd.workflows.signals import unlock_for_writes
 
 _MAX_LISTED = 20
 
@@ -35,6 +36,7 @@ def run(job: Job) -> int:
     general = vetted.policy.settings.general
     is_preview = job.is_preview or general.staged
     if vetted.outcomes:
+        unlock_for_writes(job)
         asks = approver(None) if general.approval and not is_preview else None
         applying.apply(vetted, job.environment, staged=is_preview, approve=asks, journal=None, report=print_outcomes)
     if general.jobs:

@@ -11,9 +11,11 @@ from sandboxd.outputs.changes import FileChange
 from sandboxd.outputs.detection.detect import detect
 from sandboxd.outputs.detection.proposed import describe_memory
 from sandboxd.outputs.detection.verdict import objection
+from sandboxd.outputs.item import Rejected
 from sandboxd.workflows import detector
 from sandboxd.workflows.job import PROMPT, Job, seal
 from sandboxd.workflows.memory.keeping import cached
+from sandboxd.workflows.memory.validating import validate
 from sandboxd.workflows.memory.vetting import Offer, differences
 from sandboxd.workflows.proposed import read_proposed
 
@@ -28,13 +30,10 @@ def run(job: Job) -> int:
     proposed = read_proposed(job)
     vetted, lines = proposed.outputs, []
     for offer in () if vetted.policy.settings.general.staged else proposed.memories:
-        changes = _unexamined(job, offer)
-        if vetted.policy.settings.detection and _size(changes) > MAX_EXAMINED_BYTES:
-            offer.problem = f"its changes are over {MAX_EXAMINED_BYTES >> 20} MiB, too much to examine; keep less"
-        if offer.problem:
-            lines.append(f"{offer.memory.name} will not be saved: {offer.problem}")
-        else:
-            vetted.memories[offer.memory.name] = changes
+        try:
+            vetted.memories[offer.memory.name] = _to_examine(job, offer, bool(vetted.policy.settings.detection))
+        except Rejected as rejection:
+            lines.append(f"{offer.memory.name} will not be saved: {rejection}")
     lines += [f"item {each.number} is rejected: {each.reason}" for each in vetted.outcomes if each.state == "rejected"]
 
     settings, environment = detector.chosen(job.workflow.engine, vetted.policy.settings, job.environment)
@@ -51,10 +50,21 @@ def run(job: Job) -> int:
     return 1 if problem else 0
 
 
+def _to_examine(job: Job, offer: Offer, has_detector: bool) -> list[FileChange]:
+    """Raises Rejected."""
+    if offer.problem:
+        raise Rejected(offer.problem)
+    validate(offer.memory, offer.files, job.environment)
+    changes = _unexamined(job, offer)
+    if has_detector and _size(changes) > MAX_EXAMINED_BYTES:
+        raise Rejected(f"its changes are over {MAX_EXAMINED_BYTES >> 20} MiB, too much to examine; keep less")
+    return changes
+
+
 def _unexamined(job: Job, offer: Offer) -> list[FileChange]:
     """A cache comes whole. What this job's own copy of it holds too has passed before."""
     changes = offer.changes
-    if offer.memory.kind == "cache" and not offer.problem:
+    if offer.memory.kind == "cache":
         old = cached(job, offer.memory)
         changes = differences(old, dict.fromkeys(old) | {each.path: each.new for each in changes})
     return [replace(each, old=b"") if each.new is None else each for each in changes]  # a deletion needs only its name
