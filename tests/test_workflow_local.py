@@ -55,7 +55,7 @@ def test_a_preview_needs_no_token_sees_uncommitted_edits_and_changes_nothing(aut
     internet.site("api.anthropic.com", ScriptedModel(KEY, Turn(CLEAR)))
     github = [internet.site(name) for name in ("github.com", "api.github.com")]
     keys = f"""\
-on: {{issues: {{types: [opened]}}, reaction: eyes, skip-if-match: "is:open"}}
+on: {{issues: {{types: [opened]}}, reaction: eyes}}
 {SCRIPTED}safe-outputs:
   add-comment:
   jobs: {{notify: {{inputs: {{text: {{}}}}, steps: [{{run: touch ~/notified}}]}}}}
@@ -70,8 +70,8 @@ echo spoiled > tracked"""
         "git remote add origin git@github.com:acme/app.git; echo edited > tracked; touch new .env;"
         "echo .env >> .git/info/exclude"
     )
-    before, person = author.files(), {"login": "ada"}
-    event = {"action": "opened", "issue": {"number": 3, "title": "A crash", "user": person}, "sender": person}
+    before = author.files()
+    event = {"action": "opened", "issue": {"number": 3, "title": "A crash", "user": {"login": "ada"}}}
 
     done = author.run(event=event, GIVEN="given-value")
 

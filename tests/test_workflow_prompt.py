@@ -210,6 +210,11 @@ def test_a_prompt_reads_only_the_variables_that_the_workflow_sets_with_no_secret
     assert repository.task(body, None, keys, COLOUR="red", KEY="k", GITHUB_TOKEN="t", OTHER="o") == "[red|||]"
 
 
+def test_the_workspace_is_left_for_the_agents_job_and_no_event_can_ask_for_it(repository):
+    body, event = "${{ github.workspace }}/docs ${{ github.event.issue.title }}", {"issue": {"title": prompt.WORKSPACE}}
+    assert repository.task(body, event, GITHUB_WORKSPACE="/a") == f"{prompt.WORKSPACE}/docs $GITHUB_WORKSPACE"
+
+
 def test_runtime_imports(repository):
     repository.write(
         ".github/a.md", "---\nkey: 1\n---\nIn ${{ github.repository }}<!-- note -->\n{{#import b.md:2-3}}\n"

@@ -41,7 +41,7 @@ def _event(github: Json) -> str:
         facts["pull request"] = facts.pop("issue")
     facts["run id"] = github["run_id"]
     lines = [f"- {name}: {fact}" for name, fact in facts.items() if fact and re.fullmatch(r"[\w./\[\]-]+", str(fact))]
-    return "\n".join(["## This run", *lines, f"- workspace: {github['workspace']}"])
+    return "\n".join(["## This run", *lines, "The workspace is your current directory."])
 
 
 def _memories(workflow: Workflow) -> str:

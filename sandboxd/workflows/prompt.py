@@ -14,10 +14,12 @@ from sandboxd.workflows.contexts import cleaned, event_text, field, github_conte
 if TYPE_CHECKING:
     from sandboxd.workflows.model import Workflow
 
-__all__ = ["check", "contexts_of", "event_text", "prepare"]
+__all__ = ["WORKSPACE", "check", "contexts_of", "event_text", "prepare"]
 
 MAX_CHARACTERS = 1 << 20
 MAX_IMPORTS = 100
+# The agent's job may have another runner, so it fills this in. Its first character survives in no cleaned text.
+WORKSPACE = "\u2063$GITHUB_WORKSPACE"
 _LANGUAGES = ("run", "script", "py", "go")
 _CODE_KEYS = {*_LANGUAGES, "command", "args", "entrypoint", "entrypointArgs", "entrypoint-args"}
 _EVENT_TEXT = re.compile(
@@ -99,7 +101,9 @@ class _Renderer:
         for context, name in (path.split(".")[:2] for path in template.used(mark)):
             if context == "needs" and field(self._contexts, "needs", name) is None:
                 raise Refusal(f"{mark.place}: the prompt is made before the job {name} runs; name it in the main file")
-        return cleaned(expressions.as_text(expressions.evaluate(mark.text, self._contexts)))
+        text = cleaned(expressions.as_text(expressions.evaluate(mark.text, self._contexts)))
+        is_workspace = "github.workspace" in template.used(mark) and text == self._contexts["github"]["workspace"]
+        return WORKSPACE if is_workspace else text
 
     def _import(self, mark: template.Mark, importers: tuple[str, ...]) -> str:
         self._imports += 1

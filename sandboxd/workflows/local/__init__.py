@@ -58,6 +58,8 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
         runner.check()
         if not token and _uses_github(workflow.policy):
             say("with no GITHUB_TOKEN or no repository on GitHub, the agent runs without GitHub's tools")
+        if not token and event.get("sender"):
+            say("checking the event's people takes a token; to run as yourself with none, remove `sender` from it")
         runner.run()
         return _report(runner)
 
@@ -90,7 +92,7 @@ def _check_key(workflow: Workflow, runner: Runner) -> None:
 
 def _report(runner: Runner) -> int:
     setting, results = runner.setting, {name: each["result"] for name, each in runner.results.items()}
-    for summary in runner.summaries.values():
+    for summary in (text for name, text in runner.summaries.items() if name != "conclusion"):
         write_lines(1, summary.expandtabs(4).split("\n")[:-1])
     say(", ".join(f"{name}: {result}" for name, result in results.items()))
     if (artifacts := setting.scratch / "artifacts").is_dir():

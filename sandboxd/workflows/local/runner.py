@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -75,7 +76,8 @@ class _Job:
     def __init__(self, runner: Runner, name: str, job: Json) -> None:
         self.runner, self.setting, self.name, self.job = runner, runner.setting, name, job
         self.directory = self.setting.scratch / "jobs" / name
-        self.workspace, self.temporary = self.directory / "workspace", self.directory / "temp"
+        self.workspace = self.setting.scratch / "workspace"  # as on one runner, each job has it at the same path
+        self.temporary = self.directory / "temp"
         self.processes, self.afterwards = shell.Processes(), list[Callable[[], object]]()
         self.variables = self.setting.variables | {
             "CI": "true",
@@ -124,6 +126,7 @@ class _Job:
                 finish()
         finally:
             self.processes.end()
+            self.workspace.rename(self.directory / "workspace")
         status = contexts["job"]["status"]
         is_excused = status == "failure" and self._text(job.get("continue-on-error"), contexts) == "true"
         return {"result": "success" if is_excused else status, "outputs": self._filled(job.get("outputs"), contexts)}
@@ -156,7 +159,7 @@ class _Job:
             contexts["job"]["status"] = conclusion
         if "id" in step:
             contexts["steps"][step["id"]] = {"outcome": outcome, "conclusion": conclusion, "outputs": outputs}
-        if self.setting.is_preview and outcome in ("success", "failure"):
+        if outcome in ("success", "failure"):
             self._keep_repo_memory(shell.stage_of(step), outputs)
 
     def _use(self, step: Json, contexts: Json) -> dict[str, str]:
@@ -185,14 +188,16 @@ class _Job:
         return "failure" if status else "success", shell.read_pairs(directory / "GITHUB_OUTPUT")
 
     def _keep_repo_memory(self, stage: str | None, outputs: dict[str, str]) -> None:
-        """A preview pushes nothing, so this machine's copy takes the branch's place."""
-        for memory in self.setting.workflow.memories:
+        """A preview pushes nothing, so a copy on this machine takes the branch's place, until a run that does push."""
+        for memory in (each for each in self.setting.workflow.memories if each.kind == "repo"):
             kept = self.setting.state / "repo-memory" / self.setting.workflow.id / memory.name
             laid = self.temporary / "gh-aw" / memory.directory
-            if memory.kind == "repo" and stage == "prepare" and kept.is_dir():
-                stores.replace(laid, kept)
-            elif memory.kind == "repo" and stage == "apply" and outputs.get(memory.name) == "true":
+            if stage == "apply" and not self.setting.is_preview:
+                shutil.rmtree(kept, ignore_errors=True)
+            elif stage == "apply" and outputs.get(memory.name) == "true":
                 stores.replace(kept, laid)
+            elif stage == "prepare" and self.setting.is_preview and kept.is_dir():
+                stores.replace(laid, kept)
 
     def _seconds(self, holder: Json, contexts: Json) -> float:
         return 60 * float(self._text(holder.get("timeout-minutes"), contexts) or _JOB_MINUTES)

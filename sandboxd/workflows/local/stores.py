@@ -1,6 +1,7 @@
 """What is kept on this machine from one run to the next."""
 
 import hashlib
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -71,5 +72,5 @@ class Cache:
 
 
 def _stem(key: str) -> str:
-    """Without the run's id or the hash that it ends in, so that one workflow does not push out another's memory."""
-    return key.rstrip("0123456789abcdef-")
+    """Without its run's id or its files' hash, so that one workflow does not push out another's memory."""
+    return re.sub(r"[0-9a-f]{64}\Z|[0-9]{13}", "", key)
