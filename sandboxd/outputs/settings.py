@@ -93,7 +93,8 @@ class Settings:
         for kind, options in self.types.values():
             extras = {"discussions": "discussions", "create_issue": "issues", "report_as_issue": "issues"}
             more = [permission for key, permission in extras.items() if getattr(options, key, False)]
-            needed |= set() if self.is_staged(options) else {*kind.permissions.split(), *more}
+            usual = [each for each in kind.permissions.split() if getattr(options, each.replace("-", "_"), True)]
+            needed |= set() if self.is_staged(options) else {*usual, *more}
         return sorted(needed)
 
 

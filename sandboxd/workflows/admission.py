@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sandboxd.errors import Refusal
 from sandboxd.outputs.item import Rejected
-from sandboxd.workflows import expressions, schedules
+from sandboxd.workflows import expressions, rate_limit, schedules
 from sandboxd.workflows.contexts import field
 from sandboxd.workflows.occasion import Occasion
 from sandboxd.workflows.triggers import TEXTS, Triggers, Way, account
@@ -97,6 +97,9 @@ class _Admission:
         """The cheapest first. Only the first is asked for."""
         if self._occasion.name not in _UNATTENDED and (actor := self._actor()):
             yield from self._objections_to_people(way, actor)
+            if limit := self._on.rate_limit:
+                role = None if actor.is_bot else self._role(actor.login)
+                yield from rate_limit.objections(limit, self._occasion, actor.login, role)
         for search in self._on.searches:
             query = expressions.fill(search.query, {"github": self._occasion.github})
             query += f" repo:{self._occasion.context.repository}" * search.is_scoped

@@ -14,6 +14,8 @@ from sandboxd.workflows.source import MAX_CHARACTERS, Source
 
 # A literal may follow, for an input that is not given.
 _USE = re.compile(r"\$\{\{\s*github\.aw\.(?:import-)?inputs\.([\w.-]+)\s*(?:\|\|\s*'([^']*)'\s*)?\}\}")
+_CODE = re.compile(r"(?s)(?:\$\{\{|\{\{#(?:else)?if\s).{0,2000}?\}\}")
+_OPERAND = re.compile(r"github\.aw\.(?:import-)?inputs\.([\w.-]+)")
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "number": (int, float),
@@ -64,16 +66,24 @@ def substitute(source: Source, values: Json) -> None:
     """In values that are already parsed, so that no input can add a key."""
     room = MAX_CHARACTERS
 
-    def value_of(use: re.Match[str], place: str) -> Any:
+    def value_of(path: str, place: str, otherwise: str | None = None) -> Any:
         nonlocal room
         value: Any = values
-        if (names := use[1].split("."))[0] not in values and use[2] is None:
+        if (names := path.split("."))[0] not in values and otherwise is None:
             raise Refusal(f"{place}: there is no input {names[0]!r}; declare it in `import-schema`")
         for name in names:
             value = value.get(name) if isinstance(value, dict) else None
         if (room := room - len(_as_text(value))) < 0:
             raise Refusal(f"{place}: inputs may add {MAX_CHARACTERS >> 20} MiB to a file; use them less often")
-        return use[2] if value in (None, "") and use[2] is not None else value
+        return otherwise if value in (None, "") and otherwise is not None else value
+
+    def in_text(text: str, place: str) -> str:
+        """Alone, an input becomes text. In a longer expression or a condition, it becomes a literal."""
+
+        def in_code(code: re.Match[str]) -> str:
+            return _OPERAND.sub(lambda use: _as_literal(value_of(use[1], place)), code[0])
+
+        return _CODE.sub(in_code, _USE.sub(lambda use: _as_text(value_of(use[1], place, use[2])), text))
 
     def filled(value: Any, at: Location) -> Any:
         if isinstance(value, dict):
@@ -81,19 +91,24 @@ def substitute(source: Source, values: Json) -> None:
         if isinstance(value, list):  # a list that is given for an item takes its place
             items = [(each, filled(each, (*at, index))) for index, each in enumerate(value)]
             return [x for old, new in items for x in (new if type(old) is str and type(new) is list else [new])]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or "github.aw." not in value:
             return value
         if use := _USE.fullmatch(value):
-            return value_of(use, source.place(at))
-        return _USE.sub(lambda use: _as_text(value_of(use, source.place(at))), value)
-
-    def in_body(use: re.Match[str]) -> str:
-        line = passage.line + passage.text.count("\n", 0, use.start())
-        return _as_text(value_of(use, f"{source.shown}:{line}"))
+            return value_of(use[1], source.place(at), use[2])
+        return in_text(value, source.place(at))
 
     source.keys = filled(source.keys, ())
     for index, passage in enumerate(source.body):
-        source.body[index] = replace(passage, text=_USE.sub(in_body, passage.text))
+        if "github.aw." in passage.text:
+            lines = enumerate(passage.text.split("\n"), passage.line)
+            text = "\n".join(in_text(line, f"{source.shown}:{number}") for number, line in lines)
+            source.body[index] = replace(passage, text=text)
+
+
+def _as_literal(value: object) -> str:
+    if isinstance(value, str) and value.startswith("${{") and value.count("${{") == 1 and value.endswith("}}"):
+        return value[3:-2].strip() if re.fullmatch(r"[\w.\s-]+", value[3:-2]) else f"({value[3:-2].strip()})"
+    return json.dumps(value) if isinstance(value, int | float) else "'" + _as_text(value).replace("'", "''") + "'"
 
 
 def _as_text(value: object) -> str:

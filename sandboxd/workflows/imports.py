@@ -24,7 +24,8 @@ class Imports:
         self._places = [root / each for each in (*_TRUSTED, posixpath.dirname(main.path))]
         self._given: dict[str, Json] = {}
         self._sections: set[tuple[str, str]] = set()
-        import_inputs.substitute(main, {})
+        declared = own if isinstance(own := main.keys.get("import-schema"), dict) else {}  # it may be an import too
+        import_inputs.substitute(main, {key: e.get("default") for key, e in declared.items() if type(e) is dict})
         self.prompt = [each for each in self._expand(main, None, [main.path]) if each.text.strip()]
         if sum(len(each.text) for each in self.prompt) > MAX_CHARACTERS:
             raise main.refusal(("imports",), f"the prompt may have {MAX_CHARACTERS >> 20} MiB; import less")

@@ -1,12 +1,17 @@
 """A workflow's keys, as the policy that `sandboxd run` and `sandboxd outputs` take."""
 
 import re
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
+from proxy.llm.providers import PROVIDERS
 from sandboxd.outputs import settings as outputs
+from sandboxd.outputs.detection.settings import ENGINES, Detection
 from sandboxd.policy import tool_file
+from sandboxd.policy.enclave_model import SPOKEN
 from sandboxd.policy.file import respell
+from sandboxd.policy.github import TOKEN_VARIABLES
 from sandboxd.policy.model import Invalid, Policy, convert
 from sandboxd.workflows import reach, tools, variables
 from sandboxd.workflows.agent.settings import Engine
@@ -26,7 +31,6 @@ def make(keys: Json, engine: Engine, for_tools: variables.Variables, warn: Warn)
     network = reach.network(keys.get("network"), engine.hosts, warn)
     if ports := [*jail.pop("ports", ()), *reach.service_ports(mapping(keys, "services"), warn)]:
         network["allow-host-ports"] = [*network.get("allow-host-ports", ()), *ports]
-    withheld = [*(keys.get("excluded-env") or ()), *engine.secrets]
     made = {
         "llm": [engine.provider],
         "models": _models(keys, warn),
@@ -40,8 +44,13 @@ def make(keys: Json, engine: Engine, for_tools: variables.Variables, warn: Warn)
         },
         "enclaves": keys.get("enclaves"),
     }
-    withheld += for_tools.named
-    made["env"] = variables.for_the_agent(mapping(keys, "env"), withheld, keys.get("strict", True), warn)
+    if made["enclaves"] and "GH_TOKEN" not in mapping(
+        keys, "env"
+    ):  # a job's own token reads no other private repository
+        for_tools.named["GH_TOKEN"] = f"${{{{ secrets.{TOKEN_VARIABLES[0]} }}}}"
+    excluded, taken = keys.get("excluded-env") or [], [*engine.secrets, *for_tools.named]
+    taken += (provider.usual_key for provider in PROVIDERS.values())
+    made["env"] = variables.for_the_agent(mapping(keys, "env"), excluded, taken, keys.get("strict", True), warn)
     return {key: value for key, value in made.items() if value or value == 0}
 
 
@@ -84,8 +93,14 @@ def _models(keys: Json, warn: Warn) -> Json:
     return {key: value if key == "aliases" else listed(value) for key, value in models.items()}
 
 
-def check(policy: Json) -> tuple[dict[str, str], set[str]]:
-    """As far as its expressions allow. Returns the permissions that its writes need, and the jobs that it names."""
+class Needs(NamedTuple):
+    writing: dict[str, str]  # permissions
+    jobs: set[str]
+    keys: dict[str, str]  # of providers other than the engine's, each variable with its expression
+
+
+def check(policy: Json) -> Needs:
+    """As far as its expressions allow. Raises Invalid."""
     named = set()
     for at, text in texts(policy):
         at = ("timeout-minutes",) if at == ("timeout",) else at
@@ -105,8 +120,22 @@ def check(policy: Json) -> tuple[dict[str, str], set[str]]:
             if tool_file.spells_out_a_secret({key: {name: entry}}):
                 fix = "keep it in a secret, and write ${{ secrets.NAME }}"
                 raise Invalid((key, name), f"the agent can read this file, and this holds a credential; {fix}")
-    scopes = [] if run.safe_outputs is None else outputs.parse(run.safe_outputs).permissions
-    return dict.fromkeys(scopes, "write"), named - {"activation"}
+    writes = None if run.safe_outputs is None else outputs.parse(run.safe_outputs)
+    others = {*_providers(run, writes.detection if writes else None)} - {run.llm[0].name}
+    keys = {key: f"${{{{ secrets.{key} }}}}" for key in sorted(PROVIDERS[name].usual_key for name in others)}
+    return Needs(dict.fromkeys(writes.permissions if writes else (), "write"), named - {"activation"}, keys)
+
+
+def _providers(run: Policy, detection: Detection | None) -> Iterator[str]:
+    """Those of the detector and of enclaves. Each uses the engine's if it can."""
+    choices = [
+        [agent.llm.name] if agent.llm else [agent.profile] if agent.profile else [*SPOKEN[agent.engine]]
+        for agent in (each.agent for each in run.enclaves)
+        if agent
+    ]
+    if detection and (detection.llm or detection.chosen.id):
+        choices.append([detection.llm.name] if detection.llm else [*ENGINES[detection.chosen.id or ""]])
+    return (names[0] for names in choices if run.llm[0].name not in names)
 
 
 def _known(value: Any) -> Any:

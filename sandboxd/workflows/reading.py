@@ -7,11 +7,13 @@ import re
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sandboxd.errors import Refusal
 from sandboxd.policy.model import Invalid, Location
-from sandboxd.workflows import jobs, keys, merging, permissions, policy, prompt, triggers, writes
+from sandboxd.workflows import jobs, keys, merging, permissions, policy, prompt, rate_limit, triggers, writes
 from sandboxd.workflows.agent import settings as engine_settings
-from sandboxd.workflows.authored import bare
+from sandboxd.workflows.authored import all_of, bare
 from sandboxd.workflows.basics import Json, Passage, Warn, listed
 from sandboxd.workflows.imports import Imports
 from sandboxd.workflows.memory import settings as memory_settings
@@ -78,7 +80,10 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
     digest = hashlib.sha256(json.dumps([workflow_id, name, given, needed, copies]).encode()).hexdigest()
 
     on = triggers.read(given["on"], workflow_id, warn)
-    _check_strict(given, on, warn)
+    if limit := rate_limit.read(given.get(rate_limit.KEY)):
+        on = replace(on, rate_limit=limit, permissions=on.permissions | {"actions": "read"})
+    _check_branches(given, warn)
+    _warn_of_switches(given, warn)
     jobs.steps(on.steps, ("on", "steps"))
     granted = permissions.read(given.get("permissions"), warn)
     engine = engine_settings.read(given, warn)
@@ -86,16 +91,15 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
     env = {key: "" if value is None else value for key, value in keys.mapping(given, "env").items()}
     for_tools, for_writes = Variables([*env, *engine.secrets]), Variables(env)
     settings = policy.make(given, engine, for_tools, warn)
-    outputs = writes.read(given, for_writes, warn)
+    outputs = writes.read(given, workflow_id, for_writes, warn)
     if outputs.section is not None:
         settings["safe-outputs"] = outputs.section
     elif any(memory.is_saved for memory in memories):
         settings["transcripts"] = True  # for the detector
-    writing, named = policy.check(settings)
+    needs = policy.check(settings)
     written, agents = jobs.authors(given)
     steps = {key: jobs.steps(given.get(key), (key,)) for key in ("pre-steps", "steps", "pre-agent-steps", "post-steps")}
-    if "if" in agents:
-        raise Invalid(("jobs", "agent", "if"), "a run is admitted whole or not at all; move this to the top-level `if`")
+    conditions = [_condition(given.get("if"), ("if",)), _condition(agents.pop("if", None), ("jobs", "agent", "if"))]
     runs_on = _runner(given, "runs-on") or "self-hosted"
     return Workflow(
         id=workflow_id,
@@ -105,13 +109,13 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
         description=(given.get("description") or "").strip(),
         tracker_id=given.get("tracker-id"),
         on=on,
-        condition=_condition(given.get("if")),
+        condition=all_of(*conditions),
         permissions={"contents": "read"} | granted | engine.permissions,
-        writing=writing,
+        writing=needs.writing,
         runs_on=runs_on,
         runs_on_slim=_runner(given, "runs-on-slim") or runs_on,
         timeout_minutes=policy.timeout_minutes(given),
-        engine=engine,
+        engine=replace(engine, secrets=needs.keys | engine.secrets),
         memories=memories,
         policy=settings,
         secrets={"agent": for_tools.named, "apply": for_writes.named},
@@ -126,7 +130,7 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
         agent_keys=_present({key: given.get(key) for key in ("environment", "services")} | agents),
         apply_keys=outputs.apply_keys,
         prompt=imports.prompt,
-        needed_by_prompt=sorted({*needed, *named}),
+        needed_by_prompt=sorted({*needed, *needs.jobs}),
     )
 
 
@@ -136,26 +140,26 @@ def _heading(body: Passage) -> str | None:
     return found[1][:200] if found and "{{" not in found[1] else None
 
 
-def _check_strict(given: Json, on: triggers.Triggers, warn: Warn) -> None:
+def _check_branches(given: Json, warn: Warn) -> None:
+    on, at, problem = given["on"], ("on", "workflow_run"), "a run on any branch would start this; add `branches`"
+    if isinstance(on, dict) and at[1] in on and not {"branches", "branches-ignore"} & {*(on[at[1]] or ())}:
+        if given.get("strict", True):
+            raise Invalid(at, f"{problem}, or set `strict: false`")
+        warn(at, problem)
+
+
+def _warn_of_switches(given: Json, warn: Warn) -> None:
     if given.get("check-for-updates") is False:
         warn(("check-for-updates",), "ignored, since nothing checks for updates")
-    if "workflow_run" in on.events and not (on.events["workflow_run"] or {}).keys() & {"branches", "branches-ignore"}:
-        warn(("on", "workflow_run"), "a run on any branch starts this; add `branches`")
     for feature, value in keys.mapping(given, "features").items():
-        if value and feature != "copilot-requests":
+        if value and feature not in ("copilot-requests", "cli-proxy"):
             warn(("features", feature), "ignored, since it is one of gh-aw's own switches")
-    if limit := given.get("user-rate-limit"):
-        exempt = listed(limit.get("ignored-roles", ["admin", "maintain", "write"]))
-        if not all(role.removesuffix("er") in exempt for role in on.roles):
-            fix = "remove it, and bound the cost with max-daily-ai-credits or `on.roles`"
-            raise Invalid(("user-rate-limit",), f"runs are not counted for each user; {fix}")
-        warn(("user-rate-limit",), "ignored, since everyone who can start a run is exempt")
 
 
-def _condition(given: object) -> str | None:
+def _condition(given: object, at: Location) -> str | None:
     if given is None or not (condition := bare(given)):
         return None
-    paths_in(condition if "${{" in condition[:3] else f"${{{{ {condition} }}}}", ("if",))
+    paths_in(condition if "${{" in condition[:3] else f"${{{{ {condition} }}}}", at)
     return condition
 
 

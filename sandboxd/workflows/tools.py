@@ -16,15 +16,13 @@ from sandboxd.workflows.variables import Variables
 GATEWAYS = ("github", "timeout", "startup-timeout", "large-result", "cli-proxy")
 _FILLED = ("env", "headers", "url", "command", "args", "entrypointArgs", "mounts")
 _REGISTRIES = {"npx": "node", "bunx": "node", "uvx": "python", "uv": "python", "pipx": "python"}
-_IGNORED = dict.fromkeys(
-    ("safety-prompt", "mount-as-clis"), "it is gh-aw's own; `cli-proxy` offers servers as commands"
-)
+IGNORED = dict.fromkeys(("safety-prompt", "mount-as-clis"), "it is gh-aw's own; `cli-proxy` offers servers as commands")
 _REFUSED = {
     "serena": "it is not built in; name its container under `mcp-servers`",
     "comment-memory": "no memory is kept in comments; use cache-memory or repo-memory",
 }
 _NO_REACTIONS = "reactions raise no item's integrity; use approval-labels"
-_GITHUB_IGNORED = {
+GITHUB_IGNORED = {
     "args": "GitHub's server takes no options here",
     "features": "GitHub's server takes no options here",
     "integrity-proxy": "only the agent's reads are filtered",
@@ -37,12 +35,12 @@ _GITHUB_REFUSED = dict.fromkeys(
 
 def tools(keys: Json, variables: Variables, warn: Warn) -> Json:
     at, given = ("tools",), mapping(keys, "tools")
-    drop(given, at, warn, _IGNORED, _REFUSED)
+    drop(given, at, warn, IGNORED, _REFUSED)
     for name, tool in given.items():
         if name not in GATEWAYS and isinstance(tool, dict) and tool.keys() & {"mcp", "command", "container", "url"}:
             raise Invalid((*at, name), "this is a server; move it under `mcp-servers`")
     check_known(given, at, *GATEWAYS, *engine_settings.TOOLS, *memory_settings.SCHEMAS, "agentic-workflows")
-    made = {key: value for key, value in given.items() if key in GATEWAYS and value is not None}
+    made = {key: value for key, value in given.items() if key in GATEWAYS[1:] and value is not None}
     if given.get("github") is not False:  # it is on unless it is turned off
         github = {} if given.get("github") is True else mapping(given, "github", at)
         made["github"] = _github(github, keys, variables, warn)
@@ -56,10 +54,12 @@ def tools(keys: Json, variables: Variables, warn: Warn) -> Json:
 
 def _github(given: Json, keys: Json, variables: Variables, warn: Warn) -> Json:
     at = ("tools", "github")
-    drop(given, at, warn, _GITHUB_IGNORED, _GITHUB_REFUSED)
+    drop(given, at, warn, GITHUB_IGNORED, _GITHUB_REFUSED)
     given = {"toolsets" if key == "toolset" else key: value for key, value in given.items() if value is not None}
     if isinstance(given.get("toolsets"), str):
         given["toolsets"] = given["toolsets"].split(",")
+    if mapping(keys, "features").get("cli-proxy") and "allowed" not in given:  # the older way to ask for it
+        given.setdefault("mode", "gh-proxy")
     if given.get("lockdown") is True and given.get("min-integrity") in ("none", "unapproved"):
         warn((*at, "min-integrity"), "ignored, since `lockdown: true` means approved; remove one of them")
         del given["min-integrity"]

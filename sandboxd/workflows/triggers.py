@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.workflows import schedules
 from sandboxd.workflows.basics import Json, Warn
+from sandboxd.workflows.rate_limit import RateLimit
 from sandboxd.workflows.trigger_keys import (
     EVENTS,
     OPTIONS,
@@ -92,6 +93,7 @@ class Triggers(Struct, frozen=True, kw_only=True):
     bots: list[str] = []  # as `account` gives them
     skip_bots: list[str] = []
     searches: list[Search] = []
+    rate_limit: RateLimit | None = None  # from the top-level key
     reaction: str | None = None
     status_comment: list[str] = []  # where, as the permissions that it takes
     removes_label: bool = False

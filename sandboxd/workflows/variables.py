@@ -77,9 +77,9 @@ class Variables:
         return f"SANDBOXD_{kind}_{own or hashlib.sha256(expression.encode()).hexdigest()[:8].upper()}"
 
 
-def for_the_agent(env: Json, withheld: Iterable[str], is_strict: bool, warn: Warn) -> list[str]:
-    """The names in the top-level `env` that the jail gets. It takes their values from its step."""
-    names, kept_back = [], set(withheld)
+def for_the_agent(env: Json, excluded: list[str], taken: Iterable[str], is_strict: bool, warn: Warn) -> list[str]:
+    """The names in the top-level `env` that the jail gets. It takes their values from its step, which sets `taken`."""
+    names, kept_back = [], {*excluded, *taken}
     for name, value in env.items():
         at = ("env", name)
         if not re.fullmatch(r"[A-Za-z_][\w.-]{0,199}", name, re.ASCII) or isinstance(value, dict | list):
@@ -88,8 +88,12 @@ def for_the_agent(env: Json, withheld: Iterable[str], is_strict: bool, warn: War
             raise Invalid(
                 at, "the agent can read this file; keep the credential in a secret, for the tool that needs it"
             )
+        if is_harmless(name) and (name in excluded or has_secret(str(value), at)):
+            raise Invalid(
+                at, "every jail gets the variable of this name; set it in the `env` of the step that needs it"
+            )
         if has_secret(str(value), at):
-            if is_strict and name not in kept_back:
+            if is_strict and name not in excluded:
                 raise Invalid(
                     at, "the agent would see this secret; put it in the `env` of the step or tool that needs it"
                 )

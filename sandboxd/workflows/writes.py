@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from sandboxd.outputs.declaration import OutputType
 from sandboxd.outputs.settings import KEY, MESSAGES
 from sandboxd.outputs.types import SYSTEM, TYPES
 from sandboxd.policy.model import Invalid, Location
@@ -12,11 +13,12 @@ from sandboxd.workflows.tools import reference
 from sandboxd.workflows.variables import Variables, is_jobs_token
 
 _MOST = 10_000  # of a type's `max`
+_DEFAULT_TOKEN = "GH_AW_GITHUB_TOKEN"
 _KINDS = {kind.key: kind for kind in TYPES.values()}
 _OF_A_TOOL = ("description", "inputs", "output", "max")
-_OF_THE_JOB = ("runs-on", "environment", "env", "timeout-minutes")
+OF_THE_JOB = ("runs-on", "environment", "env", "timeout-minutes")
 _NO_ISSUE = "a failure is reported by the run itself, and opens no issue"
-_IGNORED = {
+IGNORED = {
     **dict.fromkeys(
         ("report-failure-as-issue", "report-failed-jobs", "failure-issue-repo", "group-reports"), _NO_ISSUE
     ),
@@ -30,6 +32,16 @@ _REFUSED = {
     ),
     "urls": "links are kept only to allowed hosts; list them in allowed-domains",
 }
+_REFUSED |= dict.fromkeys(
+    """
+    assign-milestone autofix-code-scanning-alert call-workflow create-agent-session create-agent-task create-check-run
+    create-project create-project-status-update dismiss-pull-request-review dispatch-repository replace-label
+    resolve-pull-request-review-thread set-issue-field unassign-from-user update-discussion update-project
+    upload-artifact
+    """.split(),
+    "sandboxd does not make this kind of write; remove it, or make the write in a job under safe-outputs.jobs",
+)
+WIDER = ("max", "target-repo", "footer", "expires", "deduplicate-by-title")
 _OWN_COMMITS = "commits are always rebuilt from what was vetted"
 _OPTIONS_IGNORED = {
     "github-token-for-extra-empty-commit": "a person starts CI on an agent's code",
@@ -38,7 +50,17 @@ _OPTIONS_IGNORED = {
     "check-branch-protection": "GitHub itself refuses a push to a protected branch",
     "close-older-key": "older items are found by the workflow's name",
     "issue-intent": "no reason is attached to a change",
+    "auto-close-issue": "no closing keyword is added",
+    "stacked": "a pull request's base is chosen by base-branch and allowed-base-branches",
+    "allowed-fields": "an issue's custom fields cannot be set",
     "normalize-closing-keywords": "closing keywords are defused; see max-bot-mentions",
+}
+_OPTIONS_REFUSED = {
+    "allowed-branches": "branches are not matched against patterns; use branch-prefix",
+    "recreate-ref": "no branch is ever overwritten; remove this",
+    "update-branch": "nothing is merged into a pull request; remove this",
+    "supersede-older-reviews": "no review is dismissed; remove this",
+    **dict.fromkeys(("head-repo", "head-github-token"), "a branch is pushed to the target repository; remove this"),
 }
 _DETECTION_IGNORED = {
     "continue-on-error": "a threat, or a detector that fails, always blocks every write",
@@ -57,22 +79,27 @@ class Writes:
     apply_keys: Json = field(default_factory=dict)
 
 
-def read(keys: Json, variables: Variables, warn: Warn) -> Writes:
+def read(keys: Json, workflow_id: str, variables: Variables, warn: Warn) -> Writes:
     if KEY not in keys:
         return Writes()
     at, section = (KEY,), mapping(keys, KEY)
-    drop(section, at, warn, _IGNORED, _REFUSED)
-    apply_keys = {key: value for key in _OF_THE_JOB if (value := section.pop(key, None))}
+    # A type is on by being there.
+    section |= {key: True for key in section.keys() & _REFUSED.keys() if section[key] in (None, {})}
+    drop(section, at, warn, IGNORED, _REFUSED)
+    apply_keys = {key: value for key in OF_THE_JOB if (value := section.pop(key, None))}
     if group := section.pop("concurrency-group", None):
         apply_keys["concurrency"] = {"group": group}
     if keys.get("github-token"):
         section.setdefault("github-token", keys["github-token"])
+    if _DEFAULT_TOKEN in mapping(keys, "env") | mapping(apply_keys, "env", at):
+        # `apply` would take this for its token unasked, so it is judged as one.
+        section.setdefault("github-token", f"${{{{ env.{_DEFAULT_TOKEN} }}}}")
     _general(section, warn)
     made = Writes(section, _jobs(section, mapping(apply_keys, "env", at)), apply_keys)
     asked = [key for key, value in section.items() if key in _KINDS and value is not False]
     if not made.jobs and all(_KINDS[key].name in SYSTEM for key in asked) and "create-issue" not in section:
         warn(at, "with no type named, create-issue is on, as in gh-aw; write `create-issue: false` for no writes")
-        section["create-issue"] = None
+        section["create-issue"] = {"title-prefix": f"[{workflow_id}] ", "labels": [workflow_id[:50]]}
     for key in asked:
         options = section[key] = _options(key, section[key], warn)
         own = options if isinstance(options, dict) else {}
@@ -111,15 +138,30 @@ def _jobs(section: Json, env: Json) -> dict[str, Json]:
     return made
 
 
+def respelled_options(kind: OutputType) -> list[str]:
+    """The keys that a workflow may give this type, and a policy may not."""
+    renamed = [old for old, new in (_RENAMED | {"team-reviewers": "reviewers"}).items() if new in kind.options]
+    return [key for key in (*renamed, *(_OPTIONS_IGNORED if kind.permissions else ())) if key not in kind.options]
+
+
 def _options(key: str, given: object, warn: Warn) -> object:
     if not isinstance(given, dict):
         return given
     at: Location = (KEY, key)
     options, known = dict(given), _KINDS[key].options
-    drop(options, at, warn, {name: why for name, why in _OPTIONS_IGNORED.items() if name not in known}, {})
+    drop(
+        options, at, warn, {name: why for name, why in _OPTIONS_IGNORED.items() if name not in known}, _OPTIONS_REFUSED
+    )
     for old, new in _RENAMED.items():
         if old in options and old not in known and new in known and new not in options:
             options[new] = options.pop(old)
+    if "reviewers" in known and "team-reviewers" in options:  # a team's organisation is the repository's own
+        teams = [f"team/{str(team).rpartition('/')[2]}" for team in listed(options.pop("team-reviewers"))]
+        options["reviewers"] = [*listed(options.get("reviewers")), *teams]
+    if type(distance := options.get("deduplicate-by-title")) is int:
+        options["deduplicate-by-title"] = True
+        if distance:
+            warn((*at, "deduplicate-by-title"), "only the same title counts as a duplicate")
     if options.get("max") == -1:
         options["max"] = _MOST
     if options.get("target-repo") == "*":

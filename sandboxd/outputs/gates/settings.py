@@ -13,7 +13,7 @@ Words = Annotated[list[Text], Meta(min_length=1, max_length=200)]
 
 class Scanner(Strict, frozen=True, kw_only=True):
     level: Level = "warning"  # the lowest that rejects
-    timeout: Duration = Duration("10m")
+    timeout: Duration = field(default_factory=lambda: Duration("10m"))
     env: Annotated[list[VariableName], Meta(max_length=100)] = []  # what it gets of the step's variables
 
 

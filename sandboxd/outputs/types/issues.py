@@ -64,6 +64,8 @@ TYPES = [
             ),
         },
         {
+            "issues": flag(True, "Whether a workflow's job gets `issues: write` for it"),
+            "pull-requests": flag(True, "Whether a workflow's job gets `pull-requests: write` for it"),
             "hide-older-comments": flag(False, "Hide this workflow's earlier comments there"),
             "allowed-reasons": names(
                 "Reasons for that hiding; the first is used. Default: `outdated`", choices=_HIDING
