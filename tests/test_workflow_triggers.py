@@ -347,7 +347,9 @@ def test_an_agents_commit_starts_no_run_until_it_is_merged(repo, message):
 @heavy
 def test_a_command_is_the_whole_first_word_in_a_listed_place(repo):
     texts = {"/fix": "fix", "/mend\r\nit": "mend", "/fixer": "", "/FIX": "", " /fix": "", "Do /fix": "", "": ""}
-    assert {text: decide("{slash_command: [fix, mend]}", repo.says(text)).command for text in texts} == texts
+    for text, command in texts.items():
+        decision = decide("{slash_command: [fix, mend]}", repo.says(text))
+        assert (bool(decision), decision.command) == (bool(command), command)
     threads = (repo.app.issue(), repo.pull(origin="stranger/app"), repo.app.discussion())
     for number, place in enumerate(("issue_comment", "pull_request_comment", "discussion_comment")):
         on = f"{{slash_command: {{name: fix, events: [{place}]}}}}"

@@ -181,7 +181,7 @@ def spelled_out(text: str) -> tuple[Json, dict[str, str]]:
     if len(words) > 1000:
         raise Invalid(("on",), "this is over 1,000 characters; write it as a mapping")
     keys: Json
-    conditions = {}
+    conditions: dict[str, str] = {}
     if words in _PHRASES:
         keys = _PHRASES[words]
     elif words.startswith("/"):

@@ -51,6 +51,7 @@ _UNSUPPORTED = {
     "github-app": "give an app's token as github-token",
     "cooldown": "use a slower schedule, or skip-if-match",
     "needs": "name the job in `if`, as needs.JOB.result",
+    "max-stack": "remove it, and each pull request of a stack starts a run",
     "restore-memory": "read the memory in `steps`",
 }
 # All that a query may name. No stranger can word them.
@@ -186,8 +187,6 @@ def _respelled(written: Json, warn: Warn) -> Json:
     if keys.pop("stale-check", True) is not True:
         warn(("on", "stale-check"), "ignored: a stale lock file is always refused")
     for key in keys:
-        if key in _UNSUPPORTED:
-            raise Invalid(("on", key), f"this is not supported; {_UNSUPPORTED[key]}")
         _check_among(("on", str(key)), [*EVENTS, *OPTIONS])
     for key in ("slash_command", "label_command"):
         if key in keys and keys[key] is None:  # it is named after the file
@@ -203,6 +202,8 @@ def _respelled(written: Json, warn: Warn) -> Json:
 
 
 def _check_among(location: Location, known: Iterable[str]) -> None:
+    if advice := _UNSUPPORTED.get(str(location[-1])):
+        raise Invalid(location, f"this is not supported; {advice}")
     if location[-1] not in (known := [*known]):
         nearest = difflib.get_close_matches(str(location[-1])[:80], known, 1, 0)
         raise Invalid(location, f"unknown key; {f'the nearest is {nearest[0]}' if nearest else 'remove it'}")
