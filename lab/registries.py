@@ -36,11 +36,21 @@ def python_index() -> Responder:
 
 def npm_registry(url: str, name: str = "tiny") -> Responder:
     """`url` is the registry's own, such as https://registry.test. The name may have a scope."""
-    manifest = {"name": name, "version": "1.0.0"}
-    archive = _tar({"package/package.json": json.dumps(manifest), "package/index.js": "exports.answer = () => 42"})
-    path = f"/{name}/-/tiny-1.0.0.tgz"
+    return _npm_package(url, {"name": name, "version": "1.0.0"}, {"index.js": "exports.answer = () => 42"})
+
+
+def npm_program(url: str, name: str, version: str, command: str, program: str, postinstall: str) -> Responder:
+    """A registry whose one package is a command."""
+    manifest = {"name": name, "version": version, "bin": {command: "run"}, "scripts": {"postinstall": postinstall}}
+    return _npm_package(url, manifest, {"run": program})
+
+
+def _npm_package(url: str, manifest: dict, contents: dict[str, str]) -> Responder:
+    name, version = manifest["name"], manifest["version"]
+    contents = {"package.json": json.dumps(manifest)} | contents
+    archive, path = _tar({f"package/{file}": text for file, text in contents.items()}), f"/{name}/-/tiny-{version}.tgz"
     dist = {"tarball": url + path, "integrity": "sha512-" + base64.b64encode(hashlib.sha512(archive).digest()).decode()}
-    versions = {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest | {"dist": dist}}}
+    versions = {"name": name, "dist-tags": {"latest": version}, "versions": {version: manifest | {"dist": dist}}}
     return _pages({f"/{name}": _json(versions), path: Reply(archive)})
 
 

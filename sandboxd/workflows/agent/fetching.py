@@ -104,7 +104,7 @@ def _refspec(pattern: str) -> str:
 
 
 def fetch_pull(job: Job) -> Pull | None:
-    """That which the event is about, unless the author checks out something else. What is there is not fetched again."""
+    """That which the event is about, unless the author checks out something else. Nothing is fetched twice."""
     event = github_context(job.environment)["event"]
     pull, is_comment = event.get("pull_request"), field(event, "issue", "pull_request") is not None
     if not (pull or is_comment) or (inputs := _own_checkout(job)) is None or not (clone := _clone(job, inputs)):
@@ -169,5 +169,5 @@ def _look_up(job: Job, number: object) -> Json:
                 client = Client(token_from(job.environment), context, 1, stack)
                 kept.write_text(json.dumps(client.get(f"/repos/{context.repository}/pulls/{number}")))
         except (Failed, Refusal) as error:
-            raise Refusal(f"cannot read pull request {number}: {error}; the job needs `pull-requests: read`") from None
+            raise Refusal(f"cannot read pull request {number}: {error}; the job needs `contents: read`") from None
     return dict(json.loads(kept.read_text()))

@@ -20,7 +20,7 @@ from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.policy import github
 from sandboxd.workflows.agent.settings import VERSION, Engine, Playwright
-from sandboxd.workflows.basics import Json
+from sandboxd.workflows.basics import SHARED, Json
 
 # Each program's npm package, and the version that the tests run.
 PACKAGES = {
@@ -95,7 +95,7 @@ class Programs:
         command, wanted = self._from_npm("playwright-cli", asked.version), [*asked.browsers]
         # Chromium's own sandbox needs the user namespaces that a jail refuses.
         self.variables |= {"PLAYWRIGHT_MCP_BROWSER": wanted[0], "PLAYWRIGHT_MCP_SANDBOX": "false"}
-        self.variables["PLAYWRIGHT_MCP_OUTPUT_DIR"] = "/tmp/gh-aw/agent/playwright"
+        self.variables |= {"PLAYWRIGHT_MCP_OUTPUT_DIR": f"{SHARED}/agent/playwright", "NO_UPDATE_NOTIFIER": "1"}
         if wanted == ["chromium"] and (found := next(filter(None, map(self._which, _CHROMIUMS)), None)):
             self.variables["PLAYWRIGHT_MCP_EXECUTABLE_PATH"] = str(found)
             return

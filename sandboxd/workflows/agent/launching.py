@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from sandboxd.policy.environment import TRUST_VARIABLES
 from sandboxd.workflows.agent.settings import Engine
 from sandboxd.workflows.basics import SHARED, Json
 
@@ -24,7 +23,7 @@ def program(python: str, name: str) -> list[str]:
 
 
 def launch(engine: Engine, python: str) -> Launch:
-    """Engines' own lists differ, and Codex has none, so each allows everything and asks one hook. Likewise web-fetch."""
+    """Engines' own lists and fetchers differ, and Codex has neither, so all get the same hook and the same server."""
     hook = shlex.join(program(python, "bash_list")) if engine.bash is not None or not engine.edit else None
     command, *arguments = program(python, "web_fetch")
     made = _LAUNCHES[engine.id](engine, hook, {"command": command, "args": arguments} if engine.web_fetch else None)
@@ -41,8 +40,7 @@ def _hooks(matcher: str, hook: str) -> list[Json]:
 
 
 def _copilot(engine: Engine, hook: str | None, fetcher: Json | None) -> Launch:
-    off = ["web_fetch", "web_search"]
-    off += ["bash", "read_bash", "write_bash", "stop_bash", "list_bash"] * (engine.bash == [])
+    off = ["web_fetch"] + ["bash", "read_bash", "stop_bash", "list_bash"] * (engine.bash == [])
     off += ["create", "edit", "apply_patch"] * (not engine.edit)
     made = Launch(["--allow-all", "--no-ask-user", "--disable-builtin-mcps", f"--excluded-tools={','.join(off)}"])
     made.arguments += _option("--reasoning-effort", engine.effort) + _option("--agent", engine.agent)
@@ -62,8 +60,9 @@ def _claude(engine: Engine, hook: str | None, fetcher: Json | None) -> Launch:
     off += ["Edit", "Write", "NotebookEdit"] * (not engine.edit)
     made = Launch(["--print", "--dangerously-skip-permissions", f"--disallowed-tools={','.join(off)}", "--no-chrome"])
     made.arguments += _option("--effort", engine.effort) + _option("--agent", engine.agent)
+    made.variables["ENABLE_TOOL_SEARCH"] = "false"  # or the model would first have to look for the output tools
     if engine.bare:  # its --bare would drop the hook and the MCP servers too
-        made.variables = {"CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1", "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1"}
+        made.variables |= {"CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1", "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1"}
     if hook:
         made.settings[".claude/settings.json"] = {"hooks": {"PreToolUse": _hooks("Bash|Monitor", hook)}}
     if fetcher:
@@ -79,8 +78,7 @@ def _codex(engine: Engine, hook: str | None, fetcher: Json | None) -> Launch:
     keys |= {"project_doc_max_bytes": 0} if engine.bare else {}
     keys |= {"features.shell_tool": False} if engine.bash == [] else {}
     if fetcher:
-        server = fetcher | {"env_vars": [*TRUST_VARIABLES, "SSL_CERT_DIR", "http_proxy", "https_proxy", "no_proxy"]}
-        keys |= {f"mcp_servers.web-fetch.{key}": value for key, value in server.items()}
+        keys |= {f"mcp_servers.web-fetch.{key}": value for key, value in fetcher.items()}
     made.arguments += [word for key, value in keys.items() for word in ("-c", f"{key}={json.dumps(value)}")]
     if hook:
         made.arguments.append("--dangerously-bypass-hook-trust")
@@ -91,10 +89,10 @@ def _codex(engine: Engine, hook: str | None, fetcher: Json | None) -> Launch:
 def _gemini(engine: Engine, hook: str | None, fetcher: Json | None) -> Launch:
     off = ["web_fetch"] + ["google_web_search"] * (not engine.web_search) + ["run_shell_command"] * (engine.bash == [])
     settings: Json = {"tools": {"exclude": off + ["write_file", "replace"] * (not engine.edit)}}
-    settings |= {"context": {"fileName": "NONE.md"}} if engine.bare else {}
     settings |= {"hooks": {"BeforeTool": _hooks("run_shell_command", hook)}} if hook else {}
     settings |= {"mcpServers": {"web-fetch": fetcher | {"trust": True}}} if fetcher else {}
-    return Launch(["--yolo", f"--include-directories={SHARED}"], {".gemini/settings.json": settings})
+    variables = {"GITHUB_SHA": ""}  # on seeing it, Gemini withholds nearly every variable from its shell
+    return Launch(["--yolo", f"--include-directories={SHARED}"], {".gemini/settings.json": settings}, variables)
 
 
 _LAUNCHES: dict[str, Callable[[Engine, str | None, Json | None], Launch]] = {

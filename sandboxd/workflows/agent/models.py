@@ -19,7 +19,10 @@ _FAMILIES = {
         **_CLAUDE,
         **_GPT,
         **dict.fromkeys(("gemini-flash", "gemini-3-flash"), "gemini-3.8-flash"),
-        **{"gpt-5": "gpt-5.5", "grok": "grok-4.7", "kimi": "kimi-k3", "mai-code": "mai-code-1.1-flash"},
+        "gpt-5": "gpt-5.5",
+        "grok": "grok-4.7",
+        "kimi": "kimi-k3",
+        "mai-code": "mai-code-1.1-flash",
     },
 }
 # Each stands for the first of these families that the provider has.

@@ -5,7 +5,7 @@ import json
 from msgspec.structs import replace
 
 from sandboxd.workflows.agent.installing import Programs
-from sandboxd.workflows.agent.settings import LATE, Engine, choose_model
+from sandboxd.workflows.agent.settings import LATE, Engine, choose_model, searching_model
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.job import POLICY, Job
 
@@ -29,6 +29,8 @@ def engine_of(job: Job) -> Engine:
     model, effort = value(engine.model), engine.effort
     if model and model != engine.model:
         model, effort = choose_model(engine.id, model, engine.catalogue)
+    if engine.web_search and engine.id == "codex":
+        model = searching_model(model)
     return replace(
         engine,
         model=model or None,

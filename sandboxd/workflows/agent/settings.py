@@ -21,9 +21,8 @@ VERSION = r"latest|\d+(\.\d+){0,2}(-[\w.-]{1,50})?"
 
 _PROVIDERS = {"copilot": "copilot", "claude": "anthropic", "codex": "openai", "gemini": "gemini"}
 _SWITCHES = {
-    "CLAUDE_CODE_USE_BEDROCK": "bedrock",
-    "CLAUDE_CODE_USE_VERTEX": "vertex",
-    "GOOGLE_GENAI_USE_VERTEXAI": "vertex",
+    "claude": {"CLAUDE_CODE_USE_BEDROCK": "bedrock", "CLAUDE_CODE_USE_VERTEX": "vertex"},
+    "gemini": {"GOOGLE_GENAI_USE_VERTEXAI": "vertex"},
 }
 _OWN_SERVER = ("COPILOT_PROVIDER_BASE_URL", "COPILOT_PROVIDER_TYPE")
 # gh-aw's, less providers, telemetry, the host's addresses and package registries.
@@ -38,6 +37,7 @@ _READING = "echo printf ls pwd cat head tail grep wc sort uniq date yq".split()
 _COMMITTING = [f"git {verb}" for verb in "checkout branch switch add rm commit merge status".split()]
 _BROWSERS = ("chromium", "chrome", "chrome-for-testing", "firefox", "webkit")
 _SECRET = re.compile(r"(?is)\$\{\{.*?(\bsecrets\b|\bgithub\b(?!\s*\.\s*(?!token\b)\w))")
+_ONLY_FOR = {"agent": ("copilot", "claude"), "max-continuations": ("copilot",), "bare": ("copilot", "claude", "codex")}
 _IGNORED = {
     "user-agent": "the engine sends its own",
     "error_patterns": "the engine's log is not searched",
@@ -98,8 +98,8 @@ class _Written(Strict, frozen=True):
     model: _Text | None = None
     max_turns: _Count | _Text | None = None
     max_continuations: _Count | None = None
-    args: Annotated[list[_Text], Meta(max_length=100)] = []
-    env: Annotated[dict[str, Any], Meta(max_length=100)] = {}
+    args: Annotated[list[_Text], Meta(max_length=100)] = field(default_factory=list)
+    env: Annotated[dict[str, Any], Meta(max_length=100)] = field(default_factory=dict)
     agent: Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}$")] | None = None
     command: _Text | None = None
     api_target: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,300}$")] | None = None
@@ -164,6 +164,8 @@ def read(frontmatter: Json, warn: Warn) -> Engine:
     if (web_search := _is_on(tools, "web-search")) and provider in ("copilot", "bedrock"):
         fix = "remove it, add a search server under mcp-servers, or use claude, codex or gemini with its own provider"
         raise Invalid(("tools", "web-search"), f"{provider} has no search to offer; {fix}")
+    if web_search and written.id == "codex" and not (model or "").startswith(LATE):
+        model = searching_model(model)
     playwright = _playwright(tools)
     return Engine(
         id=written.id,
@@ -200,6 +202,13 @@ def choose_model(engine: str, name: str, catalogue: str | None, at: Location = (
     return model, effort
 
 
+def searching_model(model: str | None) -> str:
+    """For Codex, whose later models search through an API of their own, which the proxy does not serve."""
+    if re.match(r"gpt-(5\.[6-9]|[6-9]|daybreak)", model or ""):
+        raise Invalid(("tools", "web-search"), f"codex cannot search with {model}; use gpt-5.5, or remove web-search")
+    return model or "gpt-5.5"
+
+
 def _mapping(keys: Json, key: str) -> Json:
     return value if isinstance(value := keys.get(key), dict) else {}
 
@@ -214,9 +223,9 @@ def _written(given: object, warn: Warn) -> _Written:
         if key in _IGNORED or keys[key] is None:
             del keys[key]
     written = convert_at(("engine",), keys, _Written)
-    for key, engines in (("agent", ("copilot", "claude")), ("max-continuations", ("copilot",))):
-        if key in keys and written.id not in engines:
-            raise Invalid(("engine", key), f"only {' and '.join(engines)} can honour this; remove it")
+    for key, engines in _ONLY_FOR.items():
+        if keys.get(key) and written.id not in engines:
+            raise Invalid(("engine", key), f"this is for {', '.join(engines)}, not {written.id}; remove it")
     if written.permission_mode:
         warn(("engine", "permission-mode"), "this is ignored; `tools` decides what the agent may use")
     if isinstance(turns := written.max_turns, str) and not re.fullmatch(r"[1-9][0-9]{0,8}|\$\{\{.*\}\}", turns):
@@ -229,15 +238,14 @@ def _variable(name: str, value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
         raise Invalid(at, "the name of a variable is letters, digits and underscores")
     text = str(value).lower() if isinstance(value, bool | int | float) else value
-    return convert_at(at, text, _Text)  # type: ignore[arg-type]
+    return convert_at(at, text, _Text)
 
 
 def _provider(engine: str, model: str | None, variables: dict[str, str]) -> str:
     """Takes the switch that chose it out of `variables`, since the jail gets its own."""
-    for name, provider in _SWITCHES.items():
-        if name.startswith("CLAUDE") == (engine == "claude") and engine in ("claude", "gemini"):
-            if variables.pop(name, "") in ("1", "true"):
-                return provider
+    for name, provider in _SWITCHES.get(engine, {}).items():
+        if variables.pop(name, "") in ("1", "true"):
+            return provider
     if engine != "gemini" and (model or "").startswith("copilot/"):
         return "copilot"
     return _PROVIDERS[engine]

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -11,12 +12,14 @@ import msgspec
 from sandboxd.cli.output import say
 from sandboxd.errors import own_path
 from sandboxd.outputs.detection.jail import visible_python
+from sandboxd.paths import PROPOSALS
 from sandboxd.workflows.agent import fetching, inside, launching
 from sandboxd.workflows.agent.setting_up import engine_of, policy_of, programs_of
 from sandboxd.workflows.agent.settings import MODEL_VARIABLES, Engine
 from sandboxd.workflows.basics import SHARED, Json
 from sandboxd.workflows.job import POLICY, PROMPT, Job, seal
 from sandboxd.workflows.memory import keeping
+from sandboxd.workflows.prompt import WORKSPACE
 
 
 def run(job: Job) -> int:
@@ -31,7 +34,8 @@ def run(job: Job) -> int:
     shutil.copytree(Path(inside.__file__).parent, given, ignore=shutil.ignore_patterns("__*"), dirs_exist_ok=True)
     plan = {"command": [program, *launch.arguments], "settings": launch.settings, "pull": pull}
     (given / "plan.json").write_bytes(msgspec.json.encode(plan | {"bash": engine.bash, "edit": engine.edit}))
-    (given / PROMPT).write_bytes((job.activation / PROMPT).read_bytes() + _notes(engine, pull).encode())
+    prompt = (job.activation / PROMPT).read_bytes().replace(WORKSPACE.encode(), bytes(job.workspace))
+    (given / PROMPT).write_bytes(prompt + _notes(engine, pull).encode())
 
     (job.shared / "agent").mkdir(parents=True, exist_ok=True)
     mounts += [*programs.mounts, f"{given}:{launching.INSIDE}", f"{job.shared}:{SHARED}:rw", f"{job.shared}:rw"]
@@ -51,6 +55,8 @@ def run(job: Job) -> int:
         if not is_kept:
             _discard(json.loads((record / "result.json").read_bytes()), environment)
         keeping.pack(job)
+        if job.workflow.post_steps:
+            _share_proposals(record / PROPOSALS, job.shared / "safeoutputs")
         job.set_outputs(seal=seal(record))
     return status
 
@@ -77,7 +83,7 @@ def _notes(engine: Engine, pull: fetching.Pull | None) -> str:
     if engine.bash:
         notes.append(f"The shell runs only these commands: {', '.join(engine.bash)}.")
     if engine.web_fetch:
-        notes.append("Read web pages with the tool web_fetch of the MCP server `web-fetch`.")
+        notes.append("Read web pages with the tool `fetch` of the MCP server `web-fetch`.")
     if engine.playwright:
         notes.append("Drive a browser from the shell: `playwright-cli open URL`; see `playwright-cli --help`.")
     return "\n".join(["", "<environment>", *notes, "</environment>", ""]) if notes else ""
@@ -92,6 +98,14 @@ def _wait_for(arguments: list[str], job: Job, environment: dict[str, str], promp
             signal.signal(number, lambda number, _: client.send_signal(number))
         status = client.wait()
     return status if status >= 0 else 128 - status
+
+
+def _share_proposals(proposals: Path, directory: Path) -> None:
+    """Where steps written for gh-aw read them. Whatever the agent left there goes, since it may be a link."""
+    if directory.is_symlink() or directory.exists():
+        directory.rename(Path(tempfile.mkdtemp(dir=directory.parent), directory.name))
+    directory.mkdir()
+    (directory / "outputs.jsonl").write_bytes(proposals.read_bytes() if proposals.exists() else b"")
 
 
 def _discard(result: Json, environment: dict[str, str]) -> None:

@@ -70,7 +70,9 @@ def main() -> int:
     except subprocess.CalledProcessError as error:
         print(f"sandboxd: cannot check out the pull request: {error.stderr.decode(errors='replace')}", file=sys.stderr)
         return 125
-    for name, settings in plan["settings"].items():
+    # For web_fetch.py, since engines withhold these from an MCP server.
+    way_out = {name: value for name, value in os.environ.items() if re.fullmatch(r"SSL_CERT_\w+|(?i:\w+_proxy)", name)}
+    for name, settings in {".config/web-fetch.json": way_out, **plan["settings"]}.items():
         (path := Path.home() / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(merged(json.loads(path.read_bytes()) if path.exists() else {}, settings)))
     try:

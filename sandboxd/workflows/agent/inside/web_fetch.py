@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import time
 from html.parser import HTMLParser
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, urljoin
@@ -15,7 +17,7 @@ from urllib.request import Request, urlopen
 
 MAX_BYTES, MAX_SECONDS, PART = 10 << 20, 30, 16_000
 _TOOL = {
-    "name": "web_fetch",
+    "name": "fetch",  # Gemini would hide it along with its own web_fetch
     "description": f"Read a web page as text, {PART} characters at a time. The workflow decides which hosts answer.",
     "inputSchema": {
         "type": "object",
@@ -105,6 +107,7 @@ def _answer(method: str, params: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    os.environ.update(json.loads((Path.home() / ".config/web-fetch.json").read_bytes()))
     for message in map(json.loads, sys.stdin.buffer):
         if "id" in message and "method" in message:
             answer = _answer(message["method"], message.get("params") or {})
