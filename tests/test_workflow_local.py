@@ -71,7 +71,7 @@ echo spoiled > tracked"""
         "echo .env >> .git/info/exclude"
     )
     before = author.files()
-    event = {"action": "opened", "issue": {"number": 3, "title": "A crash", "user": {"login": "ada"}}}
+    event = {"action": "opened", "issue": {"number": 3, "title": "A crash"}}
 
     done = author.run(event=event, GIVEN="given-value")
 

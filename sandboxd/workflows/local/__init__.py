@@ -11,6 +11,7 @@ from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import Refusal
 from sandboxd.workflows import expressions, lock, reading
 from sandboxd.workflows.basics import Json
+from sandboxd.workflows.contexts import field
 from sandboxd.workflows.local import setting as settings
 from sandboxd.workflows.local.runner import Runner
 from sandboxd.workflows.local.setting import BY_HAND, Setting
@@ -58,8 +59,8 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
         runner.check()
         if not token and _uses_github(workflow.policy):
             say("with no GITHUB_TOKEN or no repository on GitHub, the agent runs without GitHub's tools")
-        if not token and event.get("sender"):
-            say("checking the event's people takes a token; to run as yourself with none, remove `sender` from it")
+        if not token and (event.get("sender") or any(field(part, "user") for part in event.values())):
+            say("checking the event's people takes a token; with none, remove its `sender` and each `user`")
         runner.run()
         return _report(runner)
 
