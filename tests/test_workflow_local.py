@@ -79,7 +79,7 @@ echo spoiled > tracked"""
     assert (
         "About A crash in acme/app. edited\nchanged\nstep:given-value: .git .github agent new tracked ()" in done.stdout
     )
-    assert "this was a preview" in done.stderr and "notify: " in done.stderr
+    assert "this was a preview" in done.stderr and "notify: this job makes writes" in done.stderr
     assert author.files() == before and not (author.caller.home / "notified").exists()
     assert [site.requests for site in github] == [[], []]
     assert not list(author.caller.top.glob("sandboxd-workflow-*"))

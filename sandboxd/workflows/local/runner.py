@@ -103,10 +103,10 @@ class _Job:
 
     def run(self) -> Json:
         job, contexts = self.job, self.contexts
-        if not expressions.is_true(job.get("if"), contexts):
-            return {"result": "skipped", "outputs": {}}
         if self.setting.is_preview and self.name in self.setting.workflow.output_jobs:
             say(f"{self.name}: this job makes writes of its own, so a preview does not run it")
+            return {"result": "skipped", "outputs": {}}
+        if not expressions.is_true(job.get("if"), contexts):
             return {"result": "skipped", "outputs": {}}
         for key in job.keys() & _NEEDS_A_RUNNER.keys():
             raise Refusal(f"only a runner of Actions can run a job with {_NEEDS_A_RUNNER[key]}")
