@@ -831,6 +831,13 @@ def test_commits_start_in_the_history_of_the_base_and_revert_nothing(job):
     assert [*git.history(job.app.pulls[1]["head"]["ref"])][1:] == [start]
 
 
+def test_a_new_branch_has_an_allowed_name(job):
+    policy, commits = {"create-pull-request": {"allowed-branches": ["fix/*"]}}, job.commits(EDIT)
+    [outcome] = job.apply(policy, change(commits) | {"branch": "release/1"})
+    assert outcome.state == "rejected" and "name matches fix/*" in outcome.reason and not job.app.pulls
+    job.applies(policy, change(commits) | {"branch": "fix/parser"})
+
+
 def test_a_patch_with_no_base_must_fit_the_head(job):
     def adding(path):
         (job.directory / "a.patch").write_text(

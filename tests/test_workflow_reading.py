@@ -21,7 +21,7 @@ from sandboxd.policy.environment import select
 from sandboxd.policy.file import read_policy
 from sandboxd.policy.model import Policy, convert
 from sandboxd.policy.toolbox import Toolbox
-from sandboxd.workflows import admission, expressions, keys, prompt, reading, source
+from sandboxd.workflows import admission, expressions, keys, lock, prompt, reading, source
 from sandboxd.workflows.model import Skipped, Workflow
 from sandboxd.workflows.occasion import Occasion
 
@@ -197,6 +197,21 @@ def test_a_detector_or_an_enclave_gets_the_key_of_its_own_provider(repo):
     assert "GH_TOKEN" in workflow.secrets["agent"] and "env" not in workflow.policy
 
 
+APP = "github-app: {client-id: '${{ vars.ID }}', private-key: '${{ secrets.PEM }}'}"
+
+
+def test_an_apps_token_has_only_its_jobs_permissions(repo):
+    workflow = repo.read(f"{APP}\npermissions: {{issues: read, id-token: write}}\nsafe-outputs: {{create-issue: }}")
+    jobs = lock.build(workflow)["jobs"]
+
+    for job, stage, level in (("agent", "agent", "read"), ("safe_outputs", "apply", "write")):
+        steps = {step.get("id"): step for step in jobs[job]["steps"]}
+        granted = {key: each for key, each in steps["sandboxd-app"]["with"].items() if key.startswith("permission-")}
+        assert granted == {"permission-contents": "read", "permission-issues": level}
+        assert [*steps].index("sandboxd-app") < [*steps].index(stage)
+        assert "steps.sandboxd-app.outputs.token" in str(steps[stage]["env"]) and "PEM" not in str(steps[stage])
+
+
 PAT = "github-token: '${{ secrets.PAT }}'"
 
 
@@ -264,7 +279,15 @@ PAT = "github-token: '${{ secrets.PAT }}'"
         ),
         ("safe-outputs: {update-project: }", "safe-outputs: {update-project: false}", "safe-outputs.jobs"),
         ("safe-outputs: {merge-pull-request: }", "safe-outputs: {add-comment: }", "that is for a person"),
-        ("safe-outputs: {github-app: {client-id: a}}", "safe-outputs:", "name it as `github-token`"),
+        (f"safe-outputs: {{create-pull-request: }}\n{APP}", f"safe-outputs: {{add-comment: }}\n{APP}", "start CI"),
+        ("github-app: {client-id: a, private-key: made-up}", APP, "the agent can read this file"),
+        (f"checkout: {{{APP}}}", "checkout: {path: a}", "name it as `github-token`"),
+        ("skills: [acme/skills/tdd@main]", "skills: [.github/skills/tdd]", "commit the skill"),
+        (
+            "tools: {github: {allowed-repos: []}}",
+            "tools: {github: {allowed-repos: ['${{ github.repository }}']}}",
+            "one or more",
+        ),
         ("steps: [{name: Nothing}]", "steps: [{run: date}]", "exactly one of `run` and `uses`"),
         ("jobs: {detection: {steps: [{run: x}]}}", "jobs: {mine: {steps: [{run: x}]}}", "only sandboxd runs"),
         ("name: a\nname: b", "name: a", "given twice"),

@@ -174,7 +174,7 @@ def convert(data: object, model: type[T]) -> T:
         location += (unknown[1][:80],)
         raise Invalid(location, f"unknown key; the nearest is {_nearest_key(model, location)}")
     if problem.startswith("Invalid enum value") and (choices := _choices(model, location)):
-        problem += f"; choose from {', '.join(choices)}"
+        problem += f"; choose from {', '.join(dict.fromkeys(choices))}"
     problem = re.sub(
         "`(int|float)`",
         lambda kind: "a whole number" if kind[1] == "int" else "a number",

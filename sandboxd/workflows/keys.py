@@ -7,12 +7,13 @@ from msgspec import Meta, field
 
 from sandboxd.policy.model import Invalid, Location, convert
 from sandboxd.policy.values import Strict
-from sandboxd.workflows.basics import Json, Warn
+from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.source import Source
 
 _Steps = Annotated[list[Json], Meta(max_length=200)]
 _Runner = str | list[str] | Json
-_NO_APPS = "no app's token is made; keep a token in a secret, and name it as `github-token` where it is needed"
+_COMMITTED = (".github/skills/", ".agents/skills/", ".claude/skills/")
+_NO_APPS = "an app serves only tools.github and safe-outputs; keep a token in a secret, and name it as `github-token`"
 
 
 class Frontmatter(Strict, frozen=True):
@@ -47,6 +48,7 @@ class Frontmatter(Strict, frozen=True):
     env: Annotated[dict[str, Any] | None, Meta(description="For every job, and the agent.")] = None
     excluded_env: Annotated[list[str] | None, Meta(description="Those of `env` that the agent does not get.")] = None
     github_token: Annotated[str | None, Meta(description="For GitHub's tools and for writes.")] = None
+    github_app: Annotated[Json | None, Meta(description="An app whose token is used in its place.")] = None
     runs_on: Annotated[_Runner | None, Meta(description="Default: self-hosted.")] = None
     runs_on_slim: Annotated[_Runner | None, Meta(description="For the jobs that start no jail.")] = None
     concurrency: str | Json | None = None
@@ -84,7 +86,6 @@ IGNORED = {
 }
 REFUSED = {
     "container": "the agent runs in a jail on the runner, with its tools; remove the key, and install what you need",
-    "github-app": _NO_APPS,
     "token-broker": "no token is brokered; give the engine's key as a secret",
     "secret-masking": "no step runs before the agent's record is uploaded; remove the key, as no secret is in the jail",
     "skills": "nothing is installed from other repositories; commit the skill to .github/skills, and remove the key",
@@ -116,10 +117,15 @@ def check(source: Source, warn: Warn) -> None:
         del keys[key]
         if key in IGNORED:
             warn((key,), f"ignored, since {IGNORED[key]}")
+    if (skills := listed(keys.get("skills"))) and all(str(each).startswith(_COMMITTED) for each in skills):
+        del keys["skills"]
+        warn(("skills",), "these are not copied; the engine finds those that are in its own directory of the checkout")
     for key, why in REFUSED.items():
         if keys.pop(key, None):
             raise Invalid((key,), why)
-    convert(keys, Frontmatter)
+    checked = convert(keys, Frontmatter)
+    for key in keys.keys() & {"strict", "checkout"}:  # 0 and "false" are taken for false
+        keys[key] = getattr(checked, key)
 
 
 def _rename(source: Source, old: str, new: Location) -> None:

@@ -221,6 +221,7 @@ class _Jobs:
             "steps": [
                 _download("activation"),
                 _download("agent"),
+                *workflow.apply_steps,
                 _stage("apply", variables),
                 *(_cache("save", memory) for memory in saved if memory.kind == "cache"),
                 *([_upload("items")] if workflow.output_jobs else []),

@@ -49,6 +49,7 @@ class Workflow(Struct, frozen=True, kw_only=True):
     top_keys: Json = {}  # for the lock as they are: env, concurrency, run-name
     agent_keys: Json = {}  # for the agent's job: services, environment
     apply_keys: Json = {}  # for the job that writes: environment
+    apply_steps: list[Json] = []  # in that job, before it writes: one that makes an app's token
     prompt: list[Passage]
     needed_by_prompt: list[str] = []  # the jobs whose outputs it or the policy names
     warnings: list[str] = []  # each with its file and line

@@ -44,9 +44,7 @@ def make(keys: Json, engine: Engine, for_tools: variables.Variables, warn: Warn)
         },
         "enclaves": keys.get("enclaves"),
     }
-    if made["enclaves"] and "GH_TOKEN" not in mapping(
-        keys, "env"
-    ):  # a job's own token reads no other private repository
+    if made["enclaves"] and "GH_TOKEN" not in mapping(keys, "env"):  # the job's own reads no other private repository
         for_tools.named["GH_TOKEN"] = f"${{{{ secrets.{TOKEN_VARIABLES[0]} }}}}"
     excluded, taken = keys.get("excluded-env") or [], [*engine.secrets, *for_tools.named]
     taken += (provider.usual_key for provider in PROVIDERS.values())
@@ -143,5 +141,6 @@ def _known(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: known for key, each in value.items() if (known := _known(each)) is not _LATER}
     if isinstance(value, list):
-        return [known for each in value if (known := _known(each)) is not _LATER]
+        items = [known for each in value if (known := _known(each)) is not _LATER]
+        return _LATER if value and not items else items
     return _LATER if isinstance(value, str) and "${{" in value else value

@@ -7,11 +7,11 @@ import re
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from sandboxd.errors import Refusal
 from sandboxd.policy.model import Invalid, Location
-from sandboxd.workflows import jobs, keys, merging, permissions, policy, prompt, rate_limit, triggers, writes
+from sandboxd.workflows import apps, jobs, keys, merging, permissions, policy, prompt, rate_limit, triggers, writes
 from sandboxd.workflows.agent import settings as engine_settings
 from sandboxd.workflows.authored import all_of, bare
 from sandboxd.workflows.basics import Json, Passage, Warn, listed
@@ -79,6 +79,7 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
     copies = [each.path for each in imports.sources if each.path.startswith(CACHE)]
     digest = hashlib.sha256(json.dumps([workflow_id, name, given, needed, copies]).encode()).hexdigest()
 
+    given, reader, writer = astuple(apps.take(given))
     on = triggers.read(given["on"], workflow_id, warn)
     if limit := rate_limit.read(given.get(rate_limit.KEY)):
         on = replace(on, rate_limit=limit, permissions=on.permissions | {"actions": "read"})
@@ -122,13 +123,19 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
         checkouts=jobs.checkouts(given.get("checkout"), warn),
         runtimes=jobs.runtimes(given, warn),
         pre_steps=[*agents.pop("steps", ()), *steps["pre-steps"]],
-        steps=[*jobs.caches(given.get("cache"), warn), *steps["steps"], *steps["pre-agent-steps"]],
+        steps=[
+            *jobs.caches(given.get("cache"), warn),
+            *steps["steps"],
+            *steps["pre-agent-steps"],
+            *apps.steps(reader, granted),
+        ],
         post_steps=steps["post-steps"],
         jobs=written,
         output_jobs=outputs.jobs,
         top_keys=_present({"run-name": given.get("run-name"), "concurrency": _concurrency(given, warn), "env": env}),
         agent_keys=_present({key: given.get(key) for key in ("environment", "services")} | agents),
         apply_keys=outputs.apply_keys,
+        apply_steps=apps.steps(writer, needs.writing),
         prompt=imports.prompt,
         needed_by_prompt=sorted({*needed, *needs.jobs}),
     )

@@ -10,7 +10,7 @@ from sandboxd.policy.enclave_model import Enclave
 from sandboxd.policy.network_model import Network
 from sandboxd.policy.tool_file import FLOWS
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools
-from sandboxd.workflows import import_inputs, jobs, keys, permissions, tools, triggers, writes
+from sandboxd.workflows import apps, import_inputs, jobs, keys, permissions, tools, triggers, writes
 from sandboxd.workflows.agent import settings as engine_settings
 from sandboxd.workflows.basics import Json, listed
 from sandboxd.workflows.memory import settings as memory_settings
@@ -18,6 +18,7 @@ from sandboxd.workflows.rate_limit import RateLimit
 
 _TEXT = {"type": "string"}
 _EXPRESSION = {"$ref": "#/definitions/expression"}
+_APP = {"$ref": "#/definitions/app"}
 _STEPS = {"type": ["array", "null"], "items": {"$ref": "#/definitions/step"}}
 
 
@@ -30,6 +31,7 @@ def json_schema() -> Json:
     imported = _object(dict.fromkeys(("uses", "path"), _TEXT) | dict.fromkeys(("with", "inputs"), _named({})))
     credits = {"type": ["number", "string", "object"]}
     definitions = {"expression": _TEXT | {"pattern": r"\$\{\{"}, "step": _of(jobs.Step), "job": _job()}
+    definitions["app"] = _of(apps.App)
     shapes = {
         "on": triggers.SCHEMA,
         "engine": engine_settings.SCHEMAS["engine"],
@@ -49,6 +51,7 @@ def json_schema() -> Json:
         },
         "safe-outputs": _outputs(definitions),
         "jobs": _named({"$ref": "#/definitions/job"}),
+        apps.KEY: _APP,
         "user-rate-limit": _with(_of(RateLimit), {"max": {}, "max-runs": {}}),
         **dict.fromkeys(("max-ai-credits", "max-daily-ai-credits"), credits),
         **dict.fromkeys(("pre-steps", "steps", "pre-agent-steps", "post-steps"), _STEPS),
@@ -71,7 +74,7 @@ def _job() -> Json:
 def _tools() -> Json:
     gateway = _of(Tools)
     github = next(each for each in gateway["properties"]["github"]["anyOf"] if "properties" in each)
-    github = _with(_lenient(github), {FLOWS: {}, "toolset": {}} | _ignored(tools.GITHUB_IGNORED))
+    github = _with(_lenient(github), {FLOWS: {}, "toolset": {}, apps.KEY: _APP} | _ignored(tools.GITHUB_IGNORED))
     engines = {key: engine_settings.SCHEMAS[key] for key in engine_settings.TOOLS}
     more = {"github": _switched(github), "agentic-workflows": {}} | _ignored(tools.IGNORED)
     return _with(_lenient(gateway), engines | memory_settings.SCHEMAS | more)
@@ -80,7 +83,7 @@ def _tools() -> Json:
 def _outputs(definitions: Json) -> Json:
     general = _lenient(_of(General))
     properties: Json = {key: {} for key in (*writes.OF_THE_JOB, "concurrency-group")} | _ignored(writes.IGNORED)
-    properties |= {"jobs": _named({"type": "object"})}
+    properties |= {"jobs": _named({"type": "object"}), apps.KEY: _APP}
     properties |= {key: {"type": ["object", "boolean", "string", "null"]} for key in ("mentions", "threat-detection")}
     for kind in TYPES.values():
         options = _lenient(_of(kind.model))

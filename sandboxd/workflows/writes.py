@@ -41,7 +41,7 @@ _REFUSED |= dict.fromkeys(
     """.split(),
     "sandboxd does not make this kind of write; remove it, or make the write in a job under safe-outputs.jobs",
 )
-WIDER = ("max", "target-repo", "footer", "expires", "deduplicate-by-title")
+WIDER = ("max", "target-repo", "footer", "expires", "deduplicate-by-title", "hide-older-comments")
 _OWN_COMMITS = "commits are always rebuilt from what was vetted"
 _OPTIONS_IGNORED = {
     "github-token-for-extra-empty-commit": "a person starts CI on an agent's code",
@@ -51,12 +51,12 @@ _OPTIONS_IGNORED = {
     "close-older-key": "older items are found by the workflow's name",
     "issue-intent": "no reason is attached to a change",
     "auto-close-issue": "no closing keyword is added",
+    "allows-comment-ids": "no comment is edited",
     "stacked": "a pull request's base is chosen by base-branch and allowed-base-branches",
     "allowed-fields": "an issue's custom fields cannot be set",
     "normalize-closing-keywords": "closing keywords are defused; see max-bot-mentions",
 }
 _OPTIONS_REFUSED = {
-    "allowed-branches": "branches are not matched against patterns; use branch-prefix",
     "recreate-ref": "no branch is ever overwritten; remove this",
     "update-branch": "nothing is merged into a pull request; remove this",
     "supersede-older-reviews": "no review is dismissed; remove this",
@@ -162,6 +162,10 @@ def _options(key: str, given: object, warn: Warn) -> object:
         options["deduplicate-by-title"] = True
         if distance:
             warn((*at, "deduplicate-by-title"), "only the same title counts as a duplicate")
+    if isinstance(hiding := options.get("hide-older-comments"), dict):
+        options["hide-older-comments"] = hiding.get("enabled", True)
+        if hiding.get("match"):
+            warn((*at, "hide-older-comments"), "only this workflow's own comments are hidden")
     if options.get("max") == -1:
         options["max"] = _MOST
     if options.get("target-repo") == "*":

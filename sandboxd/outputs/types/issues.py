@@ -53,6 +53,8 @@ def _spam_by_default(item: Item) -> None:
     item.fields.setdefault("reason", (item.options.allowed_reasons or ["SPAM"])[0].upper())
 
 
+_EITHER = {scope: flag(True, f"Whether a workflow's job gets `{scope}: write` for it") for scope in _BOTH.split()}
+
 TYPES = [
     OutputType(
         "add_comment",
@@ -64,8 +66,7 @@ TYPES = [
             ),
         },
         {
-            "issues": flag(True, "Whether a workflow's job gets `issues: write` for it"),
-            "pull-requests": flag(True, "Whether a workflow's job gets `pull-requests: write` for it"),
+            **_EITHER,
             "hide-older-comments": flag(False, "Hide this workflow's earlier comments there"),
             "allowed-reasons": names(
                 "Reasons for that hiding; the first is used. Default: `outdated`", choices=_HIDING
@@ -147,7 +148,7 @@ TYPES = [
             name,
             description,
             {"labels": parts.labels(required=True)},
-            parts.CHOICE_OF_NAMES,
+            parts.CHOICE_OF_NAMES | _EITHER,
             _BOTH,
             max=5,
             counted=("labels",),

@@ -40,6 +40,10 @@ def _as_the_author_says(item: Item) -> None:
     fields["draft"] = options.draft
     if options.auto_merge:
         item.notes.append("auto-merge stays off: a person merges")
+    if (patterns := options.allowed_branches) is not None:
+        branch = fields.get("branch", "")
+        if not (parts.matches(branch, patterns) or parts.matches((options.branch_prefix or "") + branch, patterns)):
+            raise Rejected(f"branch: give one whose name matches {' or '.join(patterns) or 'the policy'}")
     if "base" in fields and fields["base"] != options.base_branch:
         if not options.allowed_base_branches:
             raise Rejected("base: the policy chooses the base branch; leave base out")
@@ -84,6 +88,7 @@ TYPES = [
             "auto-merge": flag(False, "It warns, and stays off"),
             "base-branch": text("Default: the repository's default branch"),
             "allowed-base-branches": names("Others that the agent may choose", []),
+            "allowed-branches": names("Patterns for the name that the agent gives its branch. Default: any"),
             "branch-prefix": Option(
                 Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,40}(/[A-Za-z0-9_-]{1,40})*[/-]$")],
                 "sandboxd/",
