@@ -119,7 +119,7 @@ def test_every_alias_leads_to_a_model_with_a_price():
 def test_a_providers_variables_go_to_the_proxy_and_the_rest_to_the_jail():
     own = {"COPILOT_PROVIDER_BASE_URL": "https://models.test/v1", "COPILOT_PROVIDER_API_KEY": "${{ secrets.OWN }}"}
     engine = read(engine={"model": "sonnet", "env": own | {"DEBUG": True}})
-    assert (engine.secrets, engine.env) == (own | {"COPILOT_MODEL": "sonnet"}, {"DEBUG": "true"})
+    assert (engine.secrets, engine.env, engine.model) == (own, {"DEBUG": "true"}, "sonnet")
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def fetch_pull(job: Job) -> Pull | None:
         refs = {f"origin/{branch}": head}
     # Proposals hold the commits that these refs lack.
     refs[f"pull/{number}/head"] = head
-    if onto and not clone.commit(f"refs/remotes/origin/{onto}"):
+    if onto and clone.ask("merge-base", "--is-ancestor", base, f"refs/remotes/origin/{onto}") is None:  # or stale
         refs[f"origin/{onto}"] = base
     for name, commit in refs.items():
         clone.ask("update-ref", f"refs/remotes/{name}", commit)

@@ -156,7 +156,6 @@ def read(frontmatter: Json, warn: Warn) -> Engine:
     effort = None
     if model and (model := late(at, model)) not in secrets:
         model, effort = choose_model(written.id, model, catalogue, at)
-        secrets[MODEL_VARIABLES.get(written.id, "COPILOT_MODEL")] = model  # the detector's too
     version = None if written.version is None else late(("engine", "version"), str(written.version).removeprefix("v"))
     if version is not None and version not in secrets and not re.fullmatch(VERSION, version):
         raise Invalid(("engine", "version"), "expected a version, such as 1.2.3, or latest")

@@ -1,6 +1,5 @@
 """Reads a memory's branch, through a throwaway repository with no checkout."""
 
-import base64
 import io
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from sandboxd.errors import Refusal
 from sandboxd.outputs.item import Rejected
 from sandboxd.policy.github import addresses
+from sandboxd.workflows.git_access import git_environment
 from sandboxd.workflows.memory.files import Files, check_size, path_problem
 from sandboxd.workflows.memory.settings import Memory
 
@@ -34,15 +34,7 @@ class Branch:
     def __init__(self, memory: Memory, environment: Mapping[str, str], directory: str) -> None:
         self._ref, self._directory = f"refs/heads/{memory.branch}", directory
         self._url = f"{addresses(environment)[0]}/{repository_of(memory, environment)}.git"
-        settings = {"http.followRedirects": "false", "credential.helper": "", "gc.auto": "0", "maintenance.auto": "0"}
-        if token := environment.get("GITHUB_TOKEN", "").strip():  # in no argument and no file
-            encoded = base64.b64encode(f"x-access-token:{token}".encode()).decode()
-            settings[f"http.{self._url}.extraHeader"] = f"Authorization: Basic {encoded}"
-        kept = {name: value for name, value in environment.items() if name[:4] != "GIT_" or name[:8] == "GIT_SSL_"}
-        self._environment = kept | {"GIT_DIR": directory, "GIT_TERMINAL_PROMPT": "0"}
-        self._environment["GIT_CONFIG_COUNT"] = str(len(settings))
-        for index, (key, value) in enumerate(settings.items()):
-            self._environment |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
+        self._environment = git_environment(environment, self._url) | {"GIT_DIR": directory}
         self._git("init", "--bare", "--template=")
 
     def fetch(self, depth: int = HISTORY) -> list[str]:

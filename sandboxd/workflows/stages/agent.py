@@ -1,10 +1,10 @@
 """The engine's run, in a jail."""
 
 import json
+import secrets
 import shutil
 import signal
 import subprocess
-import tempfile
 from pathlib import Path
 
 import msgspec
@@ -103,7 +103,7 @@ def _wait_for(arguments: list[str], job: Job, environment: dict[str, str], promp
 def _share_proposals(proposals: Path, directory: Path) -> None:
     """Where steps written for gh-aw read them. Whatever the agent left there goes, since it may be a link."""
     if directory.is_symlink() or directory.exists():
-        directory.rename(Path(tempfile.mkdtemp(dir=directory.parent), directory.name))
+        directory.rename(f"{directory}-{secrets.token_hex(8)}")
     directory.mkdir()
     (directory / "outputs.jsonl").write_bytes(proposals.read_bytes() if proposals.exists() else b"")
 
