@@ -155,6 +155,19 @@ def test_a_repository_is_fetched_with_a_token_that_no_jail_gets(alice, internet,
     assert "the agent could too" in refusal(alice, private.policy() | lent, env={"GH_TOKEN": TOKEN})
 
 
+def test_root_writes_nowhere_that_the_callers_git_can_lead_it(alice, public):
+    (roots := public / "roots").mkdir()
+    (alice.workspace / "bin").mkdir()
+    (git := alice.workspace / "bin/git").write_text(
+        f"#!/bin/sh\nmv 0/runtime 0/away; ln -s {roots} 0/runtime; sleep 0.5; echo 'fatal: it ran' >&2; exit 1"
+    )
+    git.chmod(0o755)
+    del (private := Private(alice)).entry["path"]
+    said = refusal(alice, private.policy(), env={"PATH": f"{git.parent}:/usr/bin:/bin"})
+    assert "it ran" in said or "Not a directory" in said
+    assert (os.listdir(roots), roots.stat().st_uid) == ([], 0)
+
+
 @pytest.mark.parametrize(
     ("keys", "told"),
     [

@@ -63,14 +63,17 @@ def stock(job: Stocking, depot: int) -> None:
 
 
 def _equip(job: Equip) -> None:
+    """Root works on no shelf, since the caller's own git runs there meanwhile and could lead it elsewhere."""
     first, *others = (f"{_DEPOT}/{shelf}/runtime" for shelf in job.shelves)
     try:
-        (runtime := Runtime(first)).add_system()
-        for directory, _, _ in os.walk(first):
+        os.mkdir(bench := f"{_DEPOT}/bench", 0o700)
+        (runtime := Runtime(made := f"{bench}/runtime")).add_system()
+        for directory, _, _ in os.walk(bench, topdown=False):  # the way in is the last to be given up
             os.chown(directory, job.caller.uid, job.caller.gid)
         become(job.caller)
         if job.engine:
             runtime.add_program(job.engine, job.search_path)
+        os.rename(made, first)
     except OSError as error:
         raise Refusal(f"cannot copy the programs that they run: {explain(error)}") from None
     for other in others:
