@@ -49,7 +49,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     enclosed = {path: site.source(path, enclosure.WHY) for path in site.wishes.enclosed}
     for source in enclosed.values():
         _check_grant(site, Grant(source, "/query/repo", enclosure.WHY))
-    kept_apart = enclosure.enclose(site, enclosed.values())
+    kept_apart = enclosure.enclose(site, [enclosed[path] for path in site.wishes.enclosed])
     repositories = Repositories(site, chosen)
     grants = [*repositories.grants(), *chosen]
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
