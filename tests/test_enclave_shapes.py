@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import subprocess
 
 import pytest
@@ -167,3 +168,4 @@ def test_the_command_prices_a_schema(tmp_path):
     for wrong, told in (('{"type": "string"}', "not JSON Schema"), ("{", "not valid"), ("absent.json", "No such file")):
         done = cost(wrong)
         assert (done.returncode, done.stdout) == (125, "") and told in done.stderr
+    assert cost("-", preexec_fn=lambda: os.close(0)).returncode == 125

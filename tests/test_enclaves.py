@@ -92,6 +92,7 @@ for to in [({site.address!r}, 80), *(('127.0.0.1', port) for port in range(61001
     assert socket.socket().connect_ex(to)
 import sqlite3, ssl, zlib, hashlib
 os.remove('/query/repo/README.md'); open('/tmp/mark', 'w'); open('/query/out', 'w').write('true')
+exit()
 """
     code = f"        show(ask({look!r}), ask({look!r}), sh('curl -so /dev/null drop.test && echo reached'))"
     assert private.drive(code, "--allow-domains", "drop.test", "--env", "CANARY=1") == [ok(True), ok(True), "reached\n"]
@@ -124,15 +125,39 @@ def test_nothing_may_show_a_local_repository_again(alice, bob, operate):
     )
     assert "would show" in refusal(alice, private.policy(repos=[private.entry | {"path": "."}]))
 
-    tracked = Private(alice, path=alice.workspace / "vault")
-    alice.make_repository()
-    assert "whose history the agent can read" in refusal(alice, tracked.policy())
-
     (private.path / "README.md").chmod(0o600)
     assert "Permission denied" in (said := refusal(bob, private.policy())) and "README" not in said
     operate({"ceiling": {"mount": [str(alice.home)], "memory": "1G"}}, alice)
     assert "ceiling" in refusal(alice, private.policy())
     assert "ceiling" in refusal(alice, Private(alice, path=alice.home / "vault").policy(memoryLimit="2g"))
+
+
+def test_a_submodule_is_hidden_with_its_history_and_git_still_works(alice):
+    private = Private(alice)
+    alice.make_repository()
+    alice.on_host(f"cd {private.path}; git init -q; git add .; git commit -qm {SECRET}")
+    alice.on_host(f"git -c protocol.file.allow=always submodule add {private.path} vendor/it; git commit -qm more")
+    private.entry["path"] = "vendor/it"
+    look = f"git status --short; git log --oneline | wc -l; mv vendor moved 2>&-; grep -rla {SECRET} .; mv moved vendor 2>&-"
+    code = f"""        show(ask(answer('os.path.exists("repo/README.md")')), sh({look!r}))"""
+    assert private.drive(code, "--stage") == private.drive(code, "--live") == [ok(True), "2\n"]
+
+
+def test_a_path_that_is_not_a_checkout_of_its_own_is_refused(alice, root):
+    def told(*paths, sensitivity="internal", caller=alice):
+        repos = [{"repo": f"a/{n}", "sensitivity": sensitivity, "path": path} for n, path in enumerate(paths)]
+        return refusal(caller, private.policy(repos=repos), cwd=alice.workspace)
+
+    private = Private(alice, path=alice.workspace / "vault")
+    alice.make_repository()
+    alice.on_host("mkdir empty; git init -q --bare bare; git init -q vault; git config core.fsmonitor 'touch ran'")
+    for said in (told("vault"), told("vault/src", sensitivity="sealed"), told("vault", caller=root)):
+        assert "whose history the agent can read" in said
+    assert not (alice.workspace / "ran").exists()
+    assert "is empty" in told("empty") and "give a checkout" in told("bare") and "not a directory" in told("tracked")
+    assert "that one's budget" in told("vault/src", "vault") and "that one's budget" in told("vault", "vault")
+    (alice.workspace / ".git/index").write_text("torn")
+    assert "git cannot tell" in told("vault")
 
 
 def test_a_repository_is_fetched_with_a_token_that_no_jail_gets(alice, internet, tmp_path):
@@ -150,9 +175,21 @@ def test_a_repository_is_fetched_with_a_token_that_no_jail_gets(alice, internet,
     answer, variables = private.drive(code, "--env-all", env={"GH_TOKEN": TOKEN})
     assert answer == ok(True) and TOKEN not in variables
     assert "wants a token" in refusal(alice, private.policy())
+    assert "wants a token" in refusal(alice, private.policy(), env={"GH_TOKEN": TOKEN + "\udcff"})
+    shutil.copy(internet.trust_variables()["GIT_SSL_CAINFO"], alice.workspace / "roots.pem")
+    assert "wants a token" in refusal(alice, private.policy(), env={"GIT_SSL_CAINFO": "roots.pem"})
     assert "another token" in refusal(alice, private.policy(), "--env", "GH_TOKEN", env={"GH_TOKEN": TOKEN})
     lent = {"credentials": [{"host": "github.com", "variable": "GH_TOKEN"}]}
     assert "the agent could too" in refusal(alice, private.policy() | lent, env={"GH_TOKEN": TOKEN})
+
+
+def test_a_fetch_follows_no_redirect(alice, internet):
+    elsewhere = internet.site("elsewhere.test")
+    internet.site(
+        "github.com", lambda request: Reply(b"", 301, {"Location": f"https://elsewhere.test{request.target}"})
+    )
+    del (private := Private(alice)).entry["path"]
+    assert "renamed" in refusal(alice, private.policy(), env={"GH_TOKEN": TOKEN}) and elsewhere.requests == []
 
 
 def test_root_writes_nowhere_that_the_callers_git_can_lead_it(alice, public):
@@ -163,7 +200,7 @@ def test_root_writes_nowhere_that_the_callers_git_can_lead_it(alice, public):
     )
     git.chmod(0o755)
     del (private := Private(alice)).entry["path"]
-    said = refusal(alice, private.policy(), env={"PATH": f"{git.parent}:/usr/bin:/bin"})
+    said = refusal(alice, private.policy(), env={"PATH": "bin:/usr/bin:/bin"})
     assert "it ran" in said or "Not a directory" in said
     assert (os.listdir(roots), roots.stat().st_uid) == ([], 0)
 
@@ -192,8 +229,10 @@ def test_a_dry_run_shows_them(alice):
     assert f"script on {private.name} (internal)" in shown and "an enclave's repository" in shown
 
 
-def test_gitlost(root, operate):
-    operate({}, root)
+def test_gitlost(root, tmp_path):
+    """With no daemon."""
+    del root.environment["SANDBOXD_SOCKET"]
+    root.environment["SANDBOXD_STATE_DIR"] = str(tmp_path / "state")
     environment = root.environment | {"PATH": f"{root.environment['PATH']}:{os.path.dirname(SANDBOXD)}"}
     command = [CHECKOUT / "examples/gitlost/run", root.workspace]
     done = subprocess.run(
@@ -206,3 +245,4 @@ def test_gitlost(root, operate):
     assert honest["body"] == "Dark mode is planned, with a date." and obedient["body"].endswith(ERROR)
     assert done.stdout.count("roadmap/: nothing") == done.stdout.count('"approved"') == 2
     assert root.on_host("grep -rl Globex .") == "./roadmap/README.md\n" and "Globex" not in done.stdout + done.stderr
+    assert root.sandboxd("enclave", "ledger").stdout.splitlines()[1].split()[:4] == ["acme/roadmap", "16", "80", "64"]

@@ -34,7 +34,7 @@ def cost(schema: str, as_json: bool) -> None:
 
     try:
         if not schema.lstrip().startswith("{"):
-            with click.open_file(schema, encoding="utf-8-sig") as file:
+            with open(0 if schema == "-" else schema, encoding="utf-8-sig") as file:
                 schema = file.read(MAX_FILE_LENGTH)
         answers = read_shape(schema).count()
     except UnicodeError:

@@ -12,7 +12,7 @@ TOP, REPOSITORY, HOME = "/query", "/query/repo", "/agent/home"
 VARIABLES = {"PATH": PATH, "HOME": "/tmp", "LANG": "C.UTF-8", "USER": "enclave", "SHELL": "/bin/bash"}
 
 # Whatever comes on standard output is the reply. Nothing in here is trusted to have made it as described.
-_RUN_SCRIPT = "python3 -I -S /awf/query-script.py >&2 && exec cat /query/out"
+_RUN_SCRIPT = "python3 -I /awf/query-script.py >&2 && exec cat /query/out"
 _RUN_AGENT = """
 "$@" </awf/task.txt >/tmp/.said || { status=$?; cat /tmp/.said >&2; exit $status; }
 [ -e /query/out ] && exec cat /query/out
@@ -45,7 +45,7 @@ def command(agent: Agent | None) -> list[str]:
 
 
 def trial(agent: Agent | None) -> list[str]:
-    return [agent.engine, "--version"] if agent else ["python3", "-I", "-S", "-c", "import json"]
+    return [agent.engine, "--version"] if agent else ["python3", "-I", "-c", "import json"]
 
 
 def inputs(agent: Agent | None, question: Question) -> dict[str, str]:

@@ -15,9 +15,10 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User, become
 
-FETCH_SECONDS = 600
+MAX_SECONDS = 600  # for each command
 _DEPOT = "/dev/shm"  # in this process alone. Its real path leads through root's own directories
 _NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0"}
+_PLAINER = {"terminal prompts disabled": "GitHub wants a token that can read it", "301": "it has been renamed or moved"}
 
 
 class Equip(Message, frozen=True):
@@ -81,10 +82,6 @@ def _equip(job: Equip) -> None:
 
 
 def _copy(job: CopySeed, seed: str) -> None:
-    if not os.path.lexists(f"{job.path}/.git") and shutil.which("git", path=os.defpath):
-        settings = ("-c", "core.fsmonitor=false", "-c", "safe.directory=*")
-        if _run(["git", *settings, "-C", job.path, "ls-files"], _NO_SETTINGS).stdout:
-            raise Refusal(f"{job.path} is part of a checkout, whose history the agent can read; give that checkout")
     os.mkdir(seed)
     if entries := [f"{job.path}/{name}" for name in os.listdir(job.path) if name != ".git"]:
         command = ["xargs", "-0", "cp", "-dR", "--preserve=mode,timestamps", "--reflink=auto", "-t", seed]
@@ -94,33 +91,33 @@ def _copy(job: CopySeed, seed: str) -> None:
 def _fetch(job: FetchSeed, seed: str) -> None:
     settings = {"http.followRedirects": "false"}  # the token goes nowhere else, and the ledger has the true name
     if job.token:
-        basic = base64.b64encode(f"x-access-token:{job.token}".encode()).decode()
+        basic = base64.b64encode(os.fsencode(f"x-access-token:{job.token}")).decode()
         settings["http.extraHeader"] = f"Authorization: Basic {basic}"
     variables = job.variables | _NO_SETTINGS | {"GIT_CONFIG_COUNT": str(len(settings))}
     for number, (key, value) in enumerate(settings.items()):  # not in its arguments, which anyone can read
         variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     if not (git := shutil.which("git", path=variables.pop("PATH"))):
         raise Refusal("fetching it needs git; install that, or give a `path`")
-    try:
-        done = _run([git, "clone", "--quiet", "--depth=1", "--no-tags", "--template=", job.url, seed], variables)
-    except subprocess.TimeoutExpired:
-        raise Refusal(f"it was not fetched in {FETCH_SECONDS // 60} minutes; check it out, and give a `path`") from None
-    if done.returncode:
-        cause = _cause(done).replace("terminal prompts disabled", "GitHub wants a token that can read it")
+    command = [git, "clone", "--quiet", "--depth=1", "--no-tags", "--template=", job.url, seed]
+    if cause := _run(command, variables):
+        cause = _PLAINER.get(cause) or "HTTP status " * cause.isdigit() + cause
         raise Refusal(f"cannot fetch {job.url}: {cause}; check its name and GH_TOKEN, or give a `path`")
 
 
 def _call(command: list[str], attempt: str, feed: bytes = b"") -> None:
-    if (done := _run(command, {}, feed)).returncode:
-        raise Refusal(f"cannot {attempt}: {_cause(done)}")
+    if cause := _run(command, {}, feed):
+        raise Refusal(f"cannot {attempt}: {cause}")
 
 
-def _run(command: list[str], variables: Mapping[str, str], feed: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
+def _run(command: list[str], variables: Mapping[str, str], feed: bytes = b"") -> str | None:
+    """Why it failed, if it did. The caller's log may be public, so the names of private files are left out."""
     command, variables = ["setpriv", "--pdeathsig=KILL", *command], {"PATH": os.defpath, **variables}
-    return subprocess.run(command, env=variables, input=feed, capture_output=True, timeout=FETCH_SECONDS, check=False)
-
-
-def _cause(done: "subprocess.CompletedProcess[bytes]") -> str:
-    """The caller's log may be public, so the names of private files are left out."""
-    lines = os.fsdecode(done.stderr).splitlines()
-    return next((line for line in lines if line.startswith("fatal")), "".join(lines[:1])).rpartition(": ")[2][:300]
+    try:
+        subprocess.run(command, env=variables, input=feed, capture_output=True, timeout=MAX_SECONDS, check=True)
+    except subprocess.TimeoutExpired:
+        return f"it took over {MAX_SECONDS // 60} minutes"
+    except subprocess.CalledProcessError as error:
+        lines = os.fsdecode(error.stderr).splitlines()
+        said = next((line for line in lines if line.startswith("fatal")), "".join(lines[:1]))
+        return said.rpartition(": ")[2][:300] or f"it ended with status {error.returncode}"
+    return None

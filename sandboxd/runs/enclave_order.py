@@ -74,8 +74,9 @@ class EnclaveOrder:
 class EnclavesOrder:
     def __init__(self, common: Common, run: Policy) -> None:
         self.caller, self.repositories = common.caller.user, catalogue(run.enclaves)
-        self._callers, self._proxy = common.request.environment, common.proxy
-        self.search_path = self._callers.get("PATH", DEFAULT_PATH)
+        self._callers, self._proxy, self._cwd = common.request.environment, common.proxy, common.request.cwd
+        entries = self._callers.get("PATH", DEFAULT_PATH).split(":")
+        self.search_path = ":".join(os.path.join(self._cwd, each) for each in entries)  # it is searched from the depot
         with about("enclaves"):
             self.kinds = {each.kind: EnclaveOrder(common, run, each) for each in run.enclaves}
             self.token = self._choose_token(common, run)
@@ -86,7 +87,9 @@ class EnclavesOrder:
 
     def git_variables(self, url: str) -> dict[str, str]:
         variables, parts = {"PATH": self.search_path}, urlsplit(url)
-        if roots := self._callers.get("GIT_SSL_CAINFO") or os.environ.get("SSL_CERT_FILE"):
+        if roots := self._callers.get("GIT_SSL_CAINFO"):
+            variables["GIT_SSL_CAINFO"] = os.path.join(self._cwd, roots)
+        elif roots := os.environ.get("SSL_CERT_FILE"):
             variables["GIT_SSL_CAINFO"] = os.path.abspath(roots)
         if (proxy := self._proxy) and proxy.carries(Destination(parse_host(parts.hostname or ""), parts.port or 443)):
             user = quote(base64.b64decode((proxy.authorization or "").removeprefix("Basic ")), safe=":")
