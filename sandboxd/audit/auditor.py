@@ -6,6 +6,7 @@ import re
 import select
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Auditor:
     ) -> None:
         self._proc, self._calls, self._mask, self._sink = proc, calls, mask, sink
         self._init = init
+        self._for_init: deque[bytes] = deque()  # calls of sysinfo that its socket has had no room for
         self._architecture = _OWN_ARCHITECTURE[os.uname().machine]
         self._environs = kernel.OpenWatches()
         self._programs: dict[int, _Process] = {}
@@ -71,6 +73,7 @@ class Auditor:
                 elif fd != listener.fd:
                     with suppress(OSError):
                         listener.conclude(*sysinfo.FILLED.unpack(self._init.recv(sysinfo.FILLED.size)))
+                    self._ask_init()
                 elif notice := listener.receive():
                     self._answer(listener, notice)
             if writes and writes_due <= time.monotonic() and all(map(self._report_files, writes)):
@@ -84,13 +87,18 @@ class Auditor:
             return self._start(listener, notice, call == "execveat")
         process = self._identify(notice.pid)
         if call == "sysinfo" and process:
-            with suppress(OSError):
-                self._init.send(sysinfo.ASKED.pack(notice.id, process.pid, notice.first), socket.MSG_DONTWAIT)
-                return None
+            self._for_init.append(sysinfo.ASKED.pack(notice.id, process.pid, notice.first))
+            return self._ask_init()
         code = errno.EAFNOSUPPORT if call.startswith("socket") else errno.EPERM if is_known else errno.ENOSYS
         if listener.answer(notice, code) and process:
             self._sink(CallRefused(call, *process))
         return None
+
+    def _ask_init(self) -> None:
+        with suppress(OSError):
+            while self._for_init:
+                self._init.send(self._for_init[0], socket.MSG_DONTWAIT)
+                self._for_init.popleft()
 
     def _start(self, listener: kernel.Listener, notice: kernel.Notice, is_at: bool) -> None:
         """What cannot be recorded does not start."""
