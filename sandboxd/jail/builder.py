@@ -26,6 +26,7 @@ MAX_OPEN_FILES = 65536
 def build(channel: Channel) -> None:
     os.setsid()
     os.umask(0)
+    _close_all_but([channel.fileno()])  # frozen with the daemon's lock, it would keep the next one from thawing it
     prepare, (auditor,) = channel.receive(Prepare)
     # Joining a cgroup waits for the kernel's other CPUs, which is the best reason to keep spares.
     for directory in prepare.cgroups:
@@ -68,6 +69,11 @@ def _confine(prepare: Prepare, launch: Launch, watches: Watches, kept: list[int]
     is_direct = any(isinstance(step, Bind) and step.writable for step in launch.steps)
     program = prepare.blueprint.jail_filters[is_direct + 2 * bool(launch.apparent_memory)]
     watches.hand_over(linux.load_seccomp(program, notifies=True))
+    _close_all_but(kept)
+
+
+def _close_all_but(kept: list[int]) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     for below, above in zip([2, *kept], [*kept, most_files], strict=True):
         os.closerange(below + 1, above)
 
