@@ -1,6 +1,9 @@
 """One enclave's jail. Nothing that happens in it reaches the run's record, or can fail the run."""
 
 import asyncio
+import fcntl
+import socket
+import struct
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
@@ -21,6 +24,7 @@ from sandboxd.workers.auditor import Observe
 from sandboxd.workers.service import ServeModels
 
 _STDIO = Stdio(has_stdin=False, terminal=[], merge_stderr=False, rows=0, columns=0)
+_SET_FLAGS, _SET_ADDRESS = 0x8914, 0x8916  # of an interface
 
 
 class EnclaveJail:
@@ -41,6 +45,8 @@ class EnclaveJail:
         if order.agent and given:
             proxy = crew.own(await workshop.llm_proxy(order.upstreams[0].provider == "bedrock"))
             await crew.hire(proxy, PROXY_EVENTS, ServeModels(order.proxy(), False), jail.listeners[:1])
+        elif not order.agent:
+            _unplug(jail.listeners[0])
         undo.push_async_callback(jail.process.close)  # before the services go
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.pids, order.cpus)
@@ -86,3 +92,10 @@ class EnclaveJail:
     def _count(self, events: list[tuple[datetime, Event]]) -> None:
         for time, event in events:
             self.totals.count(time, event)
+
+
+def _unplug(listener: int) -> None:
+    """Takes down the loopback in that socket's namespace: any jail can read the machine's counts of packets."""
+    for _ in range(2):  # it has two addresses, and its routes go with them
+        fcntl.ioctl(listener, _SET_ADDRESS, struct.pack("16sH22x", b"lo", socket.AF_INET))
+    fcntl.ioctl(listener, _SET_FLAGS, struct.pack("16s24x", b"lo"))
