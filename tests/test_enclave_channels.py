@@ -1,12 +1,17 @@
 """What the main jail can tell of an enclave through the machine that they share."""
 
 import os
+import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
+from lab.daemon import Daemon
 from sandboxd.enclaves.price import BUCKETS, JITTER_SECONDS
+from sandboxd.jail.cgroups import find_parents
 from tests.caller import eventually
 from tests.enclaves import ERROR, Private, causes, ok
 from tests.test_fail_closed import alone, named  # noqa: F401
@@ -40,6 +45,18 @@ COUNTERS = """
             return sorted(path for path in before if before[path] != after[path])
 """
 LOAD = "import os, time; x = b'x' * (50 << 20); [os.fork() or os._exit(0) for _ in range(20)]; open('/query/out', 'w').write('true')"
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_frozen():
+    """After a failure, or the lab could not end. Version 1 lists only the processes of the reader's own lab."""
+    yield
+    top = find_parents().get("freezer")
+    for group in Path(top).glob("sandboxd-*") if top else ():
+        with suppress(OSError):
+            if (group / "cgroup.procs").read_text() and (group / "freezer.state").read_text() != "THAWED\n":
+                (group / "freezer.state").write_text("THAWED")
+                time.sleep(3)  # for whatever was waiting to tidy up
 
 
 def test_run_time_shows_only_as_a_bucket(alice):
@@ -135,20 +152,92 @@ def test_no_bit_crosses_through_the_page_cache(alice):
     assert seen == [True, False, ok(False), ok(True)]
 
 
+def test_a_script_moves_no_count_of_packets(alice):
+    """/proc/net/softnet_stat is the whole machine's, and cannot be covered."""
+    code = """
+        sending = 'import socket; socket.socket(%d, socket.SOCK_DGRAM).sendto(b"x", (%r, 9));'
+        exec(sending % (2, '127.0.0.1'))
+        show(*(ask(sending % to + answer('True')) for to in ((2, '127.0.0.1'), (2, '198.18.0.1'), (10, '::1'))))
+        show(ask('import asyncio; asyncio.run(asyncio.sleep(0));' + answer('True')))
+    """
+    assert Private(alice).drive(code) == [ERROR, ERROR, ERROR, ok(True)]
+
+
+# Each of so many threads calls sysinfo(2) until told to stop, and the failures are counted.
+SYSINFO = """
+import ctypes, sys, threading
+count, calls = map(int, sys.argv[1:])
+failures, sysinfo, together = [], ctypes.CDLL(None).sysinfo, threading.Barrier(count + 1)
+def call():
+    info = (ctypes.c_long * 14)()
+    together.wait()
+    failures.extend(1 for _ in range(calls) if sysinfo(info) or info[4] != 1 << 30)
+threads = [threading.Thread(target=call) for _ in range(count)]
+for each in threads: each.start()
+print(flush=True); together.wait()
+for each in threads: each.join()
+print(len(failures))
+"""
+
+
+def test_sysinfo_answers_hundreds_of_threads_at_once(alice):
+    """They pile up while init is busy."""
+    private = Private(alice)
+    (alice.workspace / "calls.py").write_text(SYSINFO.replace("print(flush=True)", "print(flush=True); input()"))
+    flags = "--policy", policy_file(alice, private.policy()), "--memory", "1G"
+    with alice.running("exec python3 calls.py 500 1", *flags) as client:
+        init = with_last_words("500", "1").parent()
+        init.suspend()
+        try:
+            print(file=client.stdin, flush=True)
+            time.sleep(0.7)
+        finally:
+            init.resume()
+        assert client.stdout.readline() == "0\n"
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        ["python3", "-c", SYSINFO, "8", "99999999"],
+        ["sh", "-c", "echo; for n in 1 2 3; do while :; do /bin/true; done & done; wait"],
+    ],
+    ids=["sysinfo", "exec"],
+)
+def test_a_jail_is_frozen_whatever_it_is_doing(alice, busy):
+    code = f"""
+        subprocess.Popen({busy!r}, stdout=-1).stdout.readline()
+        show(*(ask(answer('True')) for _ in range(3)))
+    """
+    assert Private(alice).drive(code, "--memory", "1G") == [ok(True)] * 3
+
+
 def stuck(caller, *flags):
-    """A client whose agent waits, frozen, for an enclave."""
+    """A client whose agent waits, frozen, for an enclave. If it runs after SIGUSR1, it leaves a file."""
     private = Private(caller)
-    (caller.workspace / "agent.py").write_text(
-        program(private.code("        show(1); ask('import time; time.sleep(25)'); sh('touch thawed')"))
-    )
+    code = """
+        import signal
+        signal.signal(signal.SIGUSR1, lambda *_: open('thawed', 'w'))
+        show(1); ask('import time; time.sleep(25)'); open('thawed', 'w')
+    """
+    (caller.workspace / "agent.py").write_text(program(private.code(code)))
     return caller.running("exec python3 agent.py", "--policy", policy_file(caller, private.policy()), *flags)
 
 
-def wait_for_the_enclave():
-    def commands():
-        return [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
+def with_last_words(*words):
+    def found():
+        processes = psutil.process_iter(["cmdline"])
+        return next((each for each in processes if tuple(each.info["cmdline"] or ())[-len(words) :] == words), None)
 
-    eventually(lambda: any(command[-1:] == ["/awf/query-script.py"] for command in commands()))
+    return eventually(lambda: (each := found()) and each.name().startswith("python") and each)
+
+
+def wait_for_the_enclave():
+    """Then the agent is made to tell if it ever runs again, and would be the first to run."""
+    with_last_words("/awf/query-script.py")
+    agent = with_last_words("python3", "agent.py")
+    os.sched_setscheduler(agent.parent().pid, os.SCHED_IDLE, os.sched_param(0))
+    agent.send_signal(signal.SIGUSR1)
 
 
 @pytest.mark.parametrize("victim", ["sandboxd", "warm-jail", "sandboxd-mcp", "the client", "stop"])
@@ -163,6 +252,36 @@ def test_a_frozen_run_can_be_ended_in_every_way_and_leaves_nothing(alone, victim
         assert client.wait(10) and time.monotonic() - began < 10
     eventually(lambda: alone.last_run()["state"] == "ended")
     assert not (alone.workspace / "thawed").exists()
+
+
+def test_a_frozen_run_is_ended_by_the_daemons_end_or_else_by_the_next_daemon(alone, tmp_path):  # noqa: F811
+    daemon = Daemon(tmp_path)
+    alone.environment["SANDBOXD_SOCKET"] = str(daemon.socket)
+    with stuck(alone):
+        wait_for_the_enclave()
+        both = [psutil.Process(daemon.process.pid), named(daemon.process, "warm-jail")]
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for process in both:
+                act(process)
+        daemon.process.communicate()
+    daemon = Daemon(tmp_path)
+    assert alone.last_run()["reason"] == "interrupted"
+    assert alone.sandboxd("diff", alone.last_run()["id"]).stdout == ""
+    with stuck(alone) as client:
+        wait_for_the_enclave()
+        assert (daemon.stop(), client.wait(10)) == ("", 125)
+    assert not (alone.workspace / "thawed").exists()
+
+
+def test_no_jail_holds_the_lock_that_keeps_the_next_daemon_from_thawing_it(daemon):
+    """A tool's jail can be frozen while it is still being built."""
+
+    def holds_it(process):
+        with suppress(OSError):
+            fds = (f"/proc/{process.pid}/fd/{fd}" for fd in os.listdir(f"/proc/{process.pid}/fd"))
+            return any(os.path.dirname(os.readlink(fd)) == str(daemon.state / "daemons") for fd in fds)
+
+    assert [each.name() for each in daemon.settled_processes() if holds_it(each)] == ["warm-jail"]
 
 
 def test_a_frozen_run_meets_its_timeout(alice, daemon):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 from contextlib import suppress
 
 from sandboxd.errors import Refusal, explain
@@ -158,6 +159,17 @@ class Cgroup:
     def thaw(self) -> None:
         with suppress(OSError):
             self._set_frozen(False)
+
+    def kill_and_thaw(self) -> None:
+        """Killing init is not enough: the rest would run until it had gone."""
+        with suppress(OSError):
+            if self._is_v2:
+                write_setting(f"{self._freezer}/cgroup.kill", 1)
+            else:
+                for pid in _words(f"{self._freezer}/cgroup.procs"):
+                    with suppress(ProcessLookupError):
+                        os.kill(int(pid), signal.SIGKILL)
+        self.thaw()
 
     def _set_frozen(self, is_frozen: bool) -> None:
         name, states = ("cgroup.freeze", "01") if self._is_v2 else ("freezer.state", ("THAWED", "FROZEN"))

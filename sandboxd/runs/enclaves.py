@@ -117,7 +117,7 @@ class Enclaves:
         self._is_over = True
         if self._working:
             self._working.cancel()
-        self.freezer.thaw()
+        self.freezer.kill_if_frozen()
 
     async def close(self) -> None:
         self.abandon()

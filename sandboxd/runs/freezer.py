@@ -1,6 +1,7 @@
 """Stops every jail of a run, so that none can watch the machine while an enclave works."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,6 +10,7 @@ from sandboxd.errors import Refusal
 from sandboxd.jail.cgroups import Cgroup
 
 FREEZE_SECONDS = 10
+_PATIENCE = 10  # looks at a jail, before it is let go for a moment
 
 
 class Freezer:
@@ -28,15 +30,27 @@ class Freezer:
         async with self._turn:
             self.is_frozen, deadline = True, time.monotonic() + FREEZE_SECONDS
             try:
-                while not all([group.freeze() for group in self._groups]):  # noqa: C419
-                    if time.monotonic() > deadline:
-                        raise Refusal(f"the agent's jail did not freeze in {FREEZE_SECONDS} s")
-                    await asyncio.sleep(0.001)
+                for group in self._groups:
+                    await _freeze(group, deadline)
                 yield
             finally:
-                self.thaw()
+                self.is_frozen = False
+                for group in self._groups:
+                    group.thaw()
 
-    def thaw(self) -> None:
-        self.is_frozen = False
-        for group in self._groups:
+    def kill_if_frozen(self) -> None:
+        """The enclave may still be at work, so none of them may run again."""
+        for group in self._groups if self.is_frozen else ():
+            group.kill_and_thaw()
+
+
+async def _freeze(group: Cgroup, deadline: float) -> None:
+    """A thread cannot freeze while it waits for one that has: in sysinfo for init, or in exec for its siblings."""
+    for attempt in itertools.count(1):
+        if group.freeze():
+            return
+        if time.monotonic() > deadline:
+            raise Refusal(f"the agent's jail did not freeze in {FREEZE_SECONDS} s")
+        if attempt % _PATIENCE == 0:
             group.thaw()
+        await asyncio.sleep(0.001)

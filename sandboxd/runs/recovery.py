@@ -95,7 +95,7 @@ def _thawed_cgroups(directory: str) -> list[Cgroup]:
         parents = json.load(file)
     cgroups = [Cgroup(parents, entry.name) for entry in os.scandir(directory) if entry.is_dir() and parents]
     for cgroup in cgroups:
-        cgroup.thaw()
+        cgroup.kill_and_thaw()
     return cgroups
 
 
