@@ -91,6 +91,31 @@ def test_an_engine_that_is_missing_or_cannot_start_stops_the_run(root, enclave, 
     assert "claude does not run in an enclave" in refusal(root, policy, env=path)
 
 
+def test_an_engine_is_copied_with_the_callers_rights(alice, public):
+    (public / "claude").write_text("#!/bin/sh\n")
+    (public / "claude").chmod(0o711)
+    policy = Private(alice).policy(agent={"engine": "claude", "model": MODELS["claude"]})
+    assert "Permission denied" in refusal(alice, policy, env={"PATH": f"{public}:/usr/bin", "ANTHROPIC_API_KEY": KEY})
+
+
+def test_an_engine_that_pnpm_installed_has_its_peers(alice):
+    """As pnpm lays it out: a shell script to start it, and links between packages that lie side by side."""
+    alice.on_host("""
+        mkdir -p node_modules/.bin node_modules/@a; cd node_modules; own=.pnpm/cli@1/node_modules; peer=peer@1/node_modules/peer
+        mkdir -p $own/@a/cli .pnpm/$peer; ln -s ../$own/@a/cli @a/cli; ln -s ../../$peer $own/peer
+        echo {} > .pnpm/$peer/package.json; echo 'module.exports = true' > .pnpm/$peer/index.js
+        echo '{"peerDependencies": {"peer": "1"}}' > @a/cli/package.json
+        printf '#!/usr/bin/env node\\nconsole.log(require("peer"))' > @a/cli/cli.js
+        printf '#!/bin/sh\\nbasedir=$(dirname "$0")\\nexec node  "$basedir/../@a/cli/cli.js" "$@"\\n' > .bin/gemini
+        chmod +x .bin/gemini @a/cli/cli.js
+    """)
+    policy = (private := Private(alice)).policy(agent={"engine": "gemini", "model": MODELS["gemini"]})
+    variables = {"PATH": f"node_modules/.bin:{os.environ['PATH']}", "GEMINI_API_KEY": KEY}
+    assert private.drive(ASK, policy=policy, env=variables) == [ok(True)]
+    (alice.workspace / "node_modules/@a/cli/package.json").write_text("[]")
+    assert "install the engine again" in refusal(alice, policy, env=variables)
+
+
 def test_a_real_agent_asks_an_enclave(root, run):  # noqa: F811
     private = Private(root, "confidential")
     script = "open('/query/out', 'w').write('true')"

@@ -31,6 +31,7 @@ _LOADED_LATE = "libdl.so.2 libgcc_s.so.1 libm.so.6 libpthread.so.0 librt.so.1 li
 # Copilot's CLI does not start without roots, though it makes no TLS connection.
 _FILES = "/etc/ld.so.cache /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt".split()
 _UNWANTED = "config-* *-packages ensurepip idlelib test tkinter turtledemo *.opt-?.pyc _tkinter* _test*".split()
+_NEEDS = "dependencies", "optionalDependencies", "peerDependencies"
 _NOT_OF_PYTHON = shutil.ignore_patterns(*_UNWANTED)
 
 
@@ -65,7 +66,7 @@ class Runtime:
         """With its interpreter, its npm packages and its libraries. As the caller, whose PATH it is."""
         if not (found := shutil.which(name, path=search_path)):
             raise Refusal(f"{name} is not on PATH; install it in a step before the run")
-        program = os.path.realpath(found)
+        program = _behind_shim(os.path.realpath(found))
         os.symlink(program, f"{self._root}{PROGRAMS}/{name}")
         with open(program, "rb") as file:
             interpreter = re.match(rb"#! *(\S+).*?(\S*)\s*\n", file.readline(256))
@@ -131,6 +132,13 @@ def _libraries_of(programs: Iterable[str]) -> set[str]:
     }
 
 
+def _behind_shim(program: str) -> str:
+    """Where npm makes a link, pnpm writes a shell script."""
+    with open(program, "rb") as file:
+        target = re.match(rb'(?s)#!/bin/sh\nbasedir=.*"\$basedir/([^"\0]+)" +"\$@"', file.read(1 << 16))
+    return os.path.realpath(f"{os.path.dirname(program)}/{os.fsdecode(target[1])}") if target else program
+
+
 def _packages(program: str) -> list[str]:
     """The npm package that holds it, and all that Node would find for that one."""
     holders = (top for top in ancestors(program) if re.search(r"/node_modules/(@[^/]+/)?[^/@.][^/]*\Z", top))
@@ -139,9 +147,10 @@ def _packages(program: str) -> list[str]:
         try:
             with open(f"{package}/package.json", "rb") as file:
                 manifest = json.load(file)
-        except (OSError, ValueError):
+            names = [name for key in _NEEDS for name in manifest.get(key) or ()]
+        except (OSError, ValueError, AttributeError, TypeError):
             raise Refusal(f"cannot read {package}/package.json; install the engine again") from None
-        for name in (*manifest.get("dependencies", ()), *manifest.get("optionalDependencies", ())):
+        for name in names:
             real = os.path.realpath(package)
             places = (f"{top.rstrip('/')}/node_modules/{name}" for top in (real, *ancestors(real)))
             if (place := next(filter(os.path.isdir, places), None)) and place not in found:
