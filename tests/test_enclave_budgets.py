@@ -1,5 +1,6 @@
 """Bits: in a run, across runs, in parallel, and across a restart."""
 
+import asyncio
 import json
 import sqlite3
 import tempfile
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from lab.daemon import Daemon
 from sandboxd.enclaves.purse import Purse
+from sandboxd.enclaves.server import Broker
 from sandboxd.errors import Refusal
 from sandboxd.policy.enclave_model import Repository
 from sandboxd.store import database
@@ -66,6 +68,34 @@ def test_no_sequence_of_calls_in_parallel_or_across_restarts_exceeds_the_days_bu
             refused = [*filter(None, pool.map(pay, amounts))]
             spent = sum(amount for time, amount in paid if time > now - WINDOW_SECONDS)
             assert spent <= 40 and all(spent + amount > 40 for amount in refused)
+
+
+def test_each_caller_and_repository_has_a_day_of_its_own(tmp_path):
+    store = Bits(database.Database(str(tmp_path / "store")))
+    for account in ((0, "a/b"), (1, "a/b"), (0, "a/c")):
+        store.pay(account, 6, 6)
+    with pytest.raises(Refusal):
+        store.pay((0, "a/b"), 6, 6)
+
+
+def test_a_cancelled_call_keeps_its_turn():
+    async def ask(_kind, _arguments):
+        order.append("asked")
+        await asyncio.sleep(0.02)
+        order.append("answered")
+        return ERROR
+
+    async def main():
+        broker, call = Broker(["script"], ask), {"name": "enclave_run_script", "arguments": {}}
+        first = asyncio.create_task(broker.request("tools/call", call))
+        while not order:
+            await asyncio.sleep(0)
+        first.cancel()
+        await broker.request("tools/call", call)
+
+    order = []
+    asyncio.run(main())
+    assert order == ["asked", "answered"] * 2
 
 
 def test_a_store_of_the_first_format_keeps_its_spend(tmp_path, monkeypatch):

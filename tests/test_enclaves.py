@@ -4,7 +4,9 @@ import base64
 import json
 import os
 import shutil
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,6 +21,7 @@ FAILURES = {
     "raise SystemExit(open('/query/repo/README.md').read())": "status 1",
     "open('/query/out', 'w').write('true' + open('/query/repo/README.md').read())": "does not fit",
     "open('/query/out', 'w').write('true' + ' ' * 9000)": "over 8,192 bytes",
+    "import os; os.symlink('/dev/zero', '/query/out')": "status 141",
     "import os; os.symlink('/query/repo/README.md', '/query/out')": "does not fit",
     "import os; open('/query/out', 'w').write('true'); os.abort()": "status 134",
     "print('true')": "status 1",
@@ -49,20 +52,22 @@ def test_every_failure_gives_the_same_bytes_and_only_the_operator_learns_why(ali
         def call(**given):
             show(enclave.call('enclave_run_script', **{{'privateRepo': {private.name!r}, 'schema': {BOOLEAN}, 'script': answer(True)}} | given))
         for script in {[*FAILURES]}: call(script=script)
-        call(schema={{'type': 'string'}}), call(privateRepo='acme/other'), call(more=1), call(script='#' * 70000), call(), call(), call()
+        call(schema={{'type': 'string'}}), call(privateRepo='acme/other'), call(more=1), call(script='#' * 70000)
+        call(script='#\\0'), call(privateRepo=1), call(), call(), call()
     """
-    policy = private.policy(timeout=1.2, memoryLimit="64m", pidsLimit=8, tmpfsLimit="2m", maxInvocations=15)
+    policy = private.policy(timeout=1.2, memoryLimit="64m", pidsLimit=8, tmpfsLimit="2m", maxInvocations=18)
     summary = {"GITHUB_STEP_SUMMARY": str(alice.top / "summary")}
     done = attempt(alice, policy, private.code(code), "--audit-dir", "audit", env=summary)
     replies = done.stdout.splitlines()
-    assert json.loads(replies.pop(14))["content"][0]["text"] == ok(True), done.stderr
+    assert json.loads(replies.pop(17))["content"][0]["text"] == ok(True), done.stderr
     assert (
         replies
-        == [json.dumps({"content": [{"type": "text", "text": ERROR}], "structuredContent": {"status": "error"}})] * 16
+        == [json.dumps({"content": [{"type": "text", "text": ERROR}], "structuredContent": {"status": "error"}})] * 19
     )
 
     told = [each.get("cause", "") for each in causes(daemon, alice)]
-    wanted = [*FAILURES.values(), "not valid", "does not list", "exactly", "65,536 bytes", "", "its 15 calls"]
+    wanted = [*FAILURES.values(), "not valid", "does not list", "exactly", *["65,536 bytes"] * 2]
+    wanted += "owner/name", "", "its 18 calls"
     assert [(why, cause) for why, cause in zip(wanted, told, strict=True) if why not in cause] == []
     run = alice.last_run()
     shown = done.stderr + alice.on_host("cat audit/* ../summary || true") + alice.sandboxd("report", run["id"]).stdout
@@ -105,8 +110,13 @@ def test_a_local_repository_and_its_history_are_hidden_from_the_agent_and_its_to
     alice.make_repository()
     private, other = Private(alice, path=alice.workspace / "vault"), Private(alice, path=outside / "tree")
     alice.on_host(f"cd vault; git init -q --separate-git-dir {outside}/history; git add .; git commit -qm {SECRET}")
+    # A clone that borrows its objects, and a directory of programs, which a jail is otherwise shown unasked.
+    alice.on_host(f"git clone -q --bare vault {outside}/lender; git clone -q --shared {outside}/lender borrower")
+    alice.on_host(f"echo {SECRET} > {outside}/lender/objects/info/note")
+    borrower = Private(alice, path=alice.workspace / "borrower")
+    alice.environment["PATH"] += f":{other.path}/src"
     search = f"grep -rlaF {SECRET} . {public} | wc -l || true"
-    policy = private.policy(repos=[private.entry, other.entry]) | {
+    policy = private.policy(repos=[private.entry, other.entry, borrower.entry]) | {
         "mcp-scripts": {"find": {"description": "x", "run": search}}
     }
     code = f"        show(sh({search!r}).strip(), Client('mcpscripts').text('find'))"
@@ -117,7 +127,7 @@ def test_a_local_repository_and_its_history_are_hidden_from_the_agent_and_its_to
     assert README in (private.path / "README.md").read_text()
 
 
-def test_nothing_may_show_a_local_repository_again(alice, bob, operate):
+def test_nothing_may_show_a_local_repository_again(alice, bob, daemon, operate):
     private = Private(alice)
     assert "would show an enclave's repository" in refusal(alice, private.policy(), "--mount", private.path / "src")
     assert "would show" in refusal(
@@ -125,9 +135,13 @@ def test_nothing_may_show_a_local_repository_again(alice, bob, operate):
     )
     assert "would show" in refusal(alice, private.policy(repos=[private.entry | {"path": "."}]))
 
+    own = private.entry | {"path": str(daemon.state.parent)}
+    assert "holds sandboxd's own" in refusal(alice, private.policy(repos=[own]))
+
     (private.path / "README.md").chmod(0o600)
     assert "Permission denied" in (said := refusal(bob, private.policy())) and "README" not in said
-    operate({"ceiling": {"mount": [str(alice.home)], "memory": "1G"}}, alice)
+    operate({"ceiling": {"mount": [str(alice.home)], "memory": "1G", "network": {"allowed": ["a.test"]}}}, alice)
+    assert "the host github.com" in refusal(alice, private.policy(repos=[{"repo": "a/b", "sensitivity": "internal"}]))
     assert "ceiling" in refusal(alice, private.policy())
     assert "ceiling" in refusal(alice, Private(alice, path=alice.home / "vault").policy(memoryLimit="2g"))
 
@@ -192,6 +206,22 @@ def test_a_fetch_follows_no_redirect(alice, internet):
     assert "renamed" in refusal(alice, private.policy(), env={"GH_TOKEN": TOKEN}) and elsewhere.requests == []
 
 
+def test_a_fetch_leaves_by_the_runs_proxy(alice):
+    def hear():
+        with proxy.accept()[0] as client:
+            heard = client.recv(4096)
+            client.sendall(b"HTTP/1.1 407 No\r\nProxy-Authenticate: Basic\r\nConnection: close\r\n\r\n")
+        with proxy, proxy.accept()[0] as client:
+            return heard + client.recv(4096)
+
+    del (private := Private(alice)).entry["path"]
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor() as pool:
+        proxy.settimeout(10)
+        address, heard = f"http://u:p%40ss@127.0.0.1:{proxy.getsockname()[1]}", pool.submit(hear)
+        assert "cannot fetch" in refusal(alice, private.policy(), env={"HTTPS_PROXY": address})
+    assert heard.result().startswith(b"CONNECT github.com:443") and base64.b64encode(b"u:p@ss") in heard.result()
+
+
 def test_root_writes_nowhere_that_the_callers_git_can_lead_it(alice, public):
     (roots := public / "roots").mkdir()
     (alice.workspace / "bin").mkdir()
@@ -209,6 +239,8 @@ def test_root_writes_nowhere_that_the_callers_git_can_lead_it(alice, public):
     ("keys", "told"),
     [
         ("script:\n    runtime: gvisor", ":2: enclaves: an enclave is a jail"),
+        ("script:\n    pidsLimit: 9\n    pids-limit: 8", "two spellings"),
+        ("script:\n  - agent: {model: m}\n    repos: [{repo: a/c, sensitivity: public, maxDailyBits: 9}]", "no bits"),
         ("script:\n    timeout: 541", "at most 540"),
         ("script:\n    maxOutputBytes: 9000", ":4: enclaves.max-output-bytes"),
         ("script: {maxScriptByte: 5}", "the nearest is enclaves.script.max-script-bytes"),
