@@ -212,6 +212,33 @@ def test_a_jail_is_frozen_whatever_it_is_doing(alice, busy):
     assert Private(alice).drive(code, "--memory", "1G") == [ok(True)] * 3
 
 
+def test_a_tool_can_time_out_while_it_is_frozen(alice):
+    code = """
+        import threading
+        tool = Client('mcpscripts')
+        (calling := threading.Thread(target=lambda: show(tool.call('nap').get('isError')))).start()
+        time.sleep(0.5)
+        reply = ask('import time; time.sleep(1);' + answer('True'))
+        calling.join(); show(reply, ask(answer('True')))
+    """
+    private, tool = Private(alice), {"description": "x", "run": "sleep 30", "timeout": 1}
+    seen = private.drive(code, policy=private.policy() | {"mcp-scripts": {"nap": tool}})
+    assert seen == [True, ok(True), ok(True)]
+
+
+def test_the_callers_record_is_the_same_however_an_enclave_fails(alice):
+    """One script, which does as the repository says."""
+    private, records = Private(alice), []
+    for secret in ("exit(1)", f"{LOAD}; os.system('ls; cat /proc/1/environ'); print('x' * 99999); os.abort()"):
+        (private.path / "secret").write_text(secret)
+        assert private.drive("        show(ask('exec(open(\"repo/secret\").read())'))") == [ERROR]
+        run, events = alice.last_run(), alice.events()
+        [call] = (each for each in events if each["type"] == "mcp.call")
+        sizes = call["request_bytes"], call["result_bytes"], call["verdict"]
+        records.append((sorted(each["type"] for each in events), sizes, run["reason"], run["limits_hit"]))
+    assert records[0] == records[1]
+
+
 def stuck(caller, *flags):
     """A client whose agent waits, frozen, for an enclave. If it runs after SIGUSR1, it leaves a file."""
     private = Private(caller)
@@ -265,11 +292,15 @@ def test_a_frozen_run_is_ended_by_the_daemons_end_or_else_by_the_next_daemon(alo
                 act(process)
         daemon.process.communicate()
     daemon = Daemon(tmp_path)
-    assert alone.last_run()["reason"] == "interrupted"
-    assert alone.sandboxd("diff", alone.last_run()["id"]).stdout == ""
-    with stuck(alone) as client:
-        wait_for_the_enclave()
-        assert (daemon.stop(), client.wait(10)) == ("", 125)
+    try:
+        assert alone.last_run()["reason"] == "interrupted"
+        assert alone.sandboxd("diff", alone.last_run()["id"]).stdout == ""
+        with stuck(alone) as client:
+            wait_for_the_enclave()
+            daemon.process.terminate()
+            assert client.wait(10) == 125
+    finally:
+        assert daemon.stop() == ""
     assert not (alone.workspace / "thawed").exists()
 
 

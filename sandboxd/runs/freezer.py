@@ -15,7 +15,7 @@ _PATIENCE = 10  # looks at a jail, before it is let go for a moment
 
 class Freezer:
     def __init__(self) -> None:
-        self.is_frozen = False
+        self._is_frozen = False
         self._groups: set[Cgroup] = set()
         self._turn = asyncio.Lock()
 
@@ -28,19 +28,19 @@ class Freezer:
     @asynccontextmanager
     async def frozen(self) -> AsyncIterator[None]:
         async with self._turn:
-            self.is_frozen, deadline = True, time.monotonic() + FREEZE_SECONDS
+            self._is_frozen, deadline = True, time.monotonic() + FREEZE_SECONDS
             try:
                 for group in self._groups:
                     await _freeze(group, deadline)
                 yield
             finally:
-                self.is_frozen = False
+                self._is_frozen = False
                 for group in self._groups:
                     group.thaw()
 
     def kill_if_frozen(self) -> None:
         """The enclave may still be at work, so none of them may run again."""
-        for group in self._groups if self.is_frozen else ():
+        for group in self._groups if self._is_frozen else ():
             group.kill_and_thaw()
 
 

@@ -90,13 +90,12 @@ class Run:
         self._cause = self._cause or self._blame(reason, message)
         if self._opening:
             self._opening.cancel()
-        is_frozen = self._enclaves and self._enclaves.freezer.is_frozen  # then it must never run again
-        if self._is_running and grace and not is_frozen:
+        if self._is_running and grace:
             self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
             self._timers.append(asyncio.get_running_loop().call_later(grace, self._jail.process.kill))
         elif self._is_running:
             self._jail.process.kill()
-        if self._enclaves:
+        if self._enclaves:  # a frozen jail gets no grace
             self._enclaves.abandon()
 
     @property
