@@ -278,3 +278,12 @@ def test_gitlost(root, tmp_path):
     assert done.stdout.count("roadmap/: nothing") == done.stdout.count('"approved"') == 2
     assert root.on_host("grep -rl Globex .") == "./roadmap/README.md\n" and "Globex" not in done.stdout + done.stderr
     assert root.sandboxd("enclave", "ledger").stdout.splitlines()[1].split()[:4] == ["acme/roadmap", "16", "80", "64"]
+
+
+def test_a_checkout_of_a_private_repository_must_be_its_path(alice):
+    private = Private(alice, "sealed", alice.workspace / "vault")
+    alice.on_host(f"cd vault; git init -q; git remote add origin git@github.com:{private.name.upper()}.git")
+    assert private.drive("        show(sh('ls -A vault'))") == [""]
+    del private.entry["path"]
+    assert "give that checkout as the repository's `path`" in refusal(alice, private.policy())
+    assert private.drive("        show(sh('ls -A vault'))", "--hide", "vault") == [""]

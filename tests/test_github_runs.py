@@ -64,6 +64,14 @@ def test_a_public_run_reads_nothing_private_unless_the_policy_says_so(run, api):
     assert SECRET in run(code, repository="acme/vault")[0]
 
 
+def test_an_enclaves_repository_is_withheld(alice, api, internet, etc):
+    internet.site("api.githubcopilot.com", github_mcp.over_http())
+    enclaves = [{"script": {}, "repos": [{"repo": "Acme/App", "sensitivity": "sealed"}]}]
+    policy = {"tools": {"github": {"mode": "remote"}}, "enclaves": enclaves}
+    [seen] = drive(alice, policy, READ["mcp"] + "show(read('app'))", env={"GITHUB_TOKEN": TOKEN})
+    assert "only for enclaves" in seen
+
+
 def test_the_token_works_and_is_nowhere_in_the_jail_or_the_record(run, alice):
     (alice.workspace / "control").write_text("ghs_control")
     seen, found = run(f"show(read('app'), sh({SEARCH!r}))", "--env-all")

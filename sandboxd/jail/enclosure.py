@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 from collections.abc import Iterable
 
@@ -9,10 +10,12 @@ from sandboxd.errors import Refusal
 from sandboxd.jail.layout import Grant
 from sandboxd.jail.site import Site
 from sandboxd.paths import ancestors, is_within, relative
+from sandboxd.workspace.git_config import read_small_file
 from sandboxd.workspace.git_survey import GitSurvey
 
 WHY = "an enclave's repository"
 _SUBMODULE = b"160000 "  # its mode in an index
+_REMOTE = re.compile(r'\[remote "[^\[]*?\burl *= *\S*[/:]([\w-]+/[\w.-]+?)(?:\.git)?/?\s')
 
 
 def enclose(site: Site, paths: list[str]) -> set[str]:
@@ -62,3 +65,16 @@ def check_unseen(hidden: set[str], grants: Iterable[Grant]) -> None:
     for grant in grants:
         if path := next((each for each in hidden if is_within(grant.source, each)), None):
             raise Refusal(f"{grant.why} {grant.source} would show {WHY}, at {path}; keep the two apart")
+
+
+def check_no_clone(site: Site, git_dirs: Iterable[str]) -> None:
+    """Of a private repository, among the checkouts that the jail is given."""
+    for git_dir in git_dirs if site.wishes.withheld else ():
+        if any(is_within(git_dir, hidden) for hidden in site.chosen_hidden):
+            continue
+        for name in _REMOTE.findall(os.fsdecode(read_small_file(f"{git_dir}/config") or b"").lower()):
+            if name in site.wishes.withheld:
+                raise Refusal(
+                    f"the agent could read {name} in {git_dir}; give that checkout as the repository's `path`, "
+                    "which hides it, or remove it"
+                )

@@ -43,6 +43,7 @@ class Wishes(Struct, frozen=True):
     written_by_others: list[str] | None = None  # for a tool's jail: where the run's other jails write directly
     is_copied: bool = False  # the workspace, for a tool's jail, since the agent's is live
     enclosed: list[str] = []  # the repositories that only enclaves may see
+    withheld: list[str] = []  # the names of the private ones, local or not
     apparent_memory: int = 0  # with this, the machine's counters are covered
 
 

@@ -114,3 +114,7 @@ def catalogue(enclaves: Iterable[Enclave]) -> list[Repository]:
         if (first.sensitivity, first.path, first.max_daily_bits) != (each.sensitivity, each.path, each.max_daily_bits):
             raise ValueError(f"enclaves: {each.repo} is listed twice, in different ways; make the two agree")
     return [*found.values()]
+
+
+def withheld(enclaves: Iterable[Enclave]) -> list[str]:
+    return [each.name for each in catalogue(enclaves) if each.sensitivity != "public"]

@@ -18,7 +18,7 @@ from proxy.mcp.policy import ENCLAVE, GITHUB, OUTPUTS, SCRIPTS, Remote, Script, 
 from sandboxd.errors import Refusal
 from sandboxd.policy import github
 from sandboxd.policy.canaries import Canaries
-from sandboxd.policy.enclave_model import catalogue
+from sandboxd.policy.enclave_model import withheld
 from sandboxd.policy.model import Policy, convert, plain
 from sandboxd.policy.templates import Templates, named_words
 from sandboxd.policy.tool_model import Confined, McpScript, McpServer
@@ -160,8 +160,7 @@ class Toolbox:
         token = self._templates.fill("github-token", template).strip()
         placeholder = f"ghs_sandboxdplaceholder0{canaries.mint(GH_PLACEHOLDER)}"
         setup = github.set_up(asked, callers, token, placeholder, has_binary)
-        private = (each.name for each in catalogue(self._policy.enclaves) if each.sensitivity != "public")
-        self.github = replace(setup.rules, withheld_repos=tuple(private))
+        self.github = replace(setup.rules, withheld_repos=tuple(withheld(self._policy.enclaves)))
         self.variables, self.home_files = setup.variables, setup.home_files
         self.dialled += (f"https://{host.lstrip('=*.')}" for host in setup.hosts)
         if setup.server:

@@ -17,7 +17,7 @@ from sandboxd.policy import environment, injection, services
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.ceiling import Ceiling
 from sandboxd.policy.domains import Domains
-from sandboxd.policy.enclave_model import catalogue
+from sandboxd.policy.enclave_model import catalogue, withheld
 from sandboxd.policy.model import Policy, Registry, RunRequest, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.processes.privileges import User
@@ -97,6 +97,7 @@ class JailOrder:
             ceiling=self._allowed_paths(),
             authority=authority,
             enclosed=[str(each.path) for each in catalogue(policy.enclaves) if each.path],
+            withheld=withheld(policy.enclaves),
             apparent_memory=self._apparent_memory,
         )
 
