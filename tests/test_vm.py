@@ -35,6 +35,9 @@ KERNEL_TESTS = {
         no_host_process_is_visible_and_the_jail_has_no_privileges the_system_call_filter
     """,
     "firewall_traffic": "a_raw_tunnel_carries_a_greeting_and_a_half_close",
+    "enclave_channels": """
+        a_jail_is_frozen_whatever_it_is_doing a_frozen_run_can_be_ended_in_every_way_and_leaves_nothing[sandboxd]
+    """,
     "llm_proxy": "each_call_is_recorded_with_its_usage",
     "no_secrets": "the_key_works_and_is_nowhere_in_the_jail_or_the_record[alice]",
 }
