@@ -49,11 +49,12 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     enclosed = {path: site.source(path, enclosure.WHY) for path in site.wishes.enclosed}
     for source in enclosed.values():
         _check_grant(site, Grant(source, "/query/repo", enclosure.WHY))
-    kept_apart = enclosure.enclose(site, enclosed.values())
+    kept_apart = enclosure.enclose(site, [enclosed[path] for path in site.wishes.enclosed])
     repositories = Repositories(site, chosen)
     grants = [*repositories.grants(), *chosen]
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
     enclosure.check_unseen(kept_apart, grants)
+    enclosure.check_no_clone(site, repositories.survey.git_dirs)
     site.hide(package_settings.named_with_passwords(site), "credentials")
 
     settings = package_settings.for_home(site)
