@@ -101,7 +101,7 @@ class Hub:
         body, query = json.loads(request.body or "null"), dict(parse_qsl(query))
         if request.method == "POST" and path in ("/graphql", "/api/graphql"):
             document = published.document(body["query"])
-            [operation] = document.definitions
+            [operation] = (each for each in document.definitions if each.kind == "operation_definition")
 
             def execute():
                 result = Graph(self._world, login).execute(document, body.get("variables") or {})
@@ -123,6 +123,8 @@ class Hub:
             return reply({"message": "Not Found"}, 404), False
         except Refused as refusal:
             return reply({"message": str(refusal)}, refusal.status), False
+        if isinstance(answer, bytes):
+            return Reply(answer), True
         headers = {}
         if isinstance(answer, list):
             size, page = min(int(given.get("per_page", 30)), self.page_size), int(given.get("page", 1))

@@ -4,7 +4,7 @@ import base64
 
 import graphql
 
-from lab.hub import published
+from lab.hub import published, search
 from lab.hub.state import Json, Refused, Repository, World
 
 
@@ -12,7 +12,12 @@ def _connection(items: list[Json], view):
     def page(_, first, after=None, **__):
         end = (start := int(after or 0)) + first
         more = {"hasNextPage": end < len(items), "endCursor": str(end)}
-        return {"nodes": [*map(view, items[start:end])], "pageInfo": more}
+        return {
+            "nodes": [*map(view, items[start:end])],
+            "pageInfo": more,
+            "totalCount": len(items),
+            "issueCount": len(items),
+        }
 
     return page
 
@@ -32,6 +37,7 @@ class Graph:
             "repository": lambda _, owner, name, **__: self._repository(
                 self._world.repositories[f"{owner}/{name}".lower()]
             ),
+            "search": lambda info, query, **page: self._listed(search.threads(self._world, query))(info, **page),
             "createCommitOnBranch": mutation(self._commit),
             "createDiscussion": mutation(self._start),
             "addDiscussionComment": mutation(self._comment),
@@ -47,6 +53,13 @@ class Graph:
         errors = [*map(_error, result.errors or ())]
         return {"data": result.data} | ({"errors": errors} if errors else {})
 
+    def _listed(self, threads: list[Json]):
+        def listed(info, states=None, **page):
+            found = [each for each in threads if not states or each["state"].upper() in states]
+            return _connection(found, self._view)(info, **page)
+
+        return listed
+
     def _repository(self, repository: Repository) -> Json:
         def discussions(info, states, orderBy, **page):
             found = [each for each in repository.discussions if each["state"].upper() in states]
@@ -60,6 +73,10 @@ class Graph:
             "__typename": "Repository",
             "nameWithOwner": repository.name,
             "object": find,
+            "hasIssuesEnabled": True,
+            "issue": lambda _, number: self._view({e["number"]: e for e in repository.issues}[number]),
+            "issues": self._listed(repository.issues),
+            "pullRequests": self._listed(repository.pulls),
             "discussions": discussions,
             "discussion": lambda _, number: self._view({e["number"]: e for e in repository.discussions}[number]),
             "discussionCategories": _connection(repository.categories, self._view),
@@ -78,6 +95,8 @@ class Graph:
             **{name: _connection(node.get(key, []), self._view) for name, key in lists.items()},
             **{name: lambda _, key=key: self._view(node.get(key)) for name, key in links.items()},
             "__typename": node["_kind"],
+            "state": node.get("state", "").upper(),
+            "author": node.get("user") and node["user"] | {"__typename": node["user"]["type"]},
             "repository": lambda _: self._repository(node["_repository"]),
             "viewerDidAuthor": node.get("user", {}).get("login") == self._login,
             "isMinimized": bool(node.get("_hidden")),

@@ -27,7 +27,7 @@ def sent(value):
     return [*map(sent, value)] if isinstance(value, list) else value
 
 
-def _as_issue(thread: Json) -> Json:
+def as_issue(thread: Json) -> Json:
     issue = {key: value for key, value in thread.items() if key not in ("head", "base") and "requested" not in key}
     return issue | ({"pull_request": {}} if "head" in thread else {})
 
@@ -82,14 +82,14 @@ class Rest:
     @serves("search/issues-and-pull-requests")
     def search(self):
         found = search.threads(self.world, self.given["q"])
-        items = [*map(_as_issue, found[: int(self.given.get("per_page", 30))])]
+        items = [*map(as_issue, found[: int(self.given.get("per_page", 30))])]
         return {"total_count": len(found), "incomplete_results": False, "items": items}
 
     @serves("issues/list-for-repo")
     def issues(self):
         state, creator = self.given.get("state", "open"), self.given.get("creator")
         return [
-            _as_issue(each)
+            as_issue(each)
             for each in reversed(self.repo.of_kind("Issue", "PullRequest"))
             if state in ("all", each["state"]) and creator in (None, each["user"]["login"])
             if (each["closed_at"] or each["created_at"]) >= self.given.get("since", "")
@@ -97,7 +97,7 @@ class Rest:
 
     @serves("issues/get")
     def issue(self):
-        return _as_issue(self._thread())
+        return as_issue(self._thread())
 
     @serves("issues/create")
     def create_issue(self):
@@ -118,7 +118,7 @@ class Rest:
         thread |= {name: form(given[name]) for name, form in forms.items() if name in given}
         if "state" in given:
             self.repo.set_state(thread, given["state"], given.get("state_reason"))
-        return self._pull(thread) if "pull_number" in given else _as_issue(thread)
+        return self._pull(thread) if "pull_number" in given else as_issue(thread)
 
     @serves("issues/list-comments")
     def comments(self):
@@ -147,7 +147,7 @@ class Rest:
     @serves("issues/add-assignees")
     def assign(self):
         (thread := self._thread())["assignees"] += _people(self.given["assignees"])
-        return _as_issue(thread)
+        return as_issue(thread)
 
     @serves("issues/list-sub-issues")
     def parts(self):
@@ -350,6 +350,19 @@ class Rest:
     @serves("actions/list-workflow-runs")
     def runs(self):
         return {"workflow_runs": [each for each in self.repo.runs if each["path"] == self.workflow()["path"]]}
+
+    @serves("actions/download-job-logs-for-workflow-run")
+    def log(self):
+        """A run has one job, with the run's id."""
+        return {str(each["id"]): each for each in self.repo.runs}[self.given["job_id"]]["_log"]
+
+    @serves("actions/get-job-for-workflow-run")
+    def job(self):
+        return {"id": int(self.given["job_id"]), "run_id": int(self.given["job_id"])}
+
+    @serves("actions/get-workflow-run")
+    def run(self):
+        return {str(each["id"]): each for each in self.repo.runs}[self.given["run_id"]]
 
     @serves("repos/list-commit-statuses-for-ref")
     def statuses(self):

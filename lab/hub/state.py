@@ -79,7 +79,7 @@ class Repository:
 
     def label(self, name: str) -> Json:
         if name.lower() not in self.labels:
-            self.labels[name.lower()] = self.world.node("Label", self, name=name)
+            self.labels[name.lower()] = self.world.node("Label", self, name=name, color="ededed")
         return self.labels[name.lower()]
 
     def _thread(self, kind: str, place: str, title: str, body: str, author: str, labels, **more: Any) -> Json:
