@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from lab.actions import ON_THIS_MACHINE
 from lab.places import CHECKOUT, SANDBOXD
 
 pytestmark = pytest.mark.heavy
 
 TOOLS = CHECKOUT / ".tools/actions/bin"
-ON_THIS_MACHINE = ("--platform=self-hosted=-self-hosted", "--no-cache-server", "--action-offline-mode")
 OUTPUTS = ("exit-status", "run-id", "reason", "record", "summary")
 
 
