@@ -152,6 +152,52 @@ def test_every_checkout_is_of_the_base_and_keeps_no_token(full):
         assert inputs["ref"] == "${{ github.event.pull_request.base.sha }}"
 
 
+@pytest.mark.parametrize(
+    ("inputs", "ours", "theirs"),
+    [
+        ("{}", "base", "base"),
+        ("{ref: '${{ github.sha }}'}", "base", "base"),
+        ("{ref: '${{ github.head_ref }}', repository: '${{ github.event.fork }}'}", "base", "head"),
+        ("{ref: '${{ github.head_ref }}', path: pull}", "head", "head"),
+        ("{ref: docs}", "docs", "docs"),
+    ],
+)
+def test_scripts_come_from_the_base_unless_the_head_is_asked_for_and_then_zizmor_speaks(
+    repository, inputs, ours, theirs
+):
+    steps = f"[{{uses: actions/checkout@v7, with: {inputs}}}]"
+    jobs = repository.jobs(f"on: pull_request_target\nsteps: {steps}\njobs: {{own: {{steps: {steps}}}}}\n")
+    contexts = {"github": {"sha": "merge", "head_ref": "head", "event": {"pull_request": {"base": {"sha": "base"}}}}}
+    refs = [expressions.fill(using(jobs[name], "checkout")[-1]["with"]["ref"], contexts) for name in ("agent", "own")]
+    assert refs == [ours, theirs]
+    assert ("zizmor: ignore" in repository.lock.read_text()) == ("head" not in refs)
+
+
+def test_a_script_that_checks_the_head_out_is_told_from_one_that_reads_it():
+    for script in ("gh pr checkout 1", "git fetch origin pull/1/head\ngit checkout FETCH_HEAD"):
+        assert authored.fetches_head({"run": script})
+    assert not authored.fetches_head({"run": "git diff ${{ github.event.pull_request.head.sha }}"})
+
+
+@pytest.mark.parametrize("condition", ["${{ true }} && ${{ 1 || 2 }}", "'${{ github.actor }}' == 'mona'"])
+def test_a_condition_with_braces_inside_does_not_open_the_gate(condition):
+    made = authored.all_of("needs.gate.result", condition)
+    assert "${{" not in made
+    for result in (True, False):
+        assert expressions.is_true(made, {"github": {"actor": "mona"}, "needs": {"gate": {"result": result}}}) == result
+
+
+def test_the_last_job_gets_only_results_and_only_the_writes_that_it_makes(repository):
+    on = "on: {issues: , reaction: eyes, github-token: '${{ secrets.OURS }}'%s}\n"
+    last = repository.jobs(on % "")["conclusion"]
+    assert not writes(last) and "secrets." not in str(last)
+    needs = {name: {"result": "skipped", "outputs": {"text": "long"}} for name in last["needs"]}
+    given = expressions.fill(last["steps"][-1]["env"]["SANDBOXD_NEEDS"], {"needs": needs})
+    assert json.loads(given) == {name: {"result": "skipped"} for name in STAGES[:-1]}
+    last = repository.jobs(on % ", status-comment: true")["conclusion"]
+    assert writes(last) == {"issues"} and "secrets.OURS" in str(last)
+
+
 def test_writes_and_memory_wait_for_detection(full):
     assert [name for name, job in full.items() if using(job, "cache/save")] == ["safe_outputs"]
     for passed in ("true", "false", ""):
@@ -175,7 +221,7 @@ def test_the_authors_jobs_run_where_they_are_needed(full):
     assert "title" in full["activation"]["outputs"] and "body" not in full["activation"]["outputs"]
     asking = full["pre_activation"]["steps"][-1]
     assert asking["continue-on-error"] and asking["env"]["GH_TOKEN"] == "${{ github.token }}"
-    for types, runs in (('["tell_chat"]', True), ('["tell_chat_twice"]', False)):
+    for types, runs in (('["tell_chat"]', True), ('["tell_chat_twice"]', False), ("", False)):
         needs = {"safe_outputs": {"outputs": {"types": types}}}
         assert expressions.is_true(full["tell-chat"]["if"], {"needs": needs}) == runs
 
@@ -252,6 +298,19 @@ def test_a_mistake_names_its_line_and_holds_up_no_other_file(repository, capfd, 
     assert list(repository.directory.glob("*.lock.yml")) == [repository.lock]
 
 
+def test_what_a_lock_cannot_honour_is_said(repository, capfd):
+    head = "steps: [{uses: actions/checkout@v7, with: {ref: '${{ github.head_ref }}'}}]\n"
+    rest = "tools: {cache-memory: true}\ncheckout: {pull-request: false}\n"
+    repository.jobs("on: daily\n" + rest)
+    assert capfd.readouterr().err == ""
+    repository.jobs("on: issues\n" + rest + head)
+    said = capfd.readouterr().err
+    assert re.search(r"w\.md:3: warning: .* on issues restore this but not save it", said)
+    assert re.search(r"w\.md:5: warning: .*ref: ignored, since steps and tools run the base's code", said)
+    repository.write("on: pull_request\n" + rest)
+    assert repository.compile() == 125 and "always has the pull request's head" in capfd.readouterr().err
+
+
 def test_an_action_is_pinned_or_warned_of(repository, capfd):
     job = repository.jobs(PLAIN + "steps:\n  - uses: actions/setup-go@v7\n  - uses: actions/setup-go@v70\n")["agent"]
     assert [len(step["uses"].partition("@")[2]) for step in using(job, "setup-go")] == [40, 3]
@@ -278,6 +337,7 @@ HOSTILE = "a  'b' \"c\" * $(touch ran) `touch ran`; touch ran \\\nEND\ntouch ran
         "cat <<END\n'@' $((1 + 1))\nEND\nprintf %s '@'",
         "cat <<-'END' | cat\n\t$HOME `a` \\ @\n\tEND\ncat <<\"B\"\n$it's\nB\ncat <<< @",
         "sh -c 'printf %s \"$1\"' - @",
+        'echo "${unset:-@}" | sh -c cat',
         'echo "an eval of @, so let @ be"; bash -e /dev/null @',
         "case a in a) printf %s @;; esac; [[ @ != '' ]] && printf %s \\'@",
     ],
@@ -304,6 +364,14 @@ def test_an_events_text_reaches_a_script_whole_and_never_runs(tmp_path, script):
         {"run": "x=$(python3 -c \"print('@')\")"},
         {"run": "python3 - <<'END'\nprint('@')\nEND"},
         {"run": "cat <<END | sh\necho @\nEND"},
+        {"run": "echo '@' \\\n  | sudo bash -e"},
+        {"run": "bash <<< 'echo @'"},
+        {"run": "python3 \\\n  -c 'print(\"@\")'"},
+        {"run": "python3 - a b <<'END'\nprint('@')\nEND"},
+        {"run": "node --eval 'log(\"@\")'"},
+        {"run": "echo ${list[@]}"},
+        {"run": "echo ${text:0:@}"},
+        {"run": "declare -i count=@"},
         {"run": "print('@')", "shell": "python"},
         {"uses": "actions/github-script@v9", "with": {"script": "log(`a @`)"}},
     ],
@@ -324,6 +392,12 @@ def test_a_variable_stays_in_a_script_only_if_the_author_wrote_its_value():
     for values, matrix in (([1], "${{ matrix.a }}"), ([TITLE], '"${EXPR_MATRIX_A}"')):
         (made,) = authored.steps([step], {"FLAGS": "-l -a", "TITLE": "none"}, {"strategy": {"matrix": {"a": values}}})
         assert made["run"] == 'ls ${{ env.FLAGS }} "${EXPR_ENV_TITLE}" ' + matrix
+
+
+def test_a_variable_that_another_step_exports_is_not_the_authors_own(repository):
+    steps = "pre-steps: [{run: echo NAME=$1 >> $GITHUB_ENV}]\nsteps: [{run: 'ls ${{ env.NAME }} ${{ env.FLAGS }}'}]\n"
+    job = repository.jobs(PLAIN + "env: {NAME: none, FLAGS: -l}\n" + steps)["agent"]
+    assert 'ls "${EXPR_ENV_NAME}" ${{ env.FLAGS }}' in [step.get("run") for step in job["steps"]]
 
 
 def test_an_events_text_reaches_javascript_as_a_variable():
@@ -353,13 +427,16 @@ def test_the_linters_accept_every_lock(repository, source):
     if source == CORPUS and not CORPUS.is_dir():
         pytest.skip("the workflows of githubnext/agentics are not beside this checkout")
     shutil.copytree(source, repository.directory, dirs_exist_ok=True)
-    if source != CORPUS:
+    if source == CORPUS:
+        for own in CORPUS.parent.glob(".github/workflows/*.md"):
+            shutil.copy(own, repository.directory / f"own-{own.name}")
+    else:
         repository.write(PLAIN)
         repository.write(FULL, "full")
     done = repository.call()
     assert done.returncode == 0, done.stderr
     locks = sorted(repository.directory.glob("*.lock.yml"))
-    assert len(locks) == 49 if source == CORPUS else len(locks) >= 5
+    assert len(locks) == 54 if source == CORPUS else len(locks) >= 5
 
     # The permission is newer than actionlint 1.7.12. An empty PATH keeps shellcheck off the authors' own scripts.
     actionlint = [TOOLS / "actionlint", "-oneline", "-ignore", 'unknown permission scope "copilot-requests"', *locks]

@@ -53,7 +53,7 @@ def read(text, warnings=None):
         ("release published", BY_HAND | {"release": {"types": ["published"]}}),
         ("api dispatch deploy", BY_HAND | {"repository_dispatch": {"types": ["deploy"]}}),
         ("deployment failed", BY_HAND | {"deployment_status": None}),
-        ("{issues: {types: opened, lock-for-agent: true}, reaction: +1, stop-after: 2030-01-01}", {"issues": {"types": ["opened"]}}),
+        ("{issues: {types: opened, lock-for-agent: true}, reaction: +1, stop-after: '2030-01-01'}", {"issues": {"types": ["opened"]}}),
         ("{slash_command: {events: pull_request_comment}}", {"issue_comment": {"types": ["created", "edited"]}}),
         ("{slash_command: {events: [issues]}, issues: {types: [labeled]}}", {"issues": {"types": ["labeled", "opened", "edited", "reopened"]}}),
     ],
@@ -423,7 +423,7 @@ def test_searches_and_the_deadline_skip_a_run(repo):
     assert not runs(f"skip-if-no-match: {{query: {query}, min: 2}}")
     yesterday = (datetime.now(UTC) - timedelta(days=1)).isoformat()
     assert runs("stop-after: +25h", SANDBOXD_COMPILED=yesterday)
-    assert not runs("stop-after: +23h", SANDBOXD_COMPILED=yesterday) and not runs("stop-after: 2020-01-01")
+    assert not runs("stop-after: +23h", SANDBOXD_COMPILED=yesterday) and not runs("stop-after: '2020-01-01'")
 
 
 @heavy
@@ -518,7 +518,7 @@ def test_a_label_command_is_taken_off_and_its_failure_reported(repo, kind, resul
     environment = repo.labels(thread, "go") | lock | {"GH_AW_GITHUB_TOKEN": PERSONAL_TOKEN}
     outputs = repo.stage(activate, environment)
     assert (outputs["label_command"], thread["labels"], thread["_reactions"]) == ("go", before, ["THUMBS_UP"])
-    repo.stage(conclude, ending(environment, outputs, **results))
+    repo.stage(conclude, ending(environment, outputs | {"signals": ""}, **results))  # as if it were masked
     [status] = thread["_comments"]
     assert (words in status["body"], status["user"]["login"]) == (True, "hubot")
 

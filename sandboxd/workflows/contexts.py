@@ -47,7 +47,7 @@ def field(data: Any, *keys: str) -> Any:
 
 
 def cleaned(text: str) -> str:
-    """As a person who read it on GitHub saw it."""
+    """Without hidden characters, and the HTML comments that GitHub hides."""
     text = text.encode(errors="replace").decode()
     if "<!--" in text or not (text.isascii() and text.replace("\n", "").isprintable()):
         from proxy.mcp.github.prose import clean  # slow to import

@@ -28,9 +28,15 @@ _INTERPRETER = r"(?:(?:ba|da|k|z|pw)?sh|python[0-9.]*|node|perl|ruby)"
 _RUNS_ITS_ARGUMENT = re.compile(
     r"""(?x)(?: ^ | [(`{!] | \b(?:if|then|else|do)\s ) \s* (?P<all>eval|let|trap) \s
     | (?: ^ | [\s(`/] ) (?: (?:ba|da|k|z)?sh | python[0-9.]* ) (?:\s+-\S+(?:\s+pipefail)?)* \s+-\w*c \s
-    | (?: ^ | [\s(`/] ) (?:node|perl|ruby) (?:\s+-\S+)* \s+-\w*[ep] \s"""
+    | (?: ^ | [\s(`/] ) (?:node|perl|ruby) (?:\s+-\S+)* \s+-(?:\w*[ep]|-eval|-print) \s"""
 )
-_RUNS_ITS_INPUT = re.compile(rf"(?:^|[\s(|/]){_INTERPRETER}(?:\s+-\S*)*\s*(?:<<|$)")
+_RUNS_ITS_INPUT = re.compile(rf"(?:^|[\s(|/]){_INTERPRETER}(?:\s+-\S*)*(?:\s+-s?\s.*<<|\s*(?:<<|$))")
+_FEEDS_A_PROGRAM = re.compile(
+    rf"""(?x){_HOLE}.*(?<!\|)\| \s* (?:sudo\s+)? {_INTERPRETER} (?:\s+-[a-z]?)* \s* (?:$|[;&|)>])
+    | (?:^|[\s(/]) {_INTERPRETER} (?:\s+-[a-z]?)* \s* <<< [^;&|]* {_HOLE}"""
+)
+# Before a word that the shell evaluates as a sum, which can run commands: an index, an offset or an integer's value.
+_AWAITS_A_NUMBER = re.compile(r"""(?:\$\{\w+(?:\[|:(?![-=+?]))|\$\[)[^]}]*\Z|\b(?:declare|local|typeset)\s+-\w*i""")
 _COMPARES_NUMBERS = re.compile(
     rf"\[\[(?:(?!\]\]).)*(?:{_HOLE}\S*\s+-(?:eq|ne|[lg][te])\s|\s-(?:eq|ne|[lg][te])\s+\S*{_HOLE})"
 )
@@ -137,8 +143,9 @@ def _fill_shell(script: str, names: list[str]) -> str:
         char, inside = script[at], nesting[-1] if nesting else ""
         piece, size = char, 1
         if char == _HOLE:
-            line = script[script.rfind("\n", 0, at) + 1 :].partition("\n")[0]
-            if "((" in nesting or _COMPARES_NUMBERS.search(line) or _is_code(script[command:at]):
+            line, before = _line_at(script, at), script[command:at].replace("\\\n", " ")
+            is_sum = "((" in nesting or _COMPARES_NUMBERS.search(line) or _AWAITS_A_NUMBER.search(before)
+            if is_sum or _FEEDS_A_PROGRAM.search(line) or _is_code(before):
                 raise _ReadAsCode(filled)
             piece = fill({"'": "'\"${%s}\"'", "$'": "'\"${%s}\"$'", '"': "${%s}"}.get(inside, '"${%s}"'))
         elif char == "\\" and inside != "'" and script[at + 1 : at + 2] != _HOLE:
@@ -167,7 +174,7 @@ def _fill_shell(script: str, names: list[str]) -> str:
             heredocs.append(_Heredoc(end, bool(found[1]), end != found[2], len(out)))
             piece, size = found[0], len(found[0])
         elif char == "\n":
-            is_program = _RUNS_ITS_INPUT.search(script[script.rfind("\n", 0, at) + 1 : at])
+            is_program = heredocs and _RUNS_ITS_INPUT.search(_line_at(script, at))
             for heredoc in heredocs:
                 tabs = "\t*" if heredoc.strips_tabs else ""
                 closing = re.compile(rf"(?m)^{tabs}{re.escape(heredoc.end)}$\n?|\Z").search(script, at + size)
@@ -186,6 +193,12 @@ def _fill_shell(script: str, names: list[str]) -> str:
         out.append(piece)
         at += size
     return "".join(out)
+
+
+def _line_at(script: str, at: int) -> str:
+    """With the lines that backslashes join to it."""
+    joined = script.replace("\\\n", "  ")
+    return joined[joined.rfind("\n", 0, at) + 1 :].partition("\n")[0]
 
 
 def _opening(script: str, at: int, inside: str) -> str | None:

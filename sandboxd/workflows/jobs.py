@@ -1,12 +1,14 @@
 """The keys that Actions itself carries out: steps, jobs, checkouts, caches and runtimes. Their shapes are checked."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta, field
 
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.policy.values import Strict
+from sandboxd.workflows.authored import is_checkout, is_head_in_workspace
 from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.keys import check_known, drop, mapping
 from sandboxd.workflows.model import Checkout
@@ -19,7 +21,12 @@ _CHECKOUT_INPUTS = """
     submodules lfs clean
 """.split()
 _CHUNK = "upload-chunk-size"
-_HEAD = re.compile(r"github\.head_ref|pull_request\.(head|merge_commit_sha)|workflow_run\.head_|refs/pull/")
+_AT_BASE = "ignored, since steps and tools run the base's code; the jail has the pull request's"
+# On any other event, GitHub gives a run on the default branch a token that only reads the cache.
+_MAY_SAVE_CACHES = """
+    delete merge_group page_build pull_request push registry_package repository_dispatch schedule workflow_call
+    workflow_dispatch
+""".split()
 
 
 class Step(Strict, frozen=True):
@@ -68,9 +75,12 @@ class Job(Strict, frozen=True):
     secrets: Any = None
 
 
-def steps(given: object, at: Location) -> list[Json]:
+def steps(given: object, at: Location, warn: Warn | None = None) -> list[Json]:
+    """`warn` is for those that go in a job of ours, whose workspace the lock keeps at the base."""
     for index, step in enumerate(listed(given)):
         convert_at((*at, index), step, Step)
+        if warn and is_checkout(step) and is_head_in_workspace(step.get("with") or {}):
+            warn((*at, index, "with", "ref"), f"{_AT_BASE}. For a copy of it here, add a `path`")
     return [_without_nulls(step) for step in listed(given)]
 
 
@@ -111,7 +121,7 @@ def authors(keys: Json) -> tuple[dict[str, Json], Json]:
     return made, agents
 
 
-def checkouts(given: object, warn: Warn) -> list[Checkout]:
+def checkouts(given: object, warn: Warn, events: Iterable[str] = ()) -> list[Checkout]:
     """The workflow's own repository comes first, unless one of these takes its place."""
     if given is False:
         return []
@@ -123,6 +133,9 @@ def checkouts(given: object, warn: Warn) -> list[Checkout]:
         ignored = dict.fromkeys(("force-clean-git-credentials", "persist-credentials"), "credentials are never kept")
         ignored["current"] = "the agent starts in the workspace; name the directory in the prompt"
         drop(inputs, at, warn, ignored, {})
+        has_pulls = any(event.startswith(("pull_request", "issue_comment")) for event in events)
+        if inputs.pop("pull-request", True) is False and has_pulls:
+            raise Invalid((*at, "pull-request"), "the jail always has the pull request's head; remove this")
         check_known(inputs, at, *_CHECKOUT_INPUTS, "fetch", "wiki")
         fetch = convert_at((*at, "fetch"), listed(inputs.pop("fetch", None)), list[str])
         if inputs.pop("wiki", False):
@@ -134,8 +147,8 @@ def checkouts(given: object, warn: Warn) -> list[Checkout]:
                 raise Invalid((*at, key), "expected a single value")
             paths_in(str(value), (*at, key))
         path = str(inputs.get("path", "")).removeprefix("./").rstrip("/.")
-        if not path and _HEAD.search(str(inputs.get("ref"))):
-            warn((*at, "ref"), "ignored, since steps and tools run the base's code; the jail has the pull request's")
+        if is_head_in_workspace(inputs):
+            warn((*at, "ref"), _AT_BASE)
             inputs = {key: value for key, value in inputs.items() if key not in ("ref", "repository")}
         if path in named:  # the workflow's own entry comes before an import's
             inputs, fetch = inputs | made[path].inputs, [*dict.fromkeys(made[path].fetch + fetch)]
@@ -156,6 +169,12 @@ def caches(given: object, warn: Warn) -> list[Json]:
         inputs = {key: "\n".join(map(str, listed(each))) for key, each in entry.items() if key not in ("name", _CHUNK)}
         made.append({"uses": "actions/cache/restore", "with": inputs})
     return made
+
+
+def warn_of_unsaved_cache(events: Iterable[str], warn: Warn) -> None:
+    """For a workflow that saves a cache memory. Actions itself would only log it, in a run that succeeds."""
+    if reading := ", ".join(sorted(set(events).difference(_MAY_SAVE_CACHES))):
+        warn(("tools", "cache-memory"), f"GitHub lets a run on {reading} restore this but not save it; use repo-memory")
 
 
 def runtimes(keys: Json, warn: Warn) -> dict[str, Json]:

@@ -1,5 +1,6 @@
 """A workflow's lock, as data: the jobs of Actions that call each stage, with what that stage needs and no more."""
 
+import json
 import posixpath
 import re
 from datetime import UTC, datetime
@@ -52,12 +53,7 @@ class _Jobs:
                 raise Fault(f"{name}:", f"the lock already has a job named {name}; choose another name")
         self.awaited = set(workflow.needed_by_prompt) - {"activation"} | _named(workflow.condition)  # by activation
         self.early = {each for name in self.awaited for each in self._with_ancestors(name)} & set(self.written)
-        events = workflow.on.events
-        self.base = (
-            {"ref": "${{ github.event.pull_request.base.sha }}"}  # empty on other events, which means their own commit
-            if any(event.startswith(("pull_request", "workflow_call")) for event in events)
-            else {}
-        )
+        self.has_pulls = any(event.startswith(("pull_request", "workflow_call")) for event in workflow.on.events)
 
     def all(self) -> Json:
         workflow = self.workflow
@@ -83,7 +79,8 @@ class _Jobs:
     def _pre_activation(self) -> Json:
         workflow, condition = self.workflow, self.workflow.condition
         outputs, steps = _outputs("admit", "activated", "matched_command"), []
-        for step in self._reading_steps([*workflow.on.steps, *self.additions.get("steps", [])]):
+        written = [*workflow.on.steps, *self.additions.get("steps", [])]
+        for step in self._reading_steps(written, written):
             step = step | {"if": all_of("steps.admit.outputs.activated == 'true'", step.get("if"))}
             if "id" in step:
                 outputs[f"{step['id']}_result"] = f"${{{{ steps.{step['id']}.outcome }}}}"
@@ -100,7 +97,6 @@ class _Jobs:
 
     def _activation(self, has_gate: bool, used: str) -> Json:
         workflow = self.workflow
-        # Every output reaches the last stage in one variable, whose size the kernel limits.
         wanted = re.findall(r"needs\.activation\.outputs\.((?:matched|label|slash)_command|text|title|body)\b", used)
         needs = {"SANDBOXD_NEEDS": "${{ toJSON(needs) }}"} if workflow.needed_by_prompt and has_gate else {}
         return {
@@ -122,7 +118,7 @@ class _Jobs:
         directories = [".github", ".agents"]
         if (own := posixpath.dirname(self.workflow.path)).partition("/")[0] not in ("", *directories):
             directories.append(own)
-        return _checkout(self.base | {"path": SOURCE, "sparse-checkout": "\n".join(directories)})
+        return self._checkout({"path": SOURCE, "sparse-checkout": "\n".join(directories)})
 
     def _admission(self) -> Json:
         workflow = self.workflow
@@ -138,18 +134,28 @@ class _Jobs:
     def _authors(self, name: str, written: Json) -> Json:
         """No job of the author's runs for an event that was not admitted."""
         gate, passed = ("pre_activation", _ADMITTED) if name in self.early else ("activation", _ACTIVATED)
-        job = authored.job(written, self.variables, self.workflow.runs_on)
+        job = self._own_job(written)
         return job | {"needs": sorted({gate, *_needs(job)}), "if": all_of(passed, job.get("if"))}
 
-    def _reading_steps(self, written: list[Json]) -> list[Json]:
+    def _own_job(self, written: Json) -> Json:
+        job = authored.job(written, self.variables, self.workflow.runs_on)
+        return job | {"steps": [*map(authored.at_base, job["steps"])]} if self.has_pulls and "steps" in job else job
+
+    def _reading_steps(self, written: list[Json], of_the_job: list[Json]) -> list[Json]:
         """The author's, in a job of ours."""
-        steps = [authored.with_token_for_gh(step, self.variables) for step in authored.steps(written, self.variables)]
+        steps = authored.steps(written, self.variables, {"steps": of_the_job})
+        steps = [authored.with_token_for_gh(step, self.variables) for step in steps]
         return [self._guarded(step) if authored.is_checkout(step) else step for step in steps]
 
     def _guarded(self, checkout: Json) -> Json:
-        inputs = checkout.get("with") or {}
-        base = self.base if inputs.get("repository") in (None, "${{ github.repository }}") else {}
-        return checkout | {"with": base | inputs | {"persist-credentials": False}}
+        """The workspace has the scripts of steps and tools, so it never holds a pull request's code."""
+        if authored.is_head_in_workspace(inputs := checkout.get("with") or {}):
+            inputs = {key: value for key, value in inputs.items() if key not in ("ref", "repository")}
+        checkout = checkout | {"with": inputs | {"persist-credentials": False}}
+        return authored.at_base(checkout) if self.has_pulls else checkout
+
+    def _checkout(self, inputs: Json) -> Json:
+        return self._guarded({"uses": pin("actions/checkout"), "with": inputs})
 
     def _agent(self) -> Json:
         workflow = self.workflow
@@ -158,17 +164,18 @@ class _Jobs:
         ]
         keys = workflow.engine.secrets | workflow.secrets.get("agent", {})
         runtimes = [authored.runtime(name, settings) for name, settings in workflow.runtimes.items()]
+        written = [*workflow.pre_steps, *workflow.steps, *workflow.post_steps]
         steps = [
-            *self._reading_steps(workflow.pre_steps),
+            *self._reading_steps(workflow.pre_steps, written),
             _download("activation"),
-            *(self._guarded(_checkout(checkout.inputs)) for checkout in workflow.checkouts),
+            *(self._checkout(checkout.inputs) for checkout in workflow.checkouts),
             *(_cache("restore", each) for each in workflow.memories if each.kind == "cache"),
             _stage("prepare", _SEALED | {"GITHUB_TOKEN": TOKEN}),
             *runtimes,
-            *self._reading_steps(workflow.steps),
+            *self._reading_steps(workflow.steps, written),
             _stage("agent", _SEALED | {"GITHUB_TOKEN": TOKEN} | keys),
             _upload("agent", "always()"),
-            *self._reading_steps(workflow.post_steps),
+            *self._reading_steps(workflow.post_steps, written),
         ]
         minutes = workflow.timeout_minutes + 60 if isinstance(workflow.timeout_minutes, int) else 0
         return {
@@ -229,7 +236,7 @@ class _Jobs:
         }
 
     def _output_job(self, name: str, written: Json) -> Json:
-        job = authored.job(written, self.variables, self.workflow.runs_on)
+        job = self._own_job(written)
         if "uses" in job or any(isinstance(step.get("env"), str) for step in job["steps"]):
             fix = "give it `steps`, and write each one's `env` as a mapping"
             raise Fault(f"{name}:", f"the agent's calls cannot be handed to the job {name}; {fix}")
@@ -237,7 +244,8 @@ class _Jobs:
         if self.staged:
             items["GH_AW_SAFE_OUTPUTS_STAGED"] = "true" if self.staged is True else self.staged
         steps = [step | {"env": items | (step.get("env") or {})} for step in job["steps"]]
-        is_called = f"contains(fromJSON(needs.safe_outputs.outputs.types), '{name.replace('-', '_')}')"
+        # Searched as text: after a skipped job the output is empty, which would be an error to fromJSON.
+        is_called = f"contains(needs.safe_outputs.outputs.types, '{json.dumps(name.replace('-', '_'))}')"
         return job | {
             "needs": sorted({"safe_outputs", *_needs(job)}),
             "if": all_of(is_called, job.get("if")),
@@ -245,21 +253,25 @@ class _Jobs:
         }
 
     def _conclusion(self, needs: list[str]) -> Json:
-        workflow = self.workflow
+        on, needs = self.workflow.on, [name for name in needs if name != "pre_activation"]
+        # A reaction and a label are not touched again.
+        places = {*on.status_comment, *(["issues"] if on.locks_on else [])}
+        writing = {place: level for place, level in on.signalling.items() if place in places}
         variables = _SEALED | {
-            "SANDBOXD_NEEDS": "${{ toJSON(needs) }}",
+            # Not toJSON(needs): with the jobs' outputs, it can be more than the kernel lets a variable hold.
+            "SANDBOXD_NEEDS": json.dumps({name: {"result": f"${{{{ needs.{name}.result }}}}"} for name in needs}),
             "SANDBOXD_SIGNALS": "${{ needs.activation.outputs.signals }}",
             "GITHUB_TOKEN": TOKEN,
         }
         return {
-            "needs": [name for name in needs if name != "pre_activation"],
+            "needs": needs,
             "if": f"always() && {_ACTIVATED}",
-            "runs-on": workflow.runs_on_slim,
+            "runs-on": self.workflow.runs_on_slim,
             "timeout-minutes": 15,
-            "permissions": _union(workflow.on.signalling),
+            "permissions": writing,
             "steps": [
                 _download("activation") | {"continue-on-error": True},  # unlocking needs no artifact
-                _stage("conclude", variables | workflow.on.secrets),
+                _stage("conclude", variables | (on.secrets if writing else {})),
             ],
         }
 
@@ -315,10 +327,6 @@ def _outputs(step: str, *names: str) -> Json:
 
 def _stage(name: str, variables: Json) -> Json:
     return {"id": name, "run": f"sandboxd stage {name}", "env": variables}
-
-
-def _checkout(inputs: Json) -> Json:
-    return {"uses": pin("actions/checkout"), "with": inputs | {"persist-credentials": False}}
 
 
 def _download(name: str) -> Json:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from sandboxd.workflows.authored import fetches_head
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.pins import tag_of
 
@@ -26,10 +27,16 @@ def render(lock: Json, header: list[str]) -> str:
                 lines += [*_entry(_scalar(name), job, "  "), ""]
         elif key == "on":
             first, *rest = _entry(key, value, "")
-            lines += [f"{first} {_GUARDED}" if _GUARDED_EVENTS.intersection(value) else first, *rest]
+            lines += [f"{first} {_GUARDED}" if _is_guarded(lock) else first, *rest]
         else:
             lines += _entry(_scalar(key), value, "")
     return "\n".join(lines).rstrip("\n") + "\n"
+
+
+def _is_guarded(lock: Json) -> bool:
+    """The finding stands where a step of the author's makes the reason untrue."""
+    steps = (step for job in lock["jobs"].values() for step in job.get("steps", ()))
+    return not _GUARDED_EVENTS.isdisjoint(lock["on"]) and not any(map(fetches_head, steps))
 
 
 def _entry(key: str, value: object, indent: str) -> Iterator[str]:

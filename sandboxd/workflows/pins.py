@@ -10,6 +10,7 @@ _RELEASES = {
     },
     "actions/checkout": {
         "v7.0.1": "3d3c42e5aac5ba805825da76410c181273ba90b1",
+        "v7.0.0": "9c091bb21b7c1c1d1991bb908d89e4e9dddfe3e0",
         "v6.0.2": "de0fac2e4500dabe0009e67214ff5f5447ce83dd",
         "v5.0.1": "93cb6efe18208431cddfb8368fd83d5badbf9bfd",
         "v4.3.1": "34e114876b0b11c390a56381ad16ebd13914f8d5",

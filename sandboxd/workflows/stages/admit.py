@@ -29,7 +29,7 @@ def current(job: Job) -> tuple[Workflow, Path]:
     if not isinstance(workflow, Workflow) or workflow.digest != job.environment.get("SANDBOXD_DIGEST"):
         raise Refusal(
             f"the lock file was not compiled from {given}; run `sandboxd compile` and commit both. "
-            "A pull request that changes a workflow cannot run it"
+            "A pull request cannot run a workflow that it changes; one that is older than a change needs updating"
         )
     return workflow, path.parents[len(Path(workflow.path).parts) - 1]
 

@@ -20,7 +20,8 @@ class _Need(Struct):
 
 
 def run(job: Job) -> int:
-    made = signals.decode(job.environment.get("SANDBOXD_SIGNALS"))
+    # The runner drops an output that holds any line of a secret, even a brace.
+    made = signals.decode(job.environment.get("SANDBOXD_SIGNALS") or (job.activation / signals.SIGNALS).read_bytes())
     with Occasion(job.environment) as occasion:
         try:
             signals.unlock(occasion, made)  # first, since it needs no artifact
