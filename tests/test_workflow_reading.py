@@ -21,7 +21,7 @@ from sandboxd.policy.environment import select
 from sandboxd.policy.file import read_policy
 from sandboxd.policy.model import Policy, convert
 from sandboxd.policy.toolbox import Toolbox
-from sandboxd.workflows import admission, expressions, keys, lock, prompt, reading, source
+from sandboxd.workflows import admission, advice, expressions, keys, lock, prompt, reading, source
 from sandboxd.workflows.model import Skipped, Workflow
 from sandboxd.workflows.occasion import Occasion
 
@@ -288,6 +288,22 @@ PAT = "github-token: '${{ secrets.PAT }}'"
             "tools: {github: {allowed-repos: ['${{ github.repository }}']}}",
             "one or more",
         ),
+        ("tools: {github: {tolsets: '${{ vars.A }}'}}", "tools: {github: {toolsets: '${{ vars.A }}'}}", "is toolsets"),
+        ("safe-outputs: {add-comment: {mx: '${{ vars.A }}'}}", "safe-outputs: {upload-assets: }", "nearest is max"),
+        ("safe-outputs: {needs: [absent]}", "safe-outputs: {urls: allowed-only}", "no job is named absent"),
+        (
+            "safe-outputs: {create-issue: {close-older-key: '${{ inputs.team }}'}}",
+            "safe-outputs: {create-issue: {close-older-key: report}}",
+            "would be closed",
+        ),
+        (
+            "safe-outputs: {submit-pull-request-review: {supersede-older-reviews: true}}",
+            "safe-outputs: {submit-pull-request-review: {supersede-older-reviews: true, allowed-events: [COMMENT]}}",
+            "no review is dismissed",
+        ),
+        ("safe-outputs: {close-issue: {allow-body: false}}", "safe-outputs: {close-issue: {allow-body: true}}", "only"),
+        ("imports: [acme/agents@main]", "runner: {topology: arc-dind}", "a whole repository"),
+        ("enclaves: [{agent: {github: {cli: issues-read-v1}}}]", "enclaves:", "only its repositories' files"),
         ("steps: [{name: Nothing}]", "steps: [{run: date}]", "exactly one of `run` and `uses`"),
         ("jobs: {detection: {steps: [{run: x}]}}", "jobs: {mine: {steps: [{run: x}]}}", "only sandboxd runs"),
         ("name: a\nname: b", "name: a", "given twice"),
@@ -322,6 +338,76 @@ def test_what_changes_nothing_draws_a_warning_and_older_names_work(repo):
     assert workflow.checkouts[0].inputs == {} and workflow.policy["tools"]["github"] == {"lockdown": True}
     assert workflow.steps[0]["uses"] == "actions/cache/restore"
     assert "main.md:3: on.roles" in repo.refusal("on: issues\nroles: [boss]")
+
+
+def test_other_spellings_from_the_field_keep_their_meaning(repo):
+    workflow = repo.read(
+        "on: {workflow_dispatch: }\nconcurrency: {job-discriminator: '${{ inputs.id }}'}\n"
+        "safe-outputs: {add-reviewer: {reviewers: ada, team-reviewers: [acme/web]}, report-missing-tool: false}\n"
+        "post-steps:\n- run: test -s $GH_AW_SAFE_OUTPUTS\n"
+        "- {run: cat $F, env: {F: '${{ steps.set-runtime-paths.outputs.GH_AW_SAFE_OUTPUTS }}'}}"
+    )
+
+    assert workflow.policy["safe-outputs"] == {
+        "add-reviewer": {"allowed-reviewers": ["ada", "web"]},
+        "missing-tool": False,
+    }
+    assert workflow.top_keys["concurrency"] == {"group": "sandboxd-main-${{ inputs.id }}"}
+    proposals = "/tmp/gh-aw/safeoutputs/outputs.jsonl"
+    assert [step["env"] for step in workflow.post_steps] == [{"GH_AW_SAFE_OUTPUTS": proposals}, {"F": proposals}]
+    assert repo.read("on: {issues: {types: labeled}, labels: go}").on == (
+        repo.read("on: {issues: {types: labeled, names: go}}").on
+    )
+
+
+def test_the_authors_jobs_hold_back_the_stage_that_names_them(repo):
+    made = lock.build(
+        repo.read(
+            "on: {push: , needs: first}\nif: needs.filter.outputs.go\nsafe-outputs: {add-comment: , needs: vet}\njobs:\n"
+            "  first: {steps: [{run: a}]}\n  fetch: {needs: activation, steps: [{run: a}]}\n"
+            "  filter: {needs: fetch, steps: [{run: a}]}\n  vet: {needs: agent, steps: [{run: a}]}"
+        )
+    )["jobs"]
+
+    assert "first" in made["activation"]["needs"] and "filter" in made["agent"]["needs"]
+    # With no status function in its `if`, Actions skips a job unless all that it needs succeeded.
+    assert "vet" in made["safe_outputs"]["needs"] and "()" not in made["safe_outputs"]["if"]
+    for activated, go in (("true", "yes"), ("true", ""), ("false", "yes")):
+        needs = {"activation": {"outputs": {"activated": activated}}, "filter": {"outputs": {"go": go}}}
+        assert expressions.is_true(made["agent"]["if"], {"needs": needs}) == ((activated, go) == ("true", "yes"))
+
+
+def test_a_job_that_a_setting_names_runs_first_but_never_before_an_approval(repo):
+    rest = "safe-outputs: {add-comment: {target: '${{ needs.pick.outputs.n }}'}}\n"
+    rest += "jobs: {pick: {needs: activation, steps: [{run: a}]}}"
+
+    assert lock.build(repo.read(rest))["jobs"]["pick"]["needs"] == ["pre_activation"]
+    assert repo.read(f"on: {{push: , manual-approval: review}}\n{rest}").jobs["pick"]["needs"] == "activation"
+
+
+def test_a_workflow_of_actions_is_imported_as_steps_or_jobs_and_never_as_text(repo):
+    for name in ("copilot-setup-steps", "lint"):
+        (repo.workflows / f"{name}.yml").write_text(f"on: push\njobs:\n  {name}:\n    steps:\n    - run: make\n")
+    workflow = repo.read("imports: [copilot-setup-steps.yml, lint.yml]")
+
+    assert (workflow.steps, [*workflow.jobs], text_of(workflow)) == ([{"run": "make"}], ["lint"], "Do it.")
+    (repo.workflows / "copilot-setup-steps.yml").write_text("jobs:\n  copilot-setup-steps:\n    steps:\n    - id: a\n")
+    assert repo.refusal("imports: [copilot-setup-steps.yml]").startswith("copilot-setup-steps.yml:4: ")
+
+
+def test_what_would_go_wrong_in_a_prompt_is_said_before_a_run(repo):
+    (repo.workflows / "a.md").write_bytes("{{#import a.md}}\r\n${{ secrets.KEY }}".encode("utf-16"))
+    repo.write("b.md", body="{{#import b.md}}${{ steps.sanitized.outputs.text }}")
+    body = (
+        "{{#import a.md}}{{#import b.md}}{{#import? c.md}}\n{{#import d.md}}\n${{ steps.a.outputs.b }}\n## agent: `e`"
+    )
+
+    said = advice.about_prompt(repo.read(body=body).prompt, repo.root)
+    assert sorted(re.search(r"\w+\.md:\d+: warning", each)[0][:-9] for each in said) == [
+        "a.md:2",
+        *(f"main.md:{line}" for line in (5, 6, 7)),
+    ]
+    assert "without /tmp/gh-aw" in repo.read("mcp-scripts: {a: {description: A, run: ls /tmp/gh-aw}}").warnings[0]
 
 
 def test_fragments_and_stubs_are_told_from_workflows(repo):

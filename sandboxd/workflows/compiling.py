@@ -9,7 +9,7 @@ from pathlib import Path
 from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import EXIT_FAILED, Refusal
 from sandboxd.errors import explain as explain_error
-from sandboxd.workflows import lock, reading
+from sandboxd.workflows import advice, lock, reading
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.inert import Fault
 from sandboxd.workflows.lock_text import render
@@ -41,11 +41,11 @@ def compile_files(files: tuple[str, ...], check: bool, explain: bool) -> int:
 
 
 def _default_directory() -> Path:
-    here = Path.cwd()
-    top = next(
-        (each for each in (here, *here.parents) if (each / ".github").is_dir() or (each / ".git").exists()), here
-    )
-    return Path(os.path.relpath(top / ".github" / "workflows"))
+    return Path(os.path.relpath(reading.root_of(Path.cwd() / "any.md") / ".github" / "workflows"))
+
+
+def _root(path: Path, workflow: Workflow) -> Path:
+    return Path(os.path.realpath(path.parent), path.name).parents[workflow.path.count("/")]
 
 
 def _compile(path: Path, check: bool, explain: bool) -> int:
@@ -70,7 +70,8 @@ def _compile(path: Path, check: bool, explain: bool) -> int:
     content = (text := render(made, header)).encode()
     if len(content) > MAX_LOCK_BYTES:
         raise Refusal(f"{path}:1: a lock may have at most {MAX_LOCK_BYTES:,} bytes; move long steps into scripts")
-    say(*workflow.warnings, *_unpinned(path, workflow, made))
+    advised = advice.about_prompt(workflow.prompt, _root(path, workflow))
+    say(*workflow.warnings, *dict.fromkeys(advised), *_unpinned(path, workflow, made))
     if explain:
         from sandboxd.workflows.explain import explain as describe
 
@@ -123,7 +124,7 @@ def _unpinned(path: Path, workflow: Workflow, made: Json) -> Iterator[str]:
 
 def _place(path: Path, workflow: Workflow, text: str) -> str:
     """The first line that holds `text`, in the workflow or else in one of its imports."""
-    root = path.absolute().parents[workflow.path.count("/")]
+    root = _root(path, workflow)
     for file in (path, *(Path(os.path.relpath(root / passage.file)) for passage in workflow.prompt)):
         for number, line in enumerate(_existing(file).split("\n"), 1):
             if text.partition("\n")[0] in line and not line.lstrip().startswith("#"):

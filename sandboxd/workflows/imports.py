@@ -9,10 +9,11 @@ from sandboxd.errors import Refusal
 from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows import import_inputs, remote
 from sandboxd.workflows.basics import Json, Passage
-from sandboxd.workflows.source import MAX_CHARACTERS, Source, load
+from sandboxd.workflows.source import MAX_CHARACTERS, Source, load, load_yaml
 
 MAX_IMPORTS, MAX_DEPTH = 100, 10
 _TRUSTED = (".github", ".agents")  # all that the first stage checks out, beside the workflow's own directory
+_SET_UP = "copilot-setup-steps"
 _INCLUDE = re.compile(r"(?m)^@(?:include|import)(\??) +(\S+\.md(?:[@#].*)?)$")
 
 
@@ -66,7 +67,7 @@ class Imports:
         self._sections.add((path, section))
         if len(self._sections) > MAX_IMPORTS or len(chain) > MAX_DEPTH:
             raise importer.refusal(at, f"a workflow may have {MAX_IMPORTS} imports, {MAX_DEPTH} deep; join some")
-        source = load(file, self._root)
+        source = (_from_actions if file.suffix in (".yml", ".yaml") else load)(file, self._root)
         declared = source.keys.pop("import-schema", None) or source.keys.pop("inputs", None)
         if not isinstance(declared, dict | None):
             raise source.refusal(("import-schema",), "expected the name of each input, with its type below it")
@@ -75,7 +76,7 @@ class Imports:
             values = given if declared is None else import_inputs.values_for(declared, given, (*at, key))
         except Invalid as error:
             raise importer.refusal(error.location, error.problem) from None
-        if section:
+        if section and source.body:
             if not (found := _section(source.body[0], section)):
                 raise importer.refusal(at, f"{path} has no heading {section[:80]!r}; name one that it has")
             source.body = [found]
@@ -90,6 +91,8 @@ class Imports:
     def _find(self, importer: Source, origin: remote.Remote | None, name: str) -> tuple[Path, remote.Remote | None]:
         if not name.isprintable() or "${{" in name or len(name.encode()) > 255:
             raise Refusal("expected a path of up to 255 bytes, with no expression")
+        if re.fullmatch(r"[\w-]+/[\w.-]+(?<!\.md)@[\w./+-]+", name):
+            raise Refusal("a whole repository is not imported; name each file, as OWNER/NAME/PATH@REF")
         is_rooted = name.startswith(("/", *(f"{each}/" for each in _TRUSTED)))
         if wanted := remote.Remote.parse(name):
             origin = wanted
@@ -116,6 +119,18 @@ class Imports:
         except (OSError, RuntimeError):
             raise Refusal("it cannot be opened; check its links and permissions") from None
         return file, origin
+
+
+def _from_actions(file: Path, root: Path) -> Source:
+    """A workflow of Actions gives its jobs, and Copilot's set-up gives its steps."""
+    source = load_yaml(file, root)
+    if file.name.endswith(".lock.yml") or not isinstance(jobs := source.keys.get("jobs"), dict):
+        raise source.refusal((), "YAML can be imported only from a workflow that has `jobs`; import a .md file")
+    source.keys = {"jobs": jobs}
+    if file.stem == _SET_UP and isinstance(jobs.get(_SET_UP), dict):
+        source.keys = {"steps": jobs[_SET_UP].get("steps")}
+        source.move(("jobs", _SET_UP, "steps"), ("steps",))
+    return source
 
 
 def _entries(source: Source) -> list[tuple[Location, str, Json]]:

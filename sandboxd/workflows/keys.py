@@ -3,7 +3,7 @@
 import difflib
 from typing import Annotated, Any
 
-from msgspec import Meta, field
+from msgspec import Meta, field, structs
 
 from sandboxd.policy.model import Invalid, Location, convert
 from sandboxd.policy.values import Strict
@@ -82,6 +82,7 @@ IGNORED = {
     "infer": "it is for Copilot's own agents",
     "disable-model-invocation": "it is for Copilot's own agents",
     "run-install-scripts": "engines are installed without running their scripts",
+    "runner": "a jail is made the same way on every runner",
     "docker-image-pull-policy": "an image is pulled only if the runner lacks it",
 }
 REFUSED = {
@@ -93,6 +94,7 @@ REFUSED = {
     "dependencies": "packages are not installed; install them in `steps`",
     "ambient-folders": "no folder is carried from the first job; make it in `steps`",
     "experiments": "variants are not drawn; choose one in a job, and use its output in the prompt",
+    "max-tool-calls": "calls are not capped across tools; use `max-turns`, or `max-calls` in tools.github.allowed",
     "lsp": "language servers are not set up; name one under `mcp-servers`",
 }
 RENAMED: dict[str, Location] = {
@@ -159,6 +161,17 @@ def check_known(section: Json, at: Location, *known: str) -> None:
         if key not in known:
             nearest = difflib.get_close_matches(key[:80], known, 1, cutoff=0)[0]
             raise Invalid((*at, key[:80]), f"unknown key; the nearest is {nearest}")
+
+
+def names_of(model: type[Strict]) -> list[str]:
+    return [each.encode_name for each in structs.fields(model)]
+
+
+def result_of(name: object, keys: Json, at: Location) -> str:
+    """Of one of the author's jobs, as an expression."""
+    if not isinstance(name, str) or name not in mapping(keys, "jobs"):
+        raise Invalid(at, f"no job is named {str(name)[:100]}; add it under `jobs`")
+    return f"needs.{name}.result"
 
 
 def mapping(section: Json, key: str, at: Location = ()) -> Json:

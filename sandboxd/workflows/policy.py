@@ -44,6 +44,9 @@ def make(keys: Json, engine: Engine, for_tools: variables.Variables, warn: Warn)
         },
         "enclaves": keys.get("enclaves"),
     }
+    for at, _ in texts(made["enclaves"], ("enclaves",)):
+        if at[2:4] == ("agent", "github"):
+            raise Invalid(at[:4], "an enclave's agent reads only its repositories' files; remove this")
     if made["enclaves"] and "GH_TOKEN" not in mapping(keys, "env"):  # the job's own reads no other private repository
         for_tools.named["GH_TOKEN"] = f"${{{{ secrets.{TOKEN_VARIABLES[0]} }}}}"
     excluded, taken = keys.get("excluded-env") or [], [*engine.secrets, *for_tools.named]
@@ -78,7 +81,7 @@ def _budgets(keys: Json, warn: Warn) -> Json:
             made[key] = default if given is None else given
         elif amount and (number := float(amount[1]) * {"": 1, "k": 1000, "m": 1_000_000}[amount[2]]):
             made[key] = int(number) if number.is_integer() else number
-        elif str(given) != "-1":
+        elif not re.fullmatch("-[1-9][0-9]*", str(given)):
             raise Invalid((key,), "expected a positive number such as 500 or 2K, or -1 for no limit")
     return made
 

@@ -14,6 +14,10 @@ _OURS = "the jail and its firewall are sandboxd's own"
 _ENGINES = ("copilot", "claude", "codex", "gemini")
 _THE_HOST = ("localhost", "127.0.0.1", "::1", "host.docker.internal")
 _BY_PORT = (("network", "allowed"), ("network", "blocked"))  # where a scheme narrows a rule
+_REFUSED = {
+    "allowed-input": "a caller cannot add hosts; list them in network.allowed",
+    "hosted-web": "a provider's own search cannot be narrowed; remove this, and turn it on or off in tools.web-search",
+}
 _JAILS = ("awf", "default", "srt", "sandbox-runtime")
 
 
@@ -23,7 +27,7 @@ def network(given: Any, engine_hosts: list[str], warn: Warn) -> Json:
     if isinstance(given, str) and given != "defaults":
         raise Invalid(("network",), "expected `defaults`, `{}` for nothing, or a list under `allowed`")
     keys = dict(given) if isinstance(given, dict) else {}
-    drop(keys, ("network",), warn, {}, {"allowed-input": "a caller cannot add hosts; list them in network.allowed"})
+    drop(keys, ("network",), warn, {}, _REFUSED)
     urls = _firewall(keys.pop("firewall", True), warn)
     keys.setdefault("allowed", ["defaults"])
     made: Json = {key: value if key == "upstream-proxy" else listed(value) for key, value in keys.items()}

@@ -14,7 +14,7 @@ from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows import apps, jobs, keys, merging, permissions, policy, prompt, rate_limit, triggers, writes
 from sandboxd.workflows.agent import settings as engine_settings
 from sandboxd.workflows.authored import all_of, bare
-from sandboxd.workflows.basics import Json, Passage, Warn, listed
+from sandboxd.workflows.basics import SHARED, Json, Passage, Warn, listed
 from sandboxd.workflows.imports import Imports
 from sandboxd.workflows.memory import settings as memory_settings
 from sandboxd.workflows.model import Skipped, Workflow
@@ -23,6 +23,11 @@ from sandboxd.workflows.source import Source, load, place
 from sandboxd.workflows.variables import Variables, paths_in
 
 __all__ = ["Skipped", "read", "root_of"]
+
+_PROPOSALS = f"{SHARED}/safeoutputs/outputs.jsonl"
+_PROPOSALS_OUTPUT = re.compile(r"\$\{\{ *(steps\.set-runtime-paths\.outputs|env)\.GH_AW_SAFE_OUTPUTS *\}\}")
+# All their runs share one group, in which Actions keeps only the newest that waits.
+_WITH_NO_SUBJECT = {"schedule", "workflow_dispatch", "repository_dispatch", "workflow_call"}
 
 
 def root_of(file: Path) -> Path:
@@ -81,14 +86,17 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
 
     given, reader, writer = astuple(apps.take(given))
     on = triggers.read(given["on"], workflow_id, warn)
+    awaited = listed(given["on"].get("needs")) if isinstance(given["on"], dict) else []
     if limit := rate_limit.read(given.get(rate_limit.KEY)):
         on = replace(on, rate_limit=limit, permissions=on.permissions | {"actions": "read"})
     _check_branches(given, warn)
     _warn_of_switches(given, warn)
-    jobs.steps(on.steps, ("on", "steps"))
+    jobs.steps(on.steps, ("on", "steps"), warn)
     granted = permissions.read(given.get("permissions"), warn)
     engine = engine_settings.read(given, warn)
     memories = memory_settings.read(given.get("tools") or {}, workflow_id, warn, given.get("strict", True))
+    if any(each.kind == "cache" and each.is_saved for each in memories):
+        jobs.warn_of_unsaved_cache(on.events, warn)
     env = {key: "" if value is None else value for key, value in keys.mapping(given, "env").items()}
     for_tools, for_writes = Variables([*env, *engine.secrets]), Variables(env)
     settings = policy.make(given, engine, for_tools, warn)
@@ -99,9 +107,18 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
         settings["transcripts"] = True  # for the detector
     needs = policy.check(settings)
     written, agents = jobs.authors(given)
-    steps = {key: jobs.steps(given.get(key), (key,)) for key in ("pre-steps", "steps", "pre-agent-steps", "post-steps")}
+    if not on.environment:  # whose approval `activation` waits for
+        written |= {job: _brought_forward(written[job]) for job in written.keys() & needs.jobs}
+    steps = {
+        key: jobs.steps(given.get(key), (key,), warn) for key in ("pre-steps", "steps", "pre-agent-steps", "post-steps")
+    }
     conditions = [_condition(given.get("if"), ("if",)), _condition(agents.pop("if", None), ("jobs", "agent", "if"))]
+    conditions += [f"{keys.result_of(job, given, ('on', 'needs'))} == 'success'" for job in awaited]
+    if late := [each for each in conditions if each and _waits_for_activation(each, written)]:
+        conditions = [each for each in conditions if each not in late]
+        agents["if"] = all_of("needs.activation.outputs.activated == 'true'", *late)
     runs_on = _runner(given, "runs-on") or "self-hosted"
+    concurrency = _concurrency(given, workflow_id, on.events, warn)
     return Workflow(
         id=workflow_id,
         path=main.path,
@@ -120,7 +137,7 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
         memories=memories,
         policy=settings,
         secrets={"agent": for_tools.named, "apply": for_writes.named},
-        checkouts=jobs.checkouts(given.get("checkout"), warn),
+        checkouts=jobs.checkouts(given.get("checkout"), warn, on.events),
         runtimes=jobs.runtimes(given, warn),
         pre_steps=[*agents.pop("steps", ()), *steps["pre-steps"]],
         steps=[
@@ -129,10 +146,10 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
             *steps["pre-agent-steps"],
             *apps.steps(reader, granted),
         ],
-        post_steps=steps["post-steps"],
+        post_steps=[*map(_with_proposals, steps["post-steps"])],
         jobs=written,
         output_jobs=outputs.jobs,
-        top_keys=_present({"run-name": given.get("run-name"), "concurrency": _concurrency(given, warn), "env": env}),
+        top_keys=_present({"run-name": given.get("run-name"), "concurrency": concurrency, "env": env}),
         agent_keys=_present({key: given.get(key) for key in ("environment", "services")} | agents),
         apply_keys=outputs.apply_keys,
         apply_steps=apps.steps(writer, needs.writing),
@@ -166,8 +183,23 @@ def _warn_of_switches(given: Json, warn: Warn) -> None:
 def _condition(given: object, at: Location) -> str | None:
     if given is None or not (condition := bare(given)):
         return None
-    paths_in(condition if "${{" in condition[:3] else f"${{{{ {condition} }}}}", at)
+    paths_in(f"${{{{ {condition} }}}}", at)
     return condition
+
+
+def _brought_forward(job: Json) -> Json:
+    """gh-aw works settings out after `activation`, and we in it. So their job runs first, if it can."""
+    others = [name for name in listed(job.get("needs")) if name != "activation"]
+    made = job | {"needs": others}
+    return job if re.search(r"\bactivation\b", str(made)) else made
+
+
+def _waits_for_activation(condition: str, written: dict[str, Json]) -> bool:
+    """Then it can hold back only the agent."""
+    named = re.findall(r"\bneeds\.([\w-]+)\.", condition)
+    for name in named:  # what each needs is added as it is found
+        named += {*listed(written.get(name, {}).get("needs"))} - {*named}
+    return "activation" in named
 
 
 def _runner(given: Json, key: str) -> object:
@@ -178,10 +210,20 @@ def _runner(given: Json, key: str) -> object:
     return runner
 
 
-def _concurrency(given: Json, warn: Warn) -> object:
+def _with_proposals(step: Json) -> Json:
+    """gh-aw names the file of the agent's proposals in a variable, and in an output of a step that we do not have."""
+    made: Json = json.loads(_PROPOSALS_OUTPUT.sub(_PROPOSALS, json.dumps(step)))
+    if "GH_AW_SAFE_OUTPUTS" in str(made.get("run")) and isinstance(own := made.get("env", {}), dict):
+        made["env"] = {"GH_AW_SAFE_OUTPUTS": _PROPOSALS} | own
+    return made
+
+
+def _concurrency(given: Json, workflow_id: str, events: Json, warn: Warn) -> object:
     if not isinstance(given.get("concurrency"), dict):
         return given.get("concurrency")
     at, section = ("concurrency",), keys.mapping(given, "concurrency")
+    if "job-discriminator" in section and "group" not in section and events.keys() <= _WITH_NO_SUBJECT:
+        section["group"] = f"sandboxd-{workflow_id}-{section.pop('job-discriminator')}"
     keys.drop(section, at, warn, {"job-discriminator": "no job has a group of its own; put it in `group`"}, {})
     keys.check_known(section, at, "group", "cancel-in-progress", "queue")
     if section and not section.get("group"):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sandboxd.errors import Refusal, explain
 from sandboxd.workflows.basics import Passage
+from sandboxd.workflows.source import decoded
 from sandboxd.workflows.template import Mark
 
 MAX_BYTES = 1 << 20
@@ -21,7 +22,7 @@ def load(mark: Mark, root: Path) -> Passage | None:
         name, content = (name, _fetch(name)) if "://" in name else _read(name, root.resolve())
         if len(content) > MAX_BYTES:
             raise ValueError(f"it may have at most {MAX_BYTES >> 20} MiB")
-        text = re.sub(r"[ \t]*\r?\n", "\n", content.decode("utf-8-sig"))
+        text = decoded(content)
         if last is not None:
             if not 1 <= first <= last <= len(rows := text.removesuffix("\n").split("\n")):
                 raise ValueError(f"its lines are 1-{len(rows)}")

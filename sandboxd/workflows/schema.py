@@ -82,7 +82,8 @@ def _tools() -> Json:
 
 def _outputs(definitions: Json) -> Json:
     general = _lenient(_of(General))
-    properties: Json = {key: {} for key in (*writes.OF_THE_JOB, "concurrency-group")} | _ignored(writes.IGNORED)
+    properties: Json = {key: {} for key in (*writes.OF_THE_JOB, *writes.OTHER_NAMES, "concurrency-group", "needs")}
+    properties |= _ignored(writes.IGNORED)
     properties |= {"jobs": _named({"type": "object"}), apps.KEY: _APP}
     properties |= {key: {"type": ["object", "boolean", "string", "null"]} for key in ("mentions", "threat-detection")}
     for kind in TYPES.values():

@@ -56,8 +56,14 @@ def load(file: Path, root: Path, shown: str | None = None) -> Source:
     return source
 
 
+def load_yaml(file: Path, root: Path) -> Source:
+    """A file that is all keys."""
+    source = Source(os.path.relpath(file), os.path.relpath(file, root))
+    _Frontmatter(source).read(_text(file, source.shown))
+    return source
+
+
 def _text(file: Path, shown: str) -> str:
-    """However an editor saved it."""
     try:
         if file.exists() and not file.is_file():
             raise Refusal(f"{shown} is not a file; name a Markdown file")
@@ -68,12 +74,18 @@ def _text(file: Path, shown: str) -> str:
     if len(content) > MAX_FILE_BYTES:
         raise Refusal(f"{shown}:1: this file may have at most {MAX_FILE_BYTES >> 20} MiB; move text to another")
     try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise Refusal(f"{shown}:{line}: this is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
         raise Refusal(f"{shown}:1: this holds a NUL character; save it as UTF-8 text")
+    return text
+
+
+def decoded(content: bytes) -> str:
+    """However an editor saved it."""
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     return "\n".join(line.rstrip(" \t") for line in re.split("\r\n?|\n", text))
 
 

@@ -3,13 +3,13 @@
 from typing import Any, get_args
 
 from proxy.mcp.policy import Language
-from sandboxd.policy.github import TOKEN_VARIABLES
+from sandboxd.policy.github import TOKEN_VARIABLES, GitHubTools
 from sandboxd.policy.model import Invalid, Location
 from sandboxd.policy.tool_file import FLOWS
 from sandboxd.workflows import reach
 from sandboxd.workflows.agent import settings as engine_settings
-from sandboxd.workflows.basics import Json, Warn, listed
-from sandboxd.workflows.keys import check_known, drop, mapping
+from sandboxd.workflows.basics import SHARED, Json, Warn, listed
+from sandboxd.workflows.keys import check_known, drop, mapping, names_of
 from sandboxd.workflows.memory import settings as memory_settings
 from sandboxd.workflows.variables import Variables
 
@@ -30,7 +30,7 @@ GITHUB_IGNORED = {
 }
 _GITHUB_REFUSED = dict.fromkeys(
     ("disapproval-reactions", "disapproval-integrity"), "reactions lower no item's integrity; use refusal-labels"
-)
+) | {"token-broker": "no token is brokered; name a secret as `github-token`"}
 
 
 def tools(keys: Json, variables: Variables, warn: Warn) -> Json:
@@ -56,6 +56,7 @@ def _github(given: Json, keys: Json, variables: Variables, warn: Warn) -> Json:
     at = ("tools", "github")
     drop(given, at, warn, GITHUB_IGNORED, _GITHUB_REFUSED)
     given = {"toolsets" if key == "toolset" else key: value for key, value in given.items() if value is not None}
+    check_known(given, at, *names_of(GitHubTools), FLOWS)  # also those whose value only a run can work out
     if isinstance(given.get("toolsets"), str):
         given["toolsets"] = given["toolsets"].split(",")
     if mapping(keys, "features").get("cli-proxy") and "allowed" not in given:  # the older way to ask for it
@@ -81,14 +82,18 @@ def reference(token: object, at: Location, variables: Variables) -> str:
 
 def entries(keys: Json, section: str, allowed: list[str], variables: Variables, warn: Warn) -> Json:
     """Servers or scripts. One with no `network` has the agent's rules, where gh-aw would give it the whole internet."""
-    made = {}
-    for name in (given := mapping(keys, section)):
+    made, given = {}, mapping(keys, section)
+    if given.get("mode") in ("http", "stdio"):
+        drop(given, (section,), warn, {"mode": "the gateway serves every script"}, {})
+    for name in given:
         at, entry = (section, name), mapping(given, name, (section,))
         ignored = dict.fromkeys(("proxy-args", "guard-policies"), "the gateway is sandboxd's own")
         drop(entry, at, warn, ignored, {"auth": "no token is fetched for a server; give one under `headers`"})
         for language in get_args(Language):
             if "${{" in str(entry.get(language)):
                 raise Invalid((*at, language), "an expression would become the script's text; set a variable in `env`")
+        if SHARED in str(entry) and not entry.keys() & {"mounts", "url"}:
+            warn(at, f"a tool has a jail of its own, without {SHARED}; add `mounts: [{SHARED}/agent]` if it needs that")
         entry |= {key: _referred(entry[key], (*at, key), variables) for key in _FILLED if key in entry}
         if isinstance(own := entry.get("network"), dict):
             entry["network"] = own = dict(own)

@@ -10,6 +10,7 @@ from sandboxd.policy.model import Invalid
 from sandboxd.policy.values import Strict
 from sandboxd.workflows import schedules
 from sandboxd.workflows.basics import Json
+from sandboxd.workflows.keys import names_of
 
 _THREAD = "edited labeled unlabeled locked unlocked closed reopened"
 _ISSUE = f"opened {_THREAD} assigned unassigned milestoned demilestoned"
@@ -111,6 +112,7 @@ class SlashCommand(Strict, frozen=True):
     name: Names | None = None
     events: _Place | Annotated[list[_Place], _FEW] = "*"
     strategy: Literal["inline", "centralized", "decentralized"] | None = None
+    placeholder: str | None = None  # for gh-aw's own footer
 
 
 class LabelCommand(Strict, frozen=True):
@@ -147,6 +149,8 @@ class Options(Strict, frozen=True):
     label_command: Names | LabelCommand | None = field(default=None, name="label_command")
     reaction: _Reaction | None = None
     status_comment: bool | StatusComment | None = None
+    labels: Names | None = None
+    needs: Names | None = None
     roles: _Role | Annotated[list[_Role], _FEW] | None = None
     skip_roles: _Role | Annotated[list[_Role], Meta(max_length=100)] | None = None
     bots: Name | Annotated[list[Name], Meta(max_length=100)] | None = None
@@ -161,7 +165,11 @@ class Options(Strict, frozen=True):
     permissions: dict[str, Literal["read", "write", "none"]] | None = None
 
 
-OPTIONS = [each.encode_name for each in msgspec.structs.fields(Options)]
+IGNORED = {
+    "stale-check": "a stale lock is always refused",
+    "report-blocked-version": "nothing checks for updates",
+}
+OPTIONS = names_of(Options)
 _SUBJECTS = {"issue": "issues", "pull": "pull_request", "comment": "issue_comment"}
 _PHRASES: dict[str, Json] = {
     "manual": {},
@@ -254,6 +262,7 @@ def json_schema() -> Json:
 
     shapes, keys = whole(event)["properties"], whole(options)["properties"]
     keys["reaction"]["anyOf"].append({"enum": [1, -1]})
+    keys |= {key: {"description": f"Ignored, since {why}."} for key, why in IGNORED.items()}
     keys["command"] = keys["slash_command"]
     for name in sorted(EVENTS.keys() - keys.keys()):
         own = {key: shapes[key] for key in keys_of(name)}

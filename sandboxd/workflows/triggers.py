@@ -3,18 +3,18 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from datetime import date
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.workflows import schedules
-from sandboxd.workflows.basics import Json, Warn
+from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.rate_limit import RateLimit
 from sandboxd.workflows.trigger_keys import (
     EVENTS,
+    IGNORED,
     OPTIONS,
     OURS,
     PULL_EVENTS,
@@ -50,7 +50,7 @@ _COMMAND_EVENTS = "issues issue_comment pull_request pull_request_review_comment
 _UNSUPPORTED = {
     "github-app": "give an app's token as github-token",
     "cooldown": "use a slower schedule, or skip-if-match",
-    "needs": "name the job in `if`, as needs.JOB.result",
+    "skip-if-check-failing": "read the checks in `on.steps`, and name that step's result in `if`",
     "max-stack": "remove it, and each pull request of a stack starts a run",
     "restore-memory": "read the memory in `steps`",
 }
@@ -111,6 +111,7 @@ def read(on: object, workflow_id: str, warn: Warn) -> Triggers:
     keys = _respelled(keys, warn)
     options = convert_at(("on",), {key: value for key, value in keys.items() if key in OPTIONS}, Options)
     given = {name: _event(name, value, warn) for name, value in keys.items() if name not in OPTIONS}
+    given = {name: _labelled(name, event, options) for name, event in given.items()}
     events: Json = {name: _passed(name, keys[name]) for name in given}
     ways = [_way(name, event, narrowed.get(name)) for name, event in given.items()]
     commands = [*_slash_ways(options, workflow_id, warn), *_label_ways(options, workflow_id, warn)]
@@ -124,7 +125,7 @@ def read(on: object, workflow_id: str, warn: Warn) -> Triggers:
         number = {"description": "The number of an issue, pull request or discussion", "type": "string"}
         by_hand["inputs"] = {"item_number": number} | (by_hand.get("inputs") or {})
     if options.schedule:
-        crons = [Cron(each) if isinstance(each, str) else each for each in _listed(options.schedule)]
+        crons = [Cron(each) if isinstance(each, str) else each for each in listed(options.schedule)]
         events["schedule"] = [_cron(each, number, workflow_id) for number, each in enumerate(crons)]
         if any(schedules.is_fuzzy(each.cron) for each in crons):
             events.setdefault("workflow_dispatch", None)
@@ -155,18 +156,14 @@ def read(on: object, workflow_id: str, warn: Warn) -> Triggers:
         ways=ways,
         roles=_roles(options.roles or ["admin", "maintain", "write"]),
         skip_roles=_roles(options.skip_roles),
-        bots=[*map(account, _listed(options.bots))],
-        skip_bots=[*map(account, _listed(options.skip_bots))],
+        bots=[*map(account, listed(options.bots))],
+        skip_bots=[*map(account, listed(options.skip_bots))],
         searches=searches,
         reaction=None if reaction == "none" else reaction,
         status_comment=status,
         removes_label=removes,
         locks_on=locks_on,
     )
-
-
-def _listed(value: object) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _mapping(on: object) -> Json:
@@ -184,8 +181,9 @@ def _respelled(written: Json, warn: Warn) -> Json:
             raise Invalid(("on", "command"), "this is the old name of slash_command; give only that")
         warn(("on", "command"), "this key is now called slash_command")
         keys["slash_command"] = keys.pop("command")
-    if keys.pop("stale-check", True) is not True:
-        warn(("on", "stale-check"), "ignored: a stale lock file is always refused")
+    for key, why in IGNORED.items():
+        if keys.pop(key, True) is not True:
+            warn(("on", key), f"ignored, since {why}")
     for key in keys:
         _check_among(("on", str(key)), [*EVENTS, *OPTIONS])
     for key in ("slash_command", "label_command"):
@@ -196,8 +194,6 @@ def _respelled(written: Json, warn: Warn) -> Json:
             raise Invalid(("on", key), "this has no value; give it one, or remove it")
     if type(keys.get("reaction")) is int:  # YAML reads +1 as a number
         keys["reaction"] = f"{keys['reaction']:+}"
-    if isinstance(keys.get("stop-after"), date):
-        keys["stop-after"] = keys["stop-after"].isoformat()
     return keys
 
 
@@ -213,13 +209,22 @@ def _event(name: str, value: object, warn: Warn) -> Event:
     for key in value if isinstance(value, dict) else ():
         _check_among(("on", name, str(key)), keys_of(name))
     event = convert_at(("on", name), {} if value is None else value, Event)
-    for each in _listed(event.types):
+    for each in listed(event.types):
         if EVENTS[name] and each not in EVENTS[name]:  # GitHub adds types, so it is passed on
             nearest = difflib.get_close_matches(each, EVENTS[name], 1, 0)[0]
             warn(("on", name, "types"), f"{each!r} is not a known type of this event; the nearest is {nearest}")
     if name == "workflow_run" and not event.workflows:
         raise Invalid(("on", name), "without `workflows` this never fires; list the workflows to follow, by name")
     return event
+
+
+def _labelled(name: str, event: Event, options: Options) -> Event:
+    """`on.labels` is the `names` of every event that can have them."""
+    if not options.labels or name not in TEXTS or "names" not in keys_of(name):
+        return event
+    if event.names:
+        raise Invalid(("on", "labels"), f"{name} has `names`, which means the same; keep one")
+    return replace(event, names=options.labels)
 
 
 def _passed(name: str, value: Json | None) -> Json | None:
@@ -233,8 +238,8 @@ def _is_among(path: str, values: Iterable[str]) -> str:
 
 
 def _way(name: str, event: Event, narrowed: str | None = None) -> Way:
-    conditions, types = [narrowed] if narrowed else [], _listed(event.types)
-    if name in PULL_EVENTS and "*" not in (forks := _listed(event.forks)):
+    conditions, types = [narrowed] if narrowed else [], listed(event.types)
+    if name in PULL_EVENTS and "*" not in (forks := listed(event.forks)):
         head = "github.event.pull_request.head.repo.full_name"
         conditions.append(any_of([f"{head} == github.repository", *(_fork(name, head, each) for each in forks)]))
     if name == "workflow_run":  # `branches` would also match a fork's branch of that name
@@ -242,10 +247,10 @@ def _way(name: str, event: Event, narrowed: str | None = None) -> Way:
     if event.draft is not None:
         conditions.append(f"{'' if event.draft else '!'}github.event.pull_request.draft")
     if event.conclusion:
-        conditions.append(_is_among("event.workflow_run.conclusion", _listed(event.conclusion)))
+        conditions.append(_is_among("event.workflow_run.conclusion", listed(event.conclusion)))
     if event.state:
-        conditions.append(_is_among("event.deployment_status.state", _listed(event.state)))
-    if labels := _listed(event.names) if name in TEXTS else []:
+        conditions.append(_is_among("event.deployment_status.state", listed(event.state)))
+    if labels := listed(event.names) if name in TEXTS else []:
         is_named = _is_among("event.label.name", labels)
         only_labels = types and {*types} <= {"labeled", "unlabeled"}
         conditions.append(is_named if only_labels else f"(!endsWith(github.event.action, 'labeled') || {is_named})")
@@ -270,11 +275,11 @@ def _slash_ways(options: Options, workflow_id: str, warn: Warn) -> Iterator[Way]
         return
     command = command if isinstance(command, SlashCommand) else SlashCommand(command)
     _check_strategy("slash_command", command.strategy, warn)
-    names = [each.removeprefix("/") for each in _listed(command.name or workflow_id)]
+    names = [each.removeprefix("/") for each in listed(command.name or workflow_id)]
     for name in names:
         if not re.fullmatch(r"\w[\w.:-]*", name):
             raise Invalid(("on", "slash_command"), f"{name[:60]!r} is not one word; use letters, digits and hyphens")
-    places = _listed(command.events)
+    places = listed(command.events)
     for event in _COMMAND_EVENTS:
         part, writes = TEXTS[event]
         conditions = _way(event, Event()).conditions
@@ -294,9 +299,9 @@ def _label_ways(options: Options, workflow_id: str, warn: Warn) -> Iterator[Way]
         return
     command = command if isinstance(command, LabelCommand) else LabelCommand(command)
     _check_strategy("label_command", command.strategy, warn)
-    names = [*_listed(command.name), *_listed(command.names)] or [workflow_id]
+    names = [*listed(command.name), *listed(command.names)] or [workflow_id]
     for event in ("issues", "pull_request", "discussion"):
-        if {"*", event} & {*_listed(command.events)}:
+        if {"*", event} & {*listed(command.events)}:
             yield replace(_way(event, Event(types="labeled", names=names)), kind="label")
 
 
@@ -323,7 +328,7 @@ def _told_apart(ways: list[Way], options: Options) -> list[Way]:
         more = []
         if sum(each.event == way.event for each in ways) > 1:
             more.append(_is_among("event.action", way.types or _usual_types(way.event)))
-        for each in _listed(skipped.get(way.event)):
+        for each in listed(skipped.get(way.event)):
             more.append(f"github.event.{TEXTS[way.event][0]}.author_association != {quoted(each.upper())}")
         return replace(way, conditions=[*more, *way.conditions])
 
@@ -382,4 +387,4 @@ def _secrets(token: str | None) -> dict[str, str]:
 
 
 def _roles(roles: object) -> list[str]:
-    return ["maintain" if each == "maintainer" else each for each in _listed(roles)]
+    return ["maintain" if each == "maintainer" else each for each in listed(roles)]

@@ -8,7 +8,7 @@ from sandboxd.outputs.types import SYSTEM, TYPES
 from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows import jobs, reach
 from sandboxd.workflows.basics import Json, Warn, listed
-from sandboxd.workflows.keys import drop, mapping
+from sandboxd.workflows.keys import check_known, drop, mapping, result_of
 from sandboxd.workflows.tools import reference
 from sandboxd.workflows.variables import Variables, is_jobs_token
 
@@ -18,30 +18,41 @@ _KINDS = {kind.key: kind for kind in TYPES.values()}
 _OF_A_TOOL = ("description", "inputs", "output", "max")
 OF_THE_JOB = ("runs-on", "environment", "env", "timeout-minutes")
 _NO_ISSUE = "a failure is reported by the run itself, and opens no issue"
+_ONE_FOOTER = "only `messages.footer` is added to a text"
 IGNORED = {
     **dict.fromkeys(
         ("report-failure-as-issue", "report-failed-jobs", "failure-issue-repo", "group-reports"), _NO_ISSUE
     ),
     "activation-comments": "`on.status-comment` decides whether a run comments on its progress",
-    "needs": "the job that writes waits for the agent, and for each job that its settings name",
+    "body-footer": _ONE_FOOTER,
+    "require-agent-success": "nothing is ever written for an agent that failed",
+    "urls": "links are kept only to the hosts in allowed-domains",
     "id-token": "the job that writes runs no step of yours",
 }
 _REFUSED = {
     **dict.fromkeys(
         ("steps", "actions", "scripts"), "only sandboxd runs in the job that writes; use safe-outputs.jobs"
     ),
-    "urls": "links are kept only to allowed hosts; list them in allowed-domains",
+    "steer": "no comment reaches an agent that is running; remove this",
+    "data": "no structured data is added to a text; remove this, or pass the data to a job under safe-outputs.jobs",
+    "token-broker": "no token is brokered; name a secret as `github-token`",
 }
 _REFUSED |= dict.fromkeys(
     """
     assign-milestone autofix-code-scanning-alert call-workflow create-agent-session create-agent-task create-check-run
     create-project create-project-status-update dismiss-pull-request-review dispatch-repository replace-label
     resolve-pull-request-review-thread set-issue-field unassign-from-user update-discussion update-project
-    upload-artifact
+    upload-artifact upload-code-coverage set-issue-status create-security-advisory add-security-advisory-comment
+    request-continuation
     """.split(),
     "sandboxd does not make this kind of write; remove it, or make the write in a job under safe-outputs.jobs",
 )
-WIDER = ("max", "target-repo", "footer", "expires", "deduplicate-by-title", "hide-older-comments")
+OTHER_NAMES = {
+    "report-missing-tool": "missing-tool",
+    "report-missing-data": "missing-data",
+    "upload-assets": "upload-asset",
+}
+WIDER = ("state-reason", "max", "target-repo", "footer", "expires", "deduplicate-by-title", "hide-older-comments")
 _OWN_COMMITS = "commits are always rebuilt from what was vetted"
 _OPTIONS_IGNORED = {
     "github-token-for-extra-empty-commit": "a person starts CI on an agent's code",
@@ -55,21 +66,45 @@ _OPTIONS_IGNORED = {
     "stacked": "a pull request's base is chosen by base-branch and allowed-base-branches",
     "allowed-fields": "an issue's custom fields cannot be set",
     "normalize-closing-keywords": "closing keywords are defused; see max-bot-mentions",
+    "body-footer": _ONE_FOOTER,
+    "min-body-length": "a short text is not refused",
+    "fallback-labels": "an issue that stands in for a pull request gets no labels of its own",
+    "ignore-missing-branch-failure": "a push to a branch that is gone is reported as failed",
+    "base-branch": "commits are counted from the pull request's head",
+    "sync-stack": "nothing is merged into a pull request",
+    "samples": "they are for gh-aw's own tests",
 }
 _OPTIONS_REFUSED = {
     "recreate-ref": "no branch is ever overwritten; remove this",
     "update-branch": "nothing is merged into a pull request; remove this",
-    "supersede-older-reviews": "no review is dismissed; remove this",
+    "supersede-older-reviews": "no review is dismissed; remove this, or set `allowed-events: [COMMENT]`",
+    "allow-empty": "a pull request needs a commit; remove this",
+    "allow-workflows": "no token is given the workflows permission; remove this",
+    "close-older-pull-requests": "older pull requests stay open; remove this, or use `expires`",
+    "create-if-missing": "no label is made beforehand; remove this, and add the labels to the repository",
+    "unassign-first": "nobody is unassigned; remove this",
+    "item-schema": "an item has only its type's own fields; remove this",
+    **dict.fromkeys(
+        ("model", "custom-agent", "custom-instructions", "pull-request-repo", "allowed-pull-request-repos"),
+        "the agent is assigned with the repository's own settings; remove this",
+    ),
     **dict.fromkeys(("head-repo", "head-github-token"), "a branch is pushed to the target repository; remove this"),
 }
 _DETECTION_IGNORED = {
     "continue-on-error": "a threat, or a detector that fails, always blocks every write",
     "report-as-issue": "a run that is blocked writes nothing",
     "runs-on": "the detector runs where the agent does",
+    **dict.fromkeys(("retries", "engine-timeout"), "the detector has its own limits"),
 }
 _MENTIONS_IGNORED = dict.fromkeys(("allow-team-members", "allowed-collaborators"), "only `allowed` names others")
 # gh-aw's older names, for a type that has only the newer.
 _RENAMED = {"title-prefix": "required-title-prefix", "labels": "required-labels", "discussion": "discussions"}
+# Lists that gh-aw keeps apart, and that are one here.
+_JOINED = {
+    "reviewers": ("team-reviewers",),
+    "allowed-reviewers": ("reviewers", "team-reviewers", "allowed-team-reviewers"),
+}
+_USUAL_OPTIONS = {"allow-body": True, "operation": "replace"}
 
 
 @dataclass
@@ -83,6 +118,11 @@ def read(keys: Json, workflow_id: str, variables: Variables, warn: Warn) -> Writ
     if KEY not in keys:
         return Writes()
     at, section = (KEY,), mapping(keys, KEY)
+    for other in section.keys() & OTHER_NAMES.keys():
+        section.setdefault(OTHER_NAMES[other], section.pop(other))
+    if section.get("urls") == "allowed-only":
+        del section["urls"]
+    awaited = listed(section.pop("needs", None))
     # A type is on by being there.
     section |= {key: True for key in section.keys() & _REFUSED.keys() if section[key] in (None, {})}
     drop(section, at, warn, IGNORED, _REFUSED)
@@ -96,6 +136,9 @@ def read(keys: Json, workflow_id: str, variables: Variables, warn: Warn) -> Writ
         section.setdefault("github-token", f"${{{{ env.{_DEFAULT_TOKEN} }}}}")
     _general(section, warn)
     made = Writes(section, _jobs(section, mapping(apply_keys, "env", at)), apply_keys)
+    if awaited:  # a job waits for each job that its settings name, and is skipped unless they all succeed
+        results = " ".join(f"${{{{ {result_of(name, keys, (KEY, 'needs'))} }}}}" for name in awaited)
+        apply_keys["env"] = mapping(apply_keys, "env", at) | {"SANDBOXD_AWAITED": results}
     asked = [key for key, value in section.items() if key in _KINDS and value is not False]
     if not made.jobs and all(_KINDS[key].name in SYSTEM for key in asked) and "create-issue" not in section:
         warn(at, "with no type named, create-issue is on, as in gh-aw; write `create-issue: false` for no writes")
@@ -140,8 +183,10 @@ def _jobs(section: Json, env: Json) -> dict[str, Json]:
 
 def respelled_options(kind: OutputType) -> list[str]:
     """The keys that a workflow may give this type, and a policy may not."""
-    renamed = [old for old, new in (_RENAMED | {"team-reviewers": "reviewers"}).items() if new in kind.options]
-    return [key for key in (*renamed, *(_OPTIONS_IGNORED if kind.permissions else ())) if key not in kind.options]
+    renamed = [old for old, new in _RENAMED.items() if new in kind.options]
+    renamed += [other for key, others in _JOINED.items() if key in kind.options for other in others]
+    ignored = [*_OPTIONS_IGNORED, *_USUAL_OPTIONS] if kind.permissions else []
+    return [key for key in (*renamed, *ignored) if key not in kind.options]
 
 
 def _options(key: str, given: object, warn: Warn) -> object:
@@ -149,15 +194,23 @@ def _options(key: str, given: object, warn: Warn) -> object:
         return given
     at: Location = (KEY, key)
     options, known = dict(given), _KINDS[key].options
+    _check_harmless(key, options)
     drop(
         options, at, warn, {name: why for name, why in _OPTIONS_IGNORED.items() if name not in known}, _OPTIONS_REFUSED
     )
     for old, new in _RENAMED.items():
         if old in options and old not in known and new in known and new not in options:
             options[new] = options.pop(old)
-    if "reviewers" in known and "team-reviewers" in options:  # a team's organisation is the repository's own
-        teams = [f"team/{str(team).rpartition('/')[2]}" for team in listed(options.pop("team-reviewers"))]
-        options["reviewers"] = [*listed(options.get("reviewers")), *teams]
+    for name in _JOINED.keys() & known.keys():
+        for other in (each for each in _JOINED[name] if each in options):
+            more = listed(options.pop(other))
+            if "team" in other:  # a team's organisation is the repository's own
+                more = ["team/" * (name == "reviewers") + str(team).rpartition("/")[2] for team in more]
+            options[name] = [*listed(options.get(name)), *more]
+    check_known(options, at, *known)  # also those whose value only a run can work out
+    if isinstance(reasons := options.get("state-reason"), list) and reasons:
+        options["state-reason"] = reasons[0]
+        warn((*at, "state-reason"), "the first is the default, and the agent may give any reason")
     if type(distance := options.get("deduplicate-by-title")) is int:
         options["deduplicate-by-title"] = True
         if distance:
@@ -176,6 +229,23 @@ def _options(key: str, given: object, warn: Warn) -> object:
     if options.get("expires") == 0:
         options["expires"] = False
     return options
+
+
+def _check_harmless(key: str, options: Json) -> None:
+    """Of the options that change results only with some values. Takes out those that change nothing."""
+    for name, usual in _USUAL_OPTIONS.items():
+        if options.pop(name, usual) not in (usual, None):
+            raise Invalid(
+                (KEY, key, name), f"only `{str(usual).lower()}` works; remove this, and tell the agent instead"
+            )
+    if "${{" in str(options.get("close-older-key")):
+        fix = "remove it, or give each key a workflow of its own"
+        raise Invalid((KEY, key, "close-older-key"), f"this workflow's items under other keys would be closed; {fix}")
+    if key == "assign-to-agent" and options.get("base-branch"):
+        raise Invalid((KEY, key, "base-branch"), _OPTIONS_REFUSED["model"])
+    events = [str(each).upper() for each in listed(options.get("allowed-events"))]
+    if events and {*events} <= {"COMMENT", "APPROVE"}:  # it leaves no review that blocks
+        options.pop("supersede-older-reviews", None)
 
 
 def _check_token(key: str, options: Json, section: Json, is_approved: bool, warn: Warn) -> None:
