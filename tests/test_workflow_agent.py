@@ -23,9 +23,10 @@ from lab.places import CHECKOUT
 from lab.registries import npm_program
 from sandboxd.policy.model import Invalid
 from sandboxd.workflows.agent import settings
+from sandboxd.workflows.agent.fetching import fetch_pull
 from sandboxd.workflows.agent.inside.bash_list import commands_in, objection
 from sandboxd.workflows.agent.installing import PACKAGES
-from sandboxd.workflows.job import seal
+from sandboxd.workflows.job import Job, seal
 from sandboxd.workflows.model import Checkout, Workflow
 from sandboxd.workflows.prompt import WORKSPACE
 from sandboxd.workflows.triggers import Triggers
@@ -46,7 +47,7 @@ class AgentJob:
     def __init__(self, caller):
         self.caller, self.temporary = caller, caller.top / "temp"
         self.shared, self.record = self.temporary / "gh-aw", self.temporary / "sandboxd/agent"
-        self.outputs = caller.top / "outputs"
+        self.left, self.outputs = self.temporary / "sandboxd/left", caller.top / "outputs"
         job = {"RUNNER_TEMP": self.temporary, "GITHUB_WORKSPACE": caller.workspace, "GITHUB_OUTPUT": self.outputs}
         caller.environment |= {name: str(value) for name, value in job.items()}
 
@@ -134,13 +135,11 @@ def test_a_providers_variables_go_to_the_proxy_and_the_rest_to_the_jail():
         ({"engine": {"version": "file:../x"}}, "engine.version", "expected a version"),
         ({"engine": {"id": "codex", "agent": "a"}}, "engine.agent", "not codex"),
         ({"engine": {"id": "gemini", "bare": True}}, "engine.bare", "not gemini"),
-        ({"engine": "codex", "model": "large", "tools": {"web-search": None}}, "tools.web-search", "gpt-5.5"),
         ({"engine": {"max-turns": 0}}, "engine.max-turns", "whole number"),
         ({"engine": "codex", "model": "sonnet"}, "model", "has no model"),
         ({"engine": "gemini", "model": "large?effort=high"}, "model", "no setting for effort"),
         ({"model": "--help"}, "model", "not a model's name"),
         ({"model": 5}, "model", "expected"),
-        ({"tools": {"web-search": None}}, "tools.web-search", "no search"),
         ({"tools": {"edit": {"paths": []}}}, "tools.edit", "no settings"),
         ({"tools": {"bash": ["ls", "echo 'a"]}}, "tools.bash.1", "closing"),
         ({"tools": {"bash": "ls"}}, "tools.bash", "expected"),
@@ -152,6 +151,13 @@ def test_what_cannot_be_honoured_is_refused_at_its_key(frontmatter, location, sa
     with pytest.raises(Invalid) as caught:
         read(**frontmatter)
     assert ".".join(map(str, caught.value.location)) == location and said in caught.value.problem
+
+
+@pytest.mark.parametrize(("keys", "said"), [({}, "no search"), ({"engine": "codex", "model": "large"}, "gpt-5.5")])
+def test_a_search_that_is_not_on_offer_is_left_out_with_a_warning(keys, said):
+    warned = {}
+    engine = settings.read(keys | {"tools": {"web-search": None}}, warned.__setitem__)
+    assert not engine.web_search and said in warned["tools", "web-search"]
 
 
 LIST = ["git diff:*", "npm run build*", "find * -name", "curl http://localhost:*", "jq . | xargs wc -l 2>/dev/null"]
@@ -197,11 +203,12 @@ def test_the_pinned_engines_are_those_that_are_tested():
 
 def test_the_shared_directory_is_writable_under_both_names_and_the_workspace_is_left_alone(anyone):
     job = AgentJob(anyone)
-    job.shell(f"cat /tmp/gh-aw/agent/in; echo 1 > /tmp/gh-aw/agent/a; echo 2 > {job.shared}/b; touch made; exit 3")
-    job.stage("prepare")
-    (job.shared / "agent/in").write_text("from a step\n")
-    assert job.stage("agent", 3).stdout == "from a step\n"
-    assert [(job.shared / name).read_text() for name in ("agent/a", "b")] == ["1\n", "2\n"]
+    script = f"cat /data/in; echo 1 > /tmp/gh-aw/agent/in; echo 2 > {job.shared}/b; touch made; exit 3"
+    job.shell(script, {"mount": ["/tmp/gh-aw/agent:/data"]})
+    anyone.on_host(f"mkdir -p {job.shared}/agent; echo from a step > ~/cached; ln ~/cached {job.shared}/agent/in")
+    assert job.stage("agent", 3).stdout == "from a step\n" == (anyone.home / "cached").read_text()
+    assert [(job.left / name).read_text() for name in ("agent/in", "b")] == ["1\n", "2\n"]
+    assert not job.shared.exists()  # where PATH or a cache's last step could find it
     assert not (anyone.workspace / "made").exists() and anyone.last_run()["changes"][0]["state"] == "discarded"
     assert seal(job.record) in job.outputs.read_text()
 
@@ -217,15 +224,34 @@ def test_a_cancelled_job_ends_the_run_and_keeps_its_record(job):
         assert stage.stdout.readline() == "started\n"
         stage.terminate()
         assert stage.wait(30) == 143
-    assert seal(job.record) in job.outputs.read_text()
+    assert seal(job.record) in job.outputs.read_text() and not job.shared.exists()
 
 
-def test_post_steps_get_the_agents_files_and_its_proposals(job):
-    script = f"touch made; safeoutputs noop --message Fine.; ln -s {job.caller.home} /tmp/gh-aw/safeoutputs"
+def test_post_steps_get_the_agents_files_and_proposals_but_no_link_or_program(alice):
+    job, home = AgentJob(alice), alice.home
+    script = f"""touch made; ln -s {home} link; safeoutputs noop --message Fine.; cd /tmp/gh-aw; ln -s {home} safeoutputs
+        mkdir bin; ln -s {home} bin/link; mkfifo bin/pipe; install /dev/null bin/git; chmod 111 bin
+        mkdir -p agent/{("d" * 200 + "/") * 20}"""
     job.shell(script, {"safe-outputs": {"noop": None}}, post_steps=[{"run": "ls"}])
+    alice.on_host(f"ln -s made own; mkdir {job.shared}; cd {job.shared}; ln -s agent alias; ln -s /bin/sh python")
     job.stage("agent")
-    assert (job.caller.workspace / "made").exists() and not (job.caller.home / "outputs.jsonl").exists()
+    assert sorted(os.listdir(alice.workspace)) == ["made", "own"] and not (home / "outputs.jsonl").exists()
+    assert sorted(os.listdir(job.shared)) == ["agent", "alias", "bin", "safeoutputs"]
+    assert len([*(job.shared / "agent").rglob("*")]) < 19  # what is too deep to check is gone
+    assert [(each.name, each.stat().st_mode & 0o111) for each in (job.shared / "bin").iterdir()] == [("git", 0)]
     assert json.loads((job.shared / "safeoutputs/outputs.jsonl").read_text())["message"] == "Fine."
+
+
+def test_a_workspace_that_is_on_path_gets_nothing_of_the_agents(job):
+    job.shell("mkdir bin; install /dev/null bin/git", post_steps=[{"run": "ls"}])
+    done = job.stage("agent", PATH=f"{job.caller.workspace}/bin:{job.caller.environment['PATH']}")
+    assert "PATH leads into it" in done.stderr and os.listdir(job.caller.workspace) == []
+
+
+def test_an_expression_that_comes_to_a_secret_does_not_reach_the_jail(job):
+    job.activate({"engine": {"command": "true", "env": {"A": "${{ env.B }}"}}})
+    done = job.stage("agent", 125, **{job.engine.env["A"]: "Bearer made-up-1234"}, GITHUB_TOKEN="made-up-1234")
+    assert "engine.env.A: the agent would see this secret" in done.stderr
 
 
 def release(program, listed=None):
@@ -273,9 +299,10 @@ def test_an_absent_engine_is_installed_from_the_runners_registry_with_no_secret(
     internet.site("registry.test", package)
     (job.caller.home / ".npmrc").write_text("registry=https://registry.test/\n")
     (job.caller.workspace / ".npmrc").write_text("registry=https://elsewhere.test/\n")
+    job.activate({"engine": {"command": "true"}}, {"enclaves": [{"agent": {"model": "m"}}]})  # an enclave's too
+    assert "installing copilot 1.0.102" in job.stage("prepare", GITHUB_TOKEN=KEY).stderr
     job.activate({"engine": {"model": "${{ inputs.model }}", "env": {"MODE": "${{ vars.MODE }}"}, "args": ["--x"]}})
     late = {job.engine.model: "small", job.engine.env["MODE"]: "quick"}
-    assert "installing copilot 1.0.102" in job.stage("prepare", GITHUB_TOKEN=KEY).stderr
     done = job.stage("agent", **late)
     first, _, seen = done.stdout.partition("\n")
     assert first.startswith("quick claude-haiku-5.5 --allow-all") and first.endswith("--x")
@@ -360,6 +387,13 @@ def test_a_forks_branch_takes_no_name_of_ours_and_its_link_replaces_no_trusted_d
     done = job.stage("agent", GITHUB_EVENT_PATH=str(event), GITHUB_REPOSITORY="acme/app")
     assert done.stdout.split() == ["pull/7", base, "base", "theirs", "step"]
 
+    # On a comment, the trusted commit is the run's, even if a step has checked the pull request out.
+    event.write_text(json.dumps({"issue": {"number": 7, "pull_request": {}}}))
+    (job.temporary / "sandboxd/pull.json").write_text(json.dumps({"number": 7, **ends}))
+    caller.on_host(f"git switch -qd {head}")
+    about = {"GITHUB_EVENT_PATH": str(event), "GITHUB_REPOSITORY": "acme/app", "GITHUB_SHA": base}
+    assert fetch_pull(Job(caller.environment | about)).base == base
+
 
 OWN_TOOLS = {
     "copilot": ("bash", "edit", "create"),
@@ -406,7 +440,7 @@ def test_an_engine_takes_a_long_prompt_keeps_to_its_list_and_fetches_what_is_all
         policy={"network": {"allowed": ["docs.test"]}},
     )
     assert bool(re.search(CODEX_SHELL, sent[0])) == (engine == "codex")
-    assert "The last line." in sent[0] and os.listdir(job.shared / "agent") == ["listed"]
+    assert "The last line." in sent[0] and os.listdir(job.left / "agent") == ["listed"]
     assert "does not allow `mkdir unlisted`" in sent[-1]
     assert "https://docs.test/more" in sent[-1] and "unseen()" not in sent[-1]
     assert "network.allowed" in sent[-1] and other.connections == 0
@@ -423,4 +457,4 @@ def test_an_engine_loses_its_shell_and_editor_and_gains_search(job, converse, en
     assert bool(re.search(SEARCH, sent[0])) == tools["web-search"]
     if engine == "codex":  # which cannot hide its editor
         assert "does not allow editing" in converse(engine, {"edit": False}, patch)[-1]
-        assert not (job.shared / "a").exists()
+        assert not (job.left / "a").exists()

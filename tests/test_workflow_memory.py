@@ -162,7 +162,7 @@ def test_each_spelling_gives_the_directories_and_branches_that_workflows_expect(
     assert read({"cache-memory": False}) == read({}) == []
     cache, repo = read({"cache-memory": None, "repo-memory": True})
     assert (cache.directory, repo.directory, repo.branch) == (CACHE, REPO, BRANCH)
-    assert "10,240 bytes" in repo.advice and ".jsonl" in cache.advice
+    assert "10,240 bytes" in repo.advice and cache.advice == "Its files are kept."
     listed = read(
         {
             "cache-memory": [{"id": "default"}, {"id": "areas", "restore-only": True}],
@@ -241,6 +241,9 @@ def test_a_cache_is_carried_to_the_next_run_and_saved_only_when_it_changes(cache
     assert cached(outputs=UNEXAMINED | {"staged": True}).whole({f"{CACHE}/b.md": "two"}).saved is None
 
 
+TEXTS = {"allowed-extensions": [".txt", ".md"]}
+
+
 def test_only_plain_files_are_restored_or_packed(cached, tmp_path, capfd):
     write(tmp_path, {"outside/private.txt": "of the host"})
 
@@ -251,12 +254,12 @@ def test_only_plain_files_are_restored_or_packed(cached, tmp_path, capfd):
         (directory / "folder").symlink_to(tmp_path / "outside")
         os.mkfifo(directory / "pipe.txt")
 
-    job = cached().job()
+    job = cached(TEXTS).job()
     plant(job.shared / CACHE)
     keeping.restore(job)
     assert [(each.name, each.stat().st_mode & 0o111) for each in (job.shared / CACHE).iterdir()] == [("kept.txt", 0)]
 
-    plant((run := cached().start()).shared / CACHE)
+    plant((run := cached(TEXTS).start()).shared / CACHE)
     assert run.end().detect().apply().saved == {"kept.txt": "kept"}
     assert "'run.sh' is not kept: its extension" in capfd.readouterr().err
 
@@ -326,8 +329,8 @@ def test_a_memory_that_is_too_large_is_reported_and_not_read(cached):
     ],
 )
 def test_a_parcel_that_pack_would_not_make_is_not_saved(cached, files):
-    assert cached().start().end().forge(CACHE, files={"a.md": b"fine"}).detect().apply().saved == {"a.md": "fine"}
-    run = cached().start().end().forge(CACHE, files=files).detect()
+    assert cached(TEXTS).start().end().forge(CACHE, files={"a.md": b"fine"}).detect().apply().saved == {"a.md": "fine"}
+    run = cached(TEXTS).start().end().forge(CACHE, files=files).detect()
     assert "will not be saved" in run.summary
     assert (run.apply().status, run.saved) == (1, None)
 

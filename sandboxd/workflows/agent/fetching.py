@@ -129,8 +129,8 @@ def fetch_pull(job: Job) -> Pull | None:
         refs[f"origin/{onto}"] = base
     for name, commit in refs.items():
         clone.ask("update-ref", f"refs/remotes/{name}", commit)
-    # A comment's run is of the default branch, whose workflow this is.
-    trusted = clone.commit("HEAD") if is_comment else base
+    # A comment's run is of the default branch, whose workflow this is. HEAD may be the pull request's by now.
+    trusted = clone.commit(job.environment.get("GITHUB_SHA") or base) if is_comment else base
     return Pull(str(clone.directory), branch, head, trusted or base)
 
 

@@ -20,7 +20,7 @@ from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.policy import github
 from sandboxd.workflows.agent.settings import VERSION, Engine, Playwright
-from sandboxd.workflows.basics import SHARED, Json
+from sandboxd.workflows.basics import SHARED, Json, listed
 
 # Each program's npm package, and the version that the tests run.
 PACKAGES = {
@@ -57,7 +57,11 @@ class Programs:
             self._github(keys.get("version"))
         if engine.playwright:
             self._browsers(engine.playwright)
-        return engine.command or self._from_npm(engine.id, engine.version)
+        program = engine.command or self._from_npm(engine.id, engine.version)
+        for agent in (each["agent"] or {} for each in listed(policy.get("enclaves")) if "agent" in each):
+            if (name := agent.get("engine", "copilot")) in PACKAGES:  # the run refuses any other
+                self._from_npm(name, None)
+        return program
 
     def _which(self, name: str) -> Path | None:
         """Never one in the workspace, which a pull request could replace."""

@@ -4,8 +4,9 @@ import json
 
 from msgspec.structs import replace
 
+from sandboxd.cli.output import say
 from sandboxd.workflows.agent.installing import Programs
-from sandboxd.workflows.agent.settings import LATE, Engine, choose_model, searching_model
+from sandboxd.workflows.agent.settings import CODEX_SEARCHER, LATE, Engine, choose_model, why_no_search
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.job import POLICY, Job
 
@@ -29,12 +30,15 @@ def engine_of(job: Job) -> Engine:
     model, effort = value(engine.model), engine.effort
     if model and model != engine.model:
         model, effort = choose_model(engine.id, model, engine.catalogue)
-    if engine.web_search and engine.id == "codex":
-        model = searching_model(model)
+    if why := engine.web_search and why_no_search(engine.id, engine.provider, model):
+        say(f"web-search is ignored, since {why}")
+    elif engine.web_search and engine.id == "codex":
+        model = model or CODEX_SEARCHER
     return replace(
         engine,
         model=model or None,
         effort=effort,
+        web_search=engine.web_search and not why,
         version=value(engine.version).strip().removeprefix("v") or None,
         command=value(engine.command) or None,
         args=[*map(value, engine.args)],

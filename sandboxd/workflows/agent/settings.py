@@ -17,6 +17,7 @@ EngineId = Literal["copilot", "claude", "codex", "gemini"]
 TOOLS = ("bash", "edit", "web-fetch", "web-search", "playwright")
 MODEL_VARIABLES = {"copilot": "COPILOT_MODEL", "claude": "ANTHROPIC_MODEL", "gemini": "GEMINI_MODEL"}
 LATE = "SANDBOXD_ENGINE_"  # starts the name of a variable in which Actions hands over what an expression came to
+CODEX_SEARCHER = "gpt-5.5"  # later models search through an API of their own, which the proxy does not serve
 VERSION = r"latest|\d+(\.\d+){0,2}(-[\w.-]{1,50})?"
 
 _PROVIDERS = {"copilot": "copilot", "claude": "anthropic", "codex": "openai", "gemini": "gemini"}
@@ -44,9 +45,11 @@ _IGNORED = {
     "description": "it is shown nowhere",
     "display-name": "it is shown nowhere",
     "concurrency": "use the top-level concurrency",
+    **dict.fromkeys(("copilot-sdk", "max-tool-denials"), "Copilot's CLI runs in the SDK's place"),
 }
 _REFUSED = {
     "auth": "put the provider's variables for OIDC under engine.env, and add the permission id-token: write",
+    "checksums-sha256": "the engine comes from npm, not from a release; remove it, or put your own copy on PATH",
     "config": "give each setting under engine.args, as -c KEY=VALUE",
     "token-weights": "spend is counted at the provider's prices, which the operator's file can replace",
     "steps": "every engine runs in the jail; use the top-level steps, or engine.command",
@@ -160,11 +163,11 @@ def read(frontmatter: Json, warn: Warn) -> Engine:
     if version is not None and version not in secrets and not re.fullmatch(VERSION, version):
         raise Invalid(("engine", "version"), "expected a version, such as 1.2.3, or latest")
     tools = _mapping(frontmatter, "tools")
-    if (web_search := _is_on(tools, "web-search")) and provider in ("copilot", "bedrock"):
-        fix = "remove it, add a search server under mcp-servers, or use claude, codex or gemini with its own provider"
-        raise Invalid(("tools", "web-search"), f"{provider} has no search to offer; {fix}")
-    if web_search and written.id == "codex" and not (model or "").startswith(LATE):
-        model = searching_model(model)
+    if (web_search := _is_on(tools, "web-search")) and (why := why_no_search(written.id, provider, model)):
+        warn(("tools", "web-search"), f"this is ignored, since {why}")
+        web_search = False
+    if web_search and written.id == "codex":
+        model = model or CODEX_SEARCHER
     playwright = _playwright(tools)
     return Engine(
         id=written.id,
@@ -201,11 +204,13 @@ def choose_model(engine: str, name: str, catalogue: str | None, at: Location = (
     return model, effort
 
 
-def searching_model(model: str | None) -> str:
-    """For Codex, whose later models search through an API of their own, which the proxy does not serve."""
-    if re.match(r"gpt-(5\.[6-9]|[6-9]|daybreak)", model or ""):
-        raise Invalid(("tools", "web-search"), f"codex cannot search with {model}; use gpt-5.5, or remove web-search")
-    return model or "gpt-5.5"
+def why_no_search(engine: str, provider: str, model: str | None) -> str | None:
+    if provider in ("copilot", "bedrock"):
+        fix = "add a search server under mcp-servers, or use claude, codex or gemini with its own provider"
+        return f"{provider} has no search to offer; {fix}"
+    if engine == "codex" and re.match(r"gpt-(5\.[6-9]|[6-9]|daybreak)", model or ""):
+        return f"codex cannot search with {model}; use {CODEX_SEARCHER}"
+    return None
 
 
 def _mapping(keys: Json, key: str) -> Json:

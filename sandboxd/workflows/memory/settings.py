@@ -16,7 +16,6 @@ MAX_MEMORIES = 10  # of each kind
 MAX_BYTES, MAX_FILES = 32 << 20, 10_000  # of each memory
 MAX_PATCH_BYTES = 1 << 20
 MAX_SCHEMA_DEPTH = 32
-CACHE_EXTENSIONS = [".json", ".jsonl", ".txt", ".md", ".csv"]
 
 _Type = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
 _ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
@@ -201,7 +200,7 @@ def _cache(at: Location, entry: _Cache, workflow_id: str, guards: Json, warn: Wa
         description=entry.description,
         key=f"memory-{stem or _plain(owner) or 'repo'}-{digest[:12]}-",
         is_saved=not entry.restore_only,
-        extensions=CACHE_EXTENSIONS if entry.allowed_extensions is None else entry.allowed_extensions,
+        extensions=entry.allowed_extensions or [],
     )
 
 

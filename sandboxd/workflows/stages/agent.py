@@ -1,24 +1,30 @@
 """The engine's run, in a jail."""
 
 import json
-import secrets
+import os
+import re
 import shutil
 import signal
 import subprocess
+from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 
 import msgspec
 
 from sandboxd.cli.output import say
-from sandboxd.errors import own_path
+from sandboxd.errors import Refusal, own_path
 from sandboxd.outputs.detection.jail import visible_python
 from sandboxd.paths import PROPOSALS
+from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.workflows.agent import fetching, inside, launching
+from sandboxd.workflows.agent.leftovers import Leftovers
 from sandboxd.workflows.agent.setting_up import engine_of, policy_of, programs_of
-from sandboxd.workflows.agent.settings import MODEL_VARIABLES, Engine
-from sandboxd.workflows.basics import SHARED, Json
+from sandboxd.workflows.agent.settings import LATE, MODEL_VARIABLES, Engine
+from sandboxd.workflows.basics import SHARED, Json, listed
 from sandboxd.workflows.job import POLICY, PROMPT, Job, seal
 from sandboxd.workflows.memory import keeping
+from sandboxd.workflows.memory.files import remove
 from sandboxd.workflows.prompt import WORKSPACE
 
 
@@ -26,6 +32,7 @@ def run(job: Job) -> int:
     policy, programs, pull = policy_of(job), programs_of(job), fetching.fetch_pull(job)
     engine = engine_of(job)
     engine = msgspec.structs.replace(engine, bash=_commands(engine, policy))
+    _check_no_secret(job, engine)
     program = programs.provide(engine, policy)
     python, mounts = visible_python()
     launch = launching.launch(engine, python)
@@ -40,9 +47,9 @@ def run(job: Job) -> int:
     (job.shared / "agent").mkdir(parents=True, exist_ok=True)
     mounts += [*programs.mounts, f"{given}:{launching.INSIDE}", f"{job.shared}:{SHARED}:rw", f"{job.shared}:rw"]
     variables = programs.variables | launch.variables | engine.env
-    # Only the author's later steps have a use for the agent's files, and on a pull request they must run the base's.
-    is_kept = bool(job.workflow.post_steps) and not pull
-    flags = [f"--policy={job.activation / POLICY}", f"--workspace={job.workspace}", f"--audit-dir={record}"]
+    is_kept = _is_workspace_kept(job, pull)
+    (job.directory / POLICY).write_text(json.dumps(_with_own_directory(policy, job), ensure_ascii=False), "utf-8")
+    flags = [f"--policy={job.directory / POLICY}", f"--workspace={job.workspace}", f"--audit-dir={record}"]
     flags += [f"--mount={mount}" for mount in dict.fromkeys(mounts)]
     flags += [f"--env={name}={value}" for name, value in variables.items()]
     flags += ["--allow-provider-tools=web-search"] * engine.web_search + ["--stage"] * (not is_kept)
@@ -50,15 +57,60 @@ def run(job: Job) -> int:
     if engine.model and engine.id in MODEL_VARIABLES:
         environment[MODEL_VARIABLES[engine.id]] = engine.model
 
-    status = _wait_for(["run", *flags, "--", *launching.program(python, "start")], job, environment, given / PROMPT)
-    if (record / "result.json").exists():
-        if not is_kept:
-            _discard(json.loads((record / "result.json").read_bytes()), environment)
-        keeping.pack(job)
+    leftovers, arguments = Leftovers(job, is_kept), ["run", *flags, "--", *launching.program(python, "start")]
+    try:
+        status = _wait_for(arguments, job, environment, given / PROMPT, leftovers.set_aside)
+        if (record / "result.json").exists():
+            if not is_kept:
+                _discard(json.loads((record / "result.json").read_bytes()), environment)
+            keeping.pack(job)
+            job.set_outputs(seal=seal(record))
+    finally:
+        leftovers.set_aside()
         if job.workflow.post_steps:
+            leftovers.hand_back()
             _share_proposals(record / PROPOSALS, job.shared / "safeoutputs")
-        job.set_outputs(seal=seal(record))
     return status
+
+
+def _is_workspace_kept(job: Job, pull: fetching.Pull | None) -> bool:
+    """Only the author's later steps have a use for the agent's files, and on a pull request they run the base's."""
+    if pull or not job.workflow.post_steps:
+        return False
+    for entry in job.environment.get("PATH", os.defpath).split(":"):
+        if (job.workspace / entry).resolve().is_relative_to(job.workspace.resolve()):
+            say(f"post-steps will not get the agent's changes to the workspace, since PATH leads into it ({entry})")
+            return False
+    return True
+
+
+def _check_no_secret(job: Job, engine: Engine) -> None:
+    """An expression such as env.NAME shows what it holds only now."""
+    named = [name for name in job.workflow.engine.secrets if not name.startswith(LATE)]
+    named += ["GITHUB_TOKEN", *job.workflow.secrets.get("agent", {})]
+    known = [value for name in named if names_a_credential(name) and len(value := job.environment.get(name, "")) >= 8]
+    for key, text in [*((f"env.{name}", text) for name, text in engine.env.items()), ("args", " ".join(engine.args))]:
+        if holds_a_credential(text) or any(value in text for value in known):
+            fix = "give it to one of mcp-servers or mcp-scripts"
+            raise Refusal(f"{job.workflow.path}: engine.{key}: the agent would see this secret; {fix}")
+
+
+def _with_own_directory(policy: Json, job: Job) -> Json:
+    """A mount from /tmp/gh-aw is of this job's, and never of the machine's."""
+
+    def moved(mount: str) -> str:
+        source, *rest = mount.split(":")
+        if not (found := re.fullmatch(f"{SHARED}(/.*)?", source)):
+            return mount
+        place = [] if rest and rest[0] not in ("ro", "rw") else [source]
+        return ":".join([f"{job.shared}{found[1] or ''}", *place, *rest])
+
+    policy = deepcopy(policy)
+    tools = [each for key in ("mcp-servers", "mcp-scripts") for each in policy.get(key, {}).values()]
+    for holder, key in [(policy, "mount"), *((each, "mounts") for each in tools)]:
+        if holder.get(key):
+            holder[key] = [*map(moved, listed(holder[key]))]
+    return policy
 
 
 def _commands(engine: Engine, policy: Json) -> list[str] | None:
@@ -89,21 +141,28 @@ def _notes(engine: Engine, pull: fetching.Pull | None) -> str:
     return "\n".join(["", "<environment>", *notes, "</environment>", ""]) if notes else ""
 
 
-def _wait_for(arguments: list[str], job: Job, environment: dict[str, str], prompt: Path) -> int:
+def _wait_for(
+    arguments: list[str], job: Job, environment: dict[str, str], prompt: Path, on_cancel: Callable[[], None]
+) -> int:
     with (
         open(prompt, "rb") as stdin,
         subprocess.Popen([own_path(), *arguments], stdin=stdin, cwd=job.workspace, env=environment) as client,
     ):
-        for number in (signal.SIGINT, signal.SIGTERM):  # a job that is cancelled still leaves its record
-            signal.signal(number, lambda number, _: client.send_signal(number))
+
+        def cancel(number: int, _: object) -> None:
+            client.send_signal(number)  # which still leaves the record
+            if client.returncode is None:
+                on_cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, cancel)
         status = client.wait()
     return status if status >= 0 else 128 - status
 
 
 def _share_proposals(proposals: Path, directory: Path) -> None:
-    """Where steps written for gh-aw read them. Whatever the agent left there goes, since it may be a link."""
-    if directory.is_symlink() or directory.exists():
-        directory.rename(f"{directory}-{secrets.token_hex(8)}")
+    """Where steps written for gh-aw read them, in place of whatever the agent left there."""
+    remove(directory)
     directory.mkdir()
     (directory / "outputs.jsonl").write_bytes(proposals.read_bytes() if proposals.exists() else b"")
 
@@ -112,4 +171,4 @@ def _discard(result: Json, environment: dict[str, str]) -> None:
     if any(tree["state"] == "staged" for tree in result["changes"]):
         command = [own_path(), "discard", result["id"]]
         if not subprocess.call(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL):
-            say(f"the agent's changes to the workspace are discarded; its proposals and {SHARED} remain")
+            say("the agent's changes to the workspace are discarded; its proposals remain")
