@@ -62,7 +62,7 @@ lint: .venv/all.done
 # What `make test` and `make test-vm` leave out.
 test-all: lint toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io
-	@$(LAB) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
+	@$(LAB) $(if $(ARGS),,--halves) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
 bench: .venv/test.done .tools/peers/done .tools/mcp/done
 	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io go=golang-go

@@ -1,7 +1,7 @@
 """`python -m lab ARG...` runs `python ARG...` as root in the lab: no route out, and a clean environment.
 
 The lab has its own network, mounts and processes, so whatever is started in it ends with it.
-With `--halves` first, two labs run at once, and each gets `--half=N` last.
+With `--halves` first, two labs run at once, and share the test files out by `--claims=DIRECTORY`.
 """
 
 import os
@@ -47,9 +47,10 @@ def main() -> int:
 def _in_halves(command: list[str]) -> int:
     """The second one's output waits for the first one's end."""
     signal.signal(signal.SIGINT, lambda *_: None)
-    with tempfile.TemporaryFile() as output:
-        second = subprocess.Popen([*command, "--half=1"], stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        statuses = subprocess.run([*command, "--half=0"], check=False).returncode, second.wait()
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as claims:
+        command = [*command, f"--claims={claims}"]
+        second = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        statuses = subprocess.run(command, check=False).returncode, second.wait()
         output.seek(0)
         shutil.copyfileobj(output, sys.stdout.buffer)
     return statuses[0] or statuses[1]

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,13 +22,21 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=(0, 1), help="Run every other file.")
+    parser.addoption("--claims", help="Run only the files that no other lab has claimed in this directory.")
 
 
-def pytest_collection_modifyitems(config, items):
-    if (half := config.getoption("--half")) is not None:
-        files = sorted({item.path for item in items})[half::2]
-        items[:] = [item for item in items if item.path in files]
+@cache
+def _is_claimed_here(claim):
+    with suppress(FileExistsError):
+        claim.mkdir()
+        return True
+    return False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    claims = item.config.getoption("--claims")
+    return True if claims and not _is_claimed_here(Path(claims, item.path.name)) else None
 
 
 @pytest.fixture(scope="session")

@@ -39,9 +39,10 @@ def alone(root, daemon, tmp_path):
     del root.environment["SANDBOXD_SOCKET"]
     root.environment["SANDBOXD_STATE_DIR"] = str(tmp_path / "state")
     yield root
+    left = leftovers() - before  # which only shrinks, so another lab's cgroups pass by
     with suppress(AssertionError):
-        eventually(lambda: leftovers() <= before)
-    assert leftovers() - before == set()
+        eventually(lambda: left.intersection_update(leftovers()) or not left)
+    assert left == set()
     assert list(tmp_path.glob("state/daemons/*")) == []
 
 

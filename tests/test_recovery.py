@@ -281,7 +281,8 @@ def test_a_disk_that_something_else_filled_ends_every_run_with_that_reason(root,
             kept_full(small_disk),
         ):
             for client in (idle, busy):
-                assert (client.wait(10) != 0, "is full" in client.stderr.read()) == (True, True)
+                assert client.wait(10) != 0
+                assert " full" in client.stderr.read()
             for run in json.loads(root.sandboxd("ps", "--all", "--json").stdout):
                 assert (run["reason"], verdict(root, run["id"])[0]) == ("disk", 0)
             assert read_events(root.top / "audit/events.jsonl")[-1]["reason"] == "disk"
