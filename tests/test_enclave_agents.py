@@ -86,9 +86,10 @@ def test_an_engine_that_is_missing_or_cannot_start_stops_the_run(root, enclave, 
     _, policy, _ = enclave("claude-anthropic", None)
     path = {"PATH": f"{public}:/usr/bin:/bin"}
     assert "claude is not on PATH" in refusal(root, policy, env=path)
-    (public / "claude").write_text("#!/bin/sh\nexec /opt/elsewhere/claude\n")
-    (public / "claude").chmod(0o755)
-    assert "claude does not run in an enclave" in refusal(root, policy, env=path)
+    for text in ("#!/bin/sh\nexec /opt/elsewhere/claude\n", "#!/opt/elsewhere/sh\n"):
+        (public / "claude").write_text(text)
+        (public / "claude").chmod(0o755)
+        assert "claude does not run in an enclave" in refusal(root, policy, env=path)
 
 
 def test_an_engine_is_copied_with_the_callers_rights(alice, public):

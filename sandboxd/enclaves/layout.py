@@ -8,7 +8,7 @@ from sandboxd.enclaves.shapes import GRAMMAR
 from sandboxd.jail.steps import Bind, Cover, Overlay, Owner, Patch, Scratch, Step, Text
 from sandboxd.policy.enclave_model import Agent
 
-TOP, REPOSITORY, HOME = "/query", "/query/repo", "/agent/home"
+TOP, REPOSITORY, HOME = "/query", "/query/repo", "/enclave/home"
 VARIABLES = {"PATH": PATH, "HOME": "/tmp", "LANG": "C.UTF-8", "USER": "enclave", "SHELL": "/bin/bash"}
 
 # Whatever comes on standard output is the reply. Nothing in here is trusted to have made it as described.
@@ -58,13 +58,13 @@ def inputs(agent: Agent | None, question: Question) -> dict[str, str]:
 def steps(uid: int, owner: Owner, given: Mapping[str, str], home_files: Mapping[str, str]) -> list[Step]:
     """With nothing `given`, it is a trial, which gets no repository."""
     links = [Patch("link", "seed", REPOSITORY), Patch("link", "out", f"{TOP}/out")]  # as AWF names them
-    home = [Patch("directory", "home"), *(Patch("file", f"home/{name}", text) for name, text in home_files.items())]
+    home = [Patch("file", name, text) for name, text in home_files.items()]
     return [
         Bind("/", "the runtime", "/runtime", is_directory=True),
         Text("/etc/passwd", "its user", f"enclave:x:{uid}:{uid}::{HOME}:/bin/bash\n"),
         Cover("/awf", "the question", [*links, *(Patch("file", name, text) for name, text in given.items())]),
-        Scratch("/tmp", "temporary files", "tmp", 0o1777),
-        Scratch("/agent", "an agent's home", "agent", 0o700, patches=home),
+        Overlay("/tmp", "temporary files", "/runtime/tmp", "tmp"),  # an engine may be installed there
+        Scratch(HOME, "an agent's home", "home", 0o700, patches=home),
         Scratch(TOP, "the reply", "query", 0o700, patches=[Patch("directory", "repo")]),
         *[Overlay(REPOSITORY, "the repository", "/repo", "changes", owner)] * bool(given),
     ]

@@ -20,7 +20,7 @@ from sandboxd.paths import ancestors
 
 PROGRAMS = "/enclave/bin"
 PATH = f"{PROGRAMS}:/usr/bin:/bin"
-_MOUNTPOINTS = "proc sys dev tmp query awf agent etc".split()
+_MOUNTPOINTS = "proc sys dev tmp query awf enclave/home etc".split()
 _TOOLS = """
     awk base64 basename bash cat chmod cmp cp cut date diff dirname du env false find grep gzip head id jq ln ls mkdir
     mktemp mv nl printf readlink realpath rg rm sed sh sha256sum sleep sort stat tail tar tee test touch tr true uname
@@ -43,6 +43,7 @@ class Runtime:
         """sandboxd's own Python, and the machine's basic tools. Root may do this: no caller has a say in it."""
         for directory in (*_MOUNTPOINTS, PROGRAMS):
             os.makedirs(f"{self._root}/{directory}")
+        os.chmod(f"{self._root}/tmp", 0o1777)
         open(f"{self._root}/etc/passwd", "x").close()
         python, library = os.path.realpath(sys.executable), sysconfig.get_path("stdlib")
         tools = [path for name in _TOOLS for top in ("/usr/bin", "/bin") if os.path.exists(path := f"{top}/{name}")]

@@ -42,6 +42,8 @@ def supervise(
     try:
         command = _spawn(launch, near)
     except OSError as error:
+        for fd in set(near):  # or a reader would wait for their end
+            os.close(fd)
         return channel.send(_not_started(launch.command[0], error))
     # The terminal stays open here, or it would hang up while a command had only redirected its stdio.
     for fd in set(near) - {near[fd] for fd in launch.stdio.terminal}:
