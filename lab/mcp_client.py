@@ -17,7 +17,8 @@ class Client:
         self._ids = itertools.count(1)
         hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "lab", "version": "1"}}
         self.greeting = self.request("initialize", hello)
-        self.notify("notifications/initialized", {})
+        if "error" not in self.greeting:
+            self.notify("notifications/initialized", {})
 
     def post(self, message: dict) -> Iterator[dict]:
         connection = http.client.HTTPConnection(self.url.netloc, timeout=60)
