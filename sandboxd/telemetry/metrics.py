@@ -96,7 +96,9 @@ class Metrics:
         self._withheld = count("mcp_withheld_items", "Taken out of results by a filter.")
         self._servers = count("mcp_server_changes", "Starts and failures.", state=_values(ServerChanged, "state"))
         self._outputs = count("outputs", "Proposals by agents.", state=_values(OutputProposed, "state"))
-        self._questions = count("enclave_questions", "That were paid for.", sensitivity=_values(BitsPaid, "sensitivity"))
+        self._questions = count(
+            "enclave_questions", "That were paid for.", sensitivity=_values(BitsPaid, "sensitivity")
+        )
         self._stops = count("budget_stops", "Runs in which a budget refused a call.", budget=get_args(BudgetName))
         self._alerts = count("alerts", "Alerts raised by runs.", kind=_values(Alert, "kind"))
         self._programs = count("audit_programs", "Programs started in jails.")
