@@ -1,8 +1,10 @@
 """A question to a script enclave, padding included, against starting a container."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from bench import peers
 from bench.figures import Row, in_turns, milliseconds
@@ -33,6 +35,12 @@ def measure(setting: Setting) -> Iterator[Row]:
             setting.call(*large, "python3", "tool_client.py", "9", str(rest), "enclave_run_script", "question", url)
         )
 
+    def after_clean_up(contender: Callable[[], float]) -> float:
+        """Or Docker would wait for the last run's copies to be removed, and for the disk."""
+        setting.daemon.settled_processes()
+        os.sync()
+        return contender()
+
     small, large = jail(10), jail(500)
     with peers.docker(setting) as docker:
         contenders = {
@@ -44,7 +52,7 @@ def measure(setting: Setting) -> Iterator[Row]:
                 lambda: setting.call(*large, "true")
             ),
         }
-        ms = in_turns(contenders, rounds=5)
+        ms = in_turns({name: partial(after_clean_up, each) for name, each in contenders.items()}, rounds=5)
     theirs = ms.pop("docker")
     for work, ours in ms.items():
         yield Row(work, "ms", ours, "docker run", theirs, at_most=1 / 2 if work.startswith("a script") else None)
