@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,31 @@ echo spoiled > tracked"""
     assert not list(author.caller.top.glob("sandboxd-workflow-*"))
     kept = Path(re.search("the prompt and the record are in (.*)", done.stderr)[1])
     assert "issue: 3" in (kept / "activation/prompt.md").read_text() and (kept / "agent/events.jsonl").exists()
+
+
+def test_a_checkout_outside_a_home_is_hidden_but_for_the_programs_in_it(author):
+    top = Path(tempfile.mkdtemp(dir=os.environ["LAB_PUBLIC"]))
+    top.chmod(0o755)
+    os.chown(top, author.caller.uid, author.caller.uid)
+    main, tree = top / "main", top / "caf\u00e9"
+    author.caller.on_host(
+        f"git clone -q . {main}; cd {main}; echo seen > ../beside;"
+        f'for each in {tree} \'../a:b %41\'; do git worktree add -q --detach "$each"; echo private > "$each/.env"; done'
+    )
+    author.root = author.caller.workspace = tree
+    look = f"cat {top}/*/.env {main}/.git/HEAD {top}/state/*/*/* {top}/beside 2>/dev/null"
+    author.workflow(f"on: workflow_dispatch\nengine: {{id: claude, command: {tree}/node_modules/.bin/engine}}")
+    author.write("node_modules/engine/cli", f'#!/bin/sh\necho "saw:" $({look}) $(cat "${{0%/*}}/data") $(tool).')
+    author.caller.on_host(
+        f"cp .env {main}; printf '.env\\nnode_modules' > .gitignore;"
+        "mkdir node_modules/.bin; ln -s ../engine/cli node_modules/.bin/engine; echo data > node_modules/engine/data;"
+        f"mkdir {main}/bin; echo 'echo tool' > {main}/bin/tool; chmod +x {main}/bin/tool;"
+        f"mkdir -p {top}/state/sandboxd/workflows; echo kept > {top}/state/sandboxd/workflows/note"
+    )
+
+    done = author.run(PATH=f"{main}/bin:{os.environ['PATH']}", XDG_STATE_HOME=f"{top}/state")
+
+    assert done.returncode == 0 and "saw: seen data tool." in done.stderr, done.stderr
 
 
 @pytest.mark.heavy

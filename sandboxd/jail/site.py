@@ -13,6 +13,7 @@ from sandboxd.errors import Refusal
 from sandboxd.jail import host
 from sandboxd.jail.steps import Owner
 from sandboxd.paths import ancestors, is_within, rebase
+from sandboxd.policy.environment import private_places
 from sandboxd.processes.privileges import User
 
 
@@ -62,6 +63,7 @@ class Site:
         self.hide(host.existing(host.TEMPORARY_DIRECTORIES), "temporary files")
         self.hide(host.existing(["/home", *self.homes]), "a home")
         self.hide(host.runner_paths(wishes.environment, self.workspace, caller_pid), "the Actions runner's")
+        self.hide(host.existing(private_places(wishes.environment)), "the caller's own")
         self.hide(own_paths, "sandboxd's own")
         self._private = list(self.hidden)
         self._changing = {self.resolve(path) for path in wishes.written_by_others or ()}

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from urllib.parse import unquote
 
 from msgspec import Struct
 
+from sandboxd.paths import is_within
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.policy.mirrors import without_credentials
 from sandboxd.policy.model import Policy
@@ -59,11 +61,14 @@ _ALLOWED = {*TOOLCHAIN_VARIABLES, *TRUST_VARIABLES, *_SETTINGS, *(f"GITHUB_{name
 _ALLOWED_PREFIXES = ("LC_", "JAVA_HOME_", "GOROOT_")
 
 RUNNER_FILE_VARIABLES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
+# Places to hide as a home is, from every jail that the caller starts. Each is percent-encoded, and `:` parts them.
+PRIVATE_VARIABLE = "SANDBOXD_PRIVATE"
 # These say where things are on the host, for planning what to hide.
 PLANNING_VARIABLES = (
     *("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "RUNNER_TEMP", "RUNNER_WORKSPACE"),
     *RUNNER_FILE_VARIABLES,
     *SETTINGS_FILE_VARIABLES,
+    PRIVATE_VARIABLE,
 )
 # These point at things that are not in the jail, and would only make programs fail.
 _HOST_ONLY = {
@@ -78,6 +83,16 @@ class Selection(Struct, frozen=True):
     chosen: dict[str, str]  # by --env, which overrides even what sandboxd sets
     withheld: list[str]  # would have been inherited, but for being credentials
     secrets: list[str]  # the values of the caller's credentials
+
+
+def private_places(environment: Mapping[str, str]) -> list[str]:
+    places = (unquote(each, errors="surrogateescape") for each in environment.get(PRIVATE_VARIABLE, "").split(":"))
+    return [each for each in places if each.startswith("/") and each.strip("/") and "\0" not in each]
+
+
+def is_public(path: str, environment: Mapping[str, str]) -> bool:
+    """Whether a jail is sure to see it with no mount."""
+    return path.startswith("/usr/") and not any(is_within(path, place) for place in private_places(environment))
 
 
 def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Selection:

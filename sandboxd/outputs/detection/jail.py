@@ -15,6 +15,7 @@ from sandboxd.outputs.detection import reader
 from sandboxd.outputs.detection.files import json_object
 from sandboxd.outputs.detection.settings import ENGINES, Detection
 from sandboxd.outputs.proposals import Vetted
+from sandboxd.policy.environment import is_public
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.values import ModelProvider
 
@@ -105,7 +106,7 @@ def visible_python() -> tuple[str, list[str]]:
     """One that a jail can see, and what to mount for that. Never PATH's, which may lead into a checkout."""
     own = os.path.realpath(sys.executable)
     for path in (own, os.path.realpath(SYSTEM_PYTHON)):
-        if path.startswith("/usr/") and os.path.exists(path):
+        if is_public(path, os.environ) and os.path.exists(path):
             return path, []
     return own, [os.path.realpath(sys.base_prefix)]
 

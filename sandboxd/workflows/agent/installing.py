@@ -19,6 +19,7 @@ from urllib.request import urlopen
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.policy import github
+from sandboxd.policy.environment import is_public, private_places
 from sandboxd.workflows.agent.settings import VERSION, Engine, Playwright
 from sandboxd.workflows.basics import SHARED, Json, listed
 
@@ -57,11 +58,22 @@ class Programs:
             self._github(keys.get("version"))
         if engine.playwright:
             self._browsers(engine.playwright)
-        program = engine.command or self._from_npm(engine.id, engine.version)
+        program = self._shown(engine.command or self._from_npm(engine.id, engine.version))
         for agent in (each["agent"] or {} for each in listed(policy.get("enclaves")) if "agent" in each):
             if (name := agent.get("engine", "copilot")) in PACKAGES:  # the run refuses any other
                 self._from_npm(name, None)
         return program
+
+    def _shown(self, program: str) -> str:
+        """One that is installed in the author's checkout, of which a jail sees only what it is given."""
+        found = program if "/" in program else self._which(program)
+        if not (found and os.path.isabs(found) and os.path.isfile(found)):
+            return program
+        real, places = Path(found).resolve(), private_places(self._environment)
+        if not any(path.is_relative_to(place) for path in (Path(found), real) for place in places):
+            return program
+        self.mounts += _packages_of(real) or [str(real)] * any(map(real.is_relative_to, places))
+        return str(real)
 
     def _which(self, name: str) -> Path | None:
         """Never one in the workspace, which a pull request could replace."""
@@ -81,8 +93,7 @@ class Programs:
             found = self._once(name, version, install) / "node_modules/.bin" / name
             self.path = f"{found.parent}:{self.path}"
         # A jail shows an entry of PATH without the package that it links to.
-        packages = [each for each in found.resolve().parents if each.name == "node_modules"]
-        self.mounts += [str(top) for top in packages[-1:] if not top.is_relative_to("/usr")]
+        self.mounts += [top for top in _packages_of(found) if not is_public(top, self._environment)]
         return str(found)
 
     def _exact(self, package: str, version: str) -> str:
@@ -171,6 +182,11 @@ class Programs:
             said = " ".join((done.stderr or done.stdout).split())[:500]
             raise Refusal(f"cannot {purpose}: {said}; check its version, or install it on the runner")
         return done.stdout
+
+
+def _packages_of(program: Path) -> list[str]:
+    """The outermost node_modules that holds it, if any does."""
+    return [str(each) for each in program.resolve().parents if each.name == "node_modules"][-1:]
 
 
 def _version_of(program: Path, package: str) -> str | None:

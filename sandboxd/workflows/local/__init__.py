@@ -6,9 +6,11 @@ import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import Refusal
+from sandboxd.policy.environment import PRIVATE_VARIABLE
 from sandboxd.workflows import expressions, lock, reading
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.contexts import field
@@ -52,6 +54,8 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
             token = ""  # there is nothing to ask GitHub about
         state = settings.state_directory(root, os.environ)
         variables["GITHUB_SHA"] = commit
+        private = (*snapshot.originals(), state.parent.resolve())
+        variables[PRIVATE_VARIABLE] = ":".join(quote(os.fsencode(each)) for each in private)
         runner = Runner(
             Setting(workflow, snapshot, commit, event, inputs, variables, token, not apply, scratch, state), jobs
         )

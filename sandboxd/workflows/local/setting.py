@@ -44,7 +44,7 @@ class Setting:
     commit: str  # for the workspace. The workflow itself always comes from the snapshot's
     event: Json
     inputs: Json
-    variables: dict[str, str]  # GITHUB_*, the same in every job
+    variables: dict[str, str]  # GITHUB_* and what jails must not see, the same in every job
     token: str  # may be empty
     is_preview: bool
     scratch: Path  # removed at the end

@@ -79,6 +79,14 @@ class Snapshot:
         refs = git(root, "for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/tags", "refs/remotes")
         (directory / "packed-refs").write_bytes(os.fsencode(f"{refs}\n" if refs else ""))
 
+    def originals(self) -> list[str]:
+        """Where the author's own files lie: the checkout, its history, and its other worktrees."""
+        asked = ("--show-toplevel", "--git-common-dir", "--show-superproject-working-tree")
+        places = [git(self.root, "rev-parse", "--path-format=absolute", each) for each in asked]
+        lines = git(self.root, "worktree", "list", "--porcelain").split("\n")
+        places += (line.removeprefix("worktree ") for line in lines if line.startswith("worktree "))
+        return [*dict.fromkeys(map(os.path.realpath, filter(None, places)))]
+
     def origin(self) -> tuple[str, str] | None:
         """Its host, and OWNER/NAME."""
         url = git(self.root, "config", "remote.origin.url", check=False)
