@@ -160,7 +160,7 @@ def test_a_comment_an_issue_and_a_pull_request_arrive_through_the_command(job, i
     assert (pull["draft"], names(pull["labels"]), names(opened["labels"])) == (True, ["ai"], ["ai"])
     branch = pull["head"]["ref"]
     assert re.fullmatch("sandboxd/fix-it-[0-9a-f]{12}", branch)
-    assert set([*job.app.git.history(branch)][:2]) == job.app.signed
+    assert set([*job.app.git.history(branch)][:2]) == job.app.signed and "[skip ci]" not in str(lines)
 
     internet.site("github.com", job.hub.remote)
     script = f"git fetch -q https://github.com/acme/app.git {branch}; git diff work FETCH_HEAD; git log -1 --format='%s%n%(trailers)' FETCH_HEAD"

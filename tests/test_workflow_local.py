@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -158,7 +159,9 @@ def test_only_apply_writes_and_it_publishes_no_uncommitted_edit(author, internet
     assert done.returncode == 0, done.stderr
     [pull] = hub.app.pulls
     files = hub.app.git.files(pull["head"]["ref"])
+    message = subprocess.check_output(["git", "-C", hub.app.git.path, "log", "-1", "--format=%B", pull["head"]["ref"]])
     assert files["app.py"].endswith(b"# fixed\n") and files["README.md"] == b"# App\n" and hub.violations == []
+    assert b"\n\n[skip ci]\n\nSandboxd-Key: " in message and "say [skip ci]" in done.stderr
 
 
 @pytest.mark.heavy

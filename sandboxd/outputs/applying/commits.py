@@ -11,6 +11,7 @@ from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.changes import REGULAR, Commit, FileChange
 from sandboxd.outputs.item import Json, Rejected
 
+_SKIPPED = "the commits say [skip ci]; to run CI once you have read them, push a commit of your own"
 _UNSIGNED = "GitHub did not sign the commits; an Enterprise Server needs web commit signing turned on"
 
 
@@ -65,9 +66,11 @@ def check_start(task: Task, head: str, files: list[FileChange]) -> None:
 
 def push(task: Task, name: str, head: str, commits: list[Commit], done: int = 0, exists: bool = True) -> None:
     """Adds those after the first `done`. If the branch is no longer at `head`, GitHub refuses."""
-    trailers = _trailers(task)
+    trailers, skip = _trailers(task), "\n\n[skip ci]" * task.run.skips_ci
+    if skip:
+        task.item.notes.append(_SKIPPED)
     left = [
-        Commit(f"{commit.message}\n\nSandboxd-Key: {task.key}-{n}\n{trailers}", commit.files)
+        Commit(f"{commit.message}{skip}\n\nSandboxd-Key: {task.key}-{n}\n{trailers}", commit.files)
         for n, commit in enumerate(commits, 1)
     ][done:]
     # GraphQL knows no modes. REST then makes them all, so that one that is not signed stops the lot.

@@ -55,6 +55,8 @@ class Run:
         # Not the attempt's number: a job that is run again must find what it wrote.
         identity = [vetted.digest, self.context.repository, self.context.workflow_id, self.context.run_id]
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
+        # `workflow run` writes with its author's token, whose pushes would start CI as no job's token does.
+        self.skips_ci = environment.get("SANDBOXD_LOCAL") == "1"
         self.named: dict[str, Named] = {}
         self.batches: dict[tuple[object, ...], Batch] = {}
         self._environment, self._stack, self._pause = environment, stack, pause_from(environment)
