@@ -179,6 +179,7 @@ def propose_every_type(job):
     stale, part, pull, dead = app.issue("Old", OURS, BOT), app.issue(labels=["old"]), job.pull(), job.pull("dead")
     talk, spam, line = app.discussion(), app.comment(job.issue, "Buy", "stranger"), app.line_comment(pull, "Why?")
     app.comment(job.issue, OURS, BOT), app.discussion("Old", OURS, BOT), app.release("v1", "Notes."), app.label("ai")
+    thread, _ = app.review_thread(pull), app.review(pull, OURS, "REQUEST_CHANGES", BOT)
     on_pull, on_part = {"pull_request_number": pull["number"]}, {"issue_number": part["number"]}
     records = [
         comment("See #aw_one."),
@@ -199,6 +200,7 @@ def propose_every_type(job):
         item("submit_pull_request_review", body="Fine.", event="APPROVE", **on_pull),
         item("create_pull_request_review_comment", path="feature.py", start_line=1, line=2, body="Hm.", **on_pull),
         item("reply_to_pull_request_review_comment", comment_id=line["id"], body="Because.", **on_pull),
+        item("resolve_pull_request_review_thread", thread_id=thread["node_id"]),
         item("add_reviewer", reviewers=["mona"], team_reviewers=["core"], **on_pull),
         item("close_pull_request", body="Stale.", pull_request_number=dead["number"]),
         item("close_discussion", body="Done.", reason="ANSWERED", discussion_number=talk["number"]),
@@ -225,6 +227,8 @@ def propose_every_type(job):
         "create-discussion": {"close-older-discussions": True, "labels": ["ai"], "category": "ideas"},
         "remove-labels": ANY | {"required-labels": ["old"]},
         "create-pull-request": {"labels": ["ai"], "reviewers": ["copilot", "acme/core"], "assignees": ["hubot"], "preserve-branch-name": True},
+        "submit-pull-request-review": ANY | {"supersede-older-reviews": True},
+        "resolve-pull-request-review-thread": ANY,
         "dispatch-workflow": ["deploy"],
         "missing-tool": {"create-issue": True},
     }  # fmt: skip
@@ -250,7 +254,8 @@ def propose_every_type(job):
         assert (made["head"]["ref"], names(made["requested_teams"], "slug")) == ("sandboxd/fix", ["core"])
         assert git.branches.keys() == {"main", "feature", "dead", "sandboxd/fix", "assets/triage"}
         assert git.entries(git.tree_of("feature"))["run.sh"][0] == 0o100755 and git.branches["feature"] in app.signed
-        assert names(pull["_reviews"], "state") == ["COMMENTED"] and pull["body"].startswith("Better.")
+        assert names(pull["_reviews"], "state") == ["DISMISSED", "COMMENTED"] and thread["isResolved"]
+        assert pull["body"].startswith("Better.")
         assert [each["body"].split("\n")[0] for each in pull["_lines"]] in (
             ["Why?", "Hm.", "Because."],
             ["Why?", "Because.", "Hm."],
@@ -268,6 +273,7 @@ WRITES = {
     **dict.fromkeys("updateIssue createDiscussion addLabelsToLabelable addDiscussionComment issues/remove-label".split(), 1),
     **dict.fromkeys("pulls/create pulls/create-review pulls/create-reply-for-review-comment git/update-ref".split(), 1),
     **dict.fromkeys("repos/rename-branch repos/update-release repos/create-commit-status".split(), 1),
+    **dict.fromkeys("pulls/dismiss-review resolveReviewThread".split(), 1),
     **dict.fromkeys("code-scanning/upload-sarif actions/create-workflow-dispatch".split(), 1),
     **dict.fromkeys("minimizeComment closeDiscussion issues/add-sub-issue issues/add-labels pulls/update".split(), 2),
     **dict.fromkeys("pulls/request-reviewers git/create-ref".split(), 2),
@@ -582,6 +588,38 @@ def test_a_number_must_be_of_the_right_kind(job):
     policy = {"create-discussion": None, "add-comment": {"discussions": False}}
     assert "`discussions: false`" in job.apply(policy, *records)[1].reason
     job.applies(policy | {"add-comment": None}, *records)
+
+
+def test_a_thread_is_resolved_only_on_the_policys_target(job):
+    app, other, key = job.app, job.hub.repository("acme/other"), "resolve-pull-request-review-thread"
+    pull, second = job.pull(), job.pull("second")
+    job.environment |= job.hub.environment(pull)
+    for node, why, options in (
+        (other.review_thread(other.pull("main")), "not a review's thread in acme/app", ANY),
+        (app.line_comment(pull, "Why?"), "not a review's thread", None),
+        (app.review_thread(second), "not the policy's target", None),
+        (thread := app.review_thread(pull), "lacks the label", {"required-labels": ["ai"]}),
+    ):
+        job.refuses(why, {key: options}, record := item(key.replace("-", "_"), thread_id=node["node_id"]))
+    assert job.applies({key: None}, record) == pull["html_url"] and thread["isResolved"]
+
+
+def test_a_review_supersedes_only_this_workflows_earlier_requests_for_changes(job):
+    app, key = job.app, "submit-pull-request-review"
+    job.environment |= job.hub.environment(pull := job.pull())
+    for body, author in ((OURS, "mona"), (OURS.replace("triage", "other"), BOT), ("No.", BOT)):
+        app.review(pull, body, "REQUEST_CHANGES", author)
+    app.review(job.pull("second"), OURS, "REQUEST_CHANGES", BOT), app.review(pull, OURS, "COMMENT", BOT)
+    for body in ("First.", "Second."):
+        job.applies({key: None}, item("submit_pull_request_review", body=body, event="REQUEST_CHANGES"))
+    assert "pulls/dismiss-review" not in job.seen
+
+    records = (item("submit_pull_request_review", body="Now.", event=each) for each in ("REQUEST_CHANGES", "COMMENT"))
+    job.applies({key: {"supersede-older-reviews": True, "max": 2}}, *records)
+    app.review(pull, OURS, "REQUEST_CHANGES", BOT)  # of a later run
+    assert [each.state for each in job.again()] == ["applied"] * 2
+    dismissed = [each["body"].split()[0] for each in pull["_reviews"] if each["state"] == "DISMISSED"]
+    assert dismissed == ["First.", "Second."] and job.seen.count("pulls/dismiss-review") == 2
 
 
 def test_hiding_and_answering_stay_within_the_repository_and_the_target(job):

@@ -257,7 +257,7 @@ def test_the_command_needs_no_daemon_and_reads_a_file_saved_on_windows(alice):
 def test_permissions_and_the_manual_follow_from_the_declarations():
     section = {"create-issue": None, "update-release": {"staged": True}, "add-comment": {"discussions": True}}
     assert parse(section).permissions == ["discussions", "issues", "pull-requests"]
-    assert len(TYPES) == 29
+    assert len(TYPES) == 30
     assert (CHECKOUT / "docs/output-types.md").read_text() == page(), (
         "run: python -m sandboxd.outputs.manual > docs/output-types.md"
     )

@@ -297,9 +297,10 @@ PAT = "github-token: '${{ secrets.PAT }}'"
             "would be closed",
         ),
         (
-            "safe-outputs: {submit-pull-request-review: {supersede-older-reviews: true}}",
-            "safe-outputs: {submit-pull-request-review: {supersede-older-reviews: true, allowed-events: [COMMENT]}}",
-            "no review is dismissed",
+            "safe-outputs: {dismiss-pull-request-review: }",
+            "safe-outputs: {submit-pull-request-review: {supersede-older-reviews: true},"
+            " resolve-pull-request-review-thread: {max: 10}}",
+            "does not make this kind of write",
         ),
         ("safe-outputs: {close-issue: {allow-body: false}}", "safe-outputs: {close-issue: {allow-body: true}}", "only"),
         ("imports: [acme/agents@main]", "runner: {topology: arc-dind}", "a whole repository"),

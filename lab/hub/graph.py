@@ -44,6 +44,7 @@ class Graph:
             "closeDiscussion": mutation(self._close),
             "addLabelsToLabelable": mutation(self._label),
             "removeLabelsFromLabelable": mutation(self._unlabel),
+            "resolveReviewThread": mutation(lambda it: self._world.nodes[it["threadId"]].update(isResolved=True)),
             "addReaction": mutation(self._react),
             "minimizeComment": mutation(lambda it: self._world.nodes[it["subjectId"]].update(_hidden=it["classifier"])),
         }

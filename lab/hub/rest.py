@@ -227,6 +227,14 @@ class Rest:
             self.repo.line_comment(pull, author=self.login, pull_request_review_id=review["id"], **each)
         return review
 
+    @serves("pulls/dismiss-review")
+    def dismiss(self):
+        review = {each["id"]: each for each in self._thread()["_reviews"]}[int(self.given["review_id"])]
+        if review["state"] not in ("APPROVED", "CHANGES_REQUESTED"):
+            raise Refused(422, f"Can not dismiss a {review['state'].lower()} pull request review")
+        review["state"] = "DISMISSED"
+        return review
+
     @serves("pulls/list-review-comments")
     def lines(self):
         return self._thread()["_lines"]

@@ -123,6 +123,9 @@ class Repository:
     def line_comment(self, pull: Json, body: str, author: str = PERSON, **place: Any) -> Json:
         return self._post("PullRequestReviewComment", pull, pull["_lines"], body, author, **place)
 
+    def review_thread(self, pull: Json) -> Json:
+        return self.world.node("PullRequestReviewThread", self, isResolved=False, _thread=pull)
+
     def release(self, tag: str, body: str = "") -> Json:
         self.releases[tag] = self.world.node("Release", self, body=body, html_url=f"{self.url}/releases/tag/{tag}")
         return self.releases[tag]

@@ -41,7 +41,7 @@ _REFUSED |= dict.fromkeys(
     """
     assign-milestone autofix-code-scanning-alert call-workflow create-agent-session create-agent-task create-check-run
     create-project create-project-status-update dismiss-pull-request-review dispatch-repository replace-label
-    resolve-pull-request-review-thread set-issue-field unassign-from-user update-discussion update-project
+    set-issue-field unassign-from-user update-discussion update-project
     upload-artifact upload-code-coverage set-issue-status create-security-advisory add-security-advisory-comment
     request-continuation
     """.split(),
@@ -77,7 +77,6 @@ _OPTIONS_IGNORED = {
 _OPTIONS_REFUSED = {
     "recreate-ref": "no branch is ever overwritten; remove this",
     "update-branch": "nothing is merged into a pull request; remove this",
-    "supersede-older-reviews": "no review is dismissed; remove this, or set `allowed-events: [COMMENT]`",
     "allow-empty": "a pull request needs a commit; remove this",
     "allow-workflows": "no token is given the workflows permission; remove this",
     "close-older-pull-requests": "older pull requests stay open; remove this, or use `expires`",
@@ -243,9 +242,6 @@ def _check_harmless(key: str, options: Json) -> None:
         raise Invalid((KEY, key, "close-older-key"), f"this workflow's items under other keys would be closed; {fix}")
     if key == "assign-to-agent" and options.get("base-branch"):
         raise Invalid((KEY, key, "base-branch"), _OPTIONS_REFUSED["model"])
-    events = [str(each).upper() for each in listed(options.get("allowed-events"))]
-    if events and {*events} <= {"COMMENT", "APPROVE"}:  # it leaves no review that blocks
-        options.pop("supersede-older-reviews", None)
 
 
 def _check_token(key: str, options: Json, section: Json, is_approved: bool, warn: Warn) -> None:

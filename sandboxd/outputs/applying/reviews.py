@@ -1,12 +1,16 @@
 """Reviews. One carries the run's comments on lines, so that people are told once."""
 
 import re
+from itertools import takewhile
 
 from sandboxd.outputs.applying import pulls, text
 from sandboxd.outputs.applying.task import Task, Written
 from sandboxd.outputs.item import Json, Rejected
 
 _HUNK = re.compile(r"^@@ -([0-9]+)(?:,([0-9]+))? \+([0-9]+)(?:,([0-9]+))? @@", re.MULTILINE)
+_THREAD = """query($id: ID!) { node(id: $id) { ... on PullRequestReviewThread {
+  isResolved pullRequest { html_url: url number repository { nameWithOwner } }
+} } }"""
 
 
 def _on_lines(task: Task) -> list[Json]:
@@ -38,9 +42,19 @@ def _check_lines(task: Task) -> None:
 
 
 def submit_pull_request_review(task: Task) -> Json:
-    pull, event, prose = pulls.read(task), task.fields["event"], task.fields.get("body", "")
-    if earlier := task.earlier(task.client.listing(f"{task.at}/pulls/{task.number}/reviews")):
-        return earlier
+    pull, known = pulls.read(task), task.client.listing(f"{task.at}/pulls/{task.number}/reviews")
+    review = task.earlier(known) or _review(task, pull)
+    if task.options.supersede_older_reviews:
+        # They come in order of time. A later run's review must outlast another attempt at this one.
+        for older in task.of_other_runs(takewhile(lambda each: each["id"] != review["id"], known)):
+            if older["state"] == "CHANGES_REQUESTED":
+                given = {"event": "DISMISS", "message": f"Superseded by {review['html_url']}"}
+                task.write("PUT", f"/pulls/{task.number}/reviews/{older['id']}/dismissals", given)
+    return review
+
+
+def _review(task: Task, pull: Json) -> Json:
+    event, prose = task.fields["event"], task.fields.get("body", "")
     task.insist()
     if event == "REQUEST_CHANGES" and task.client.wrote(pull):
         event = "COMMENT"
@@ -74,3 +88,15 @@ def reply_to_pull_request_review_comment(task: Task) -> Json:
     first = answered.get("in_reply_to_id") or answered["id"]  # threads are one deep
     given = {"body": text.body(task, task.fields["body"])}
     return dict(task.write("POST", f"/pulls/{task.number}/comments/{first}/replies", given))
+
+
+def resolve_pull_request_review_thread(task: Task) -> Json:
+    """A node id can name a thread anywhere that the token reaches, so ask where it is."""
+    thread = task.client.query(_THREAD, id=task.fields["thread_id"])["node"] or {}
+    pull = thread.get("pullRequest")
+    if not pull or pull["repository"]["nameWithOwner"].lower() != task.repo.lower():
+        raise Rejected(f"thread_id: it is not a review's thread in {task.repo}; a comment's id will not do")
+    task.filter(task.as_issue(task.check_target(pull["number"]), ("pull_request",)))
+    if not thread["isResolved"]:
+        task.mutate("resolveReviewThread", {"threadId": task.fields["thread_id"]})
+    return dict(pull)

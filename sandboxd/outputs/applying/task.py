@@ -184,8 +184,11 @@ class Task:
 
     def older(self, posts: Iterable[Json], than: Json, role: str | None = None) -> list[Json]:
         """This workflow's, from earlier runs."""
-        before = (post for post in self.own(posts, role) if post["created_at"] <= than["created_at"])
-        return [post for post in before if not (marks.of(post, marks.KEY) or "").startswith(self.run.key)]
+        return [post for post in self.of_other_runs(posts, role) if post["created_at"] <= than["created_at"]]
+
+    def of_other_runs(self, posts: Iterable[Json], role: str | None = None) -> list[Json]:
+        own = self.own(posts, role)
+        return [post for post in own if not (marks.of(post, marks.KEY) or "").startswith(self.run.key)]
 
     def name(self, thread: Json, subject: Subject, is_new: bool = True, url: str | None = None) -> None:
         if name := self.fields.get("temporary_id"):

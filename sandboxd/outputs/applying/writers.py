@@ -27,6 +27,7 @@ _WRITERS: list[Callable[[Task], Written]] = [
     pulls.update_pull_request,
     reviews.create_pull_request_review_comment,
     reviews.reply_to_pull_request_review_comment,
+    reviews.resolve_pull_request_review_thread,
     reviews.submit_pull_request_review,
     threads.add_labels,
     threads.assign_to_agent,

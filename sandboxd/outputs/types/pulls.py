@@ -4,7 +4,19 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sandboxd.outputs.declaration import Argument, Names, Option, OutputType, body, choice, flag, line, names, text
+from sandboxd.outputs.declaration import (
+    TARGET_OPTIONS,
+    Argument,
+    Names,
+    Option,
+    OutputType,
+    body,
+    choice,
+    flag,
+    line,
+    names,
+    text,
+)
 from sandboxd.outputs.item import Item, Rejected
 from sandboxd.outputs.types import parts
 from sandboxd.outputs.types.parts import among, one_of, or_option
@@ -159,7 +171,10 @@ TYPES = [
             "body": body("The summary.", required=False),
             "event": choice("APPROVE becomes COMMENT.", _EVENTS),
         },
-        {"allowed-events": names("Default: any. `APPROVE` stands for `COMMENT`", choices=_EVENTS)},
+        {
+            "allowed-events": names("Default: any. `APPROVE` stands for `COMMENT`", choices=_EVENTS),
+            "supersede-older-reviews": flag(False, "Then dismiss this workflow's earlier requests for changes there"),
+        },
         "pull-requests",
         checks=(_never_approves,),
         **_ON_A_PULL_REQUEST,  # type: ignore[arg-type]
@@ -171,6 +186,14 @@ TYPES = [
         permissions="pull-requests",
         max=10,
         **_ON_A_PULL_REQUEST,  # type: ignore[arg-type]
+    ),
+    OutputType(
+        "resolve_pull_request_review_thread",
+        "Mark a thread of comments on a pull request's diff as resolved.",
+        {"thread_id": Argument("exact", "Its node id, such as PRRT_kwDOA.", required=True, pattern=parts.NODE_ID)},
+        TARGET_OPTIONS,  # of the thread's pull request, which only GitHub can say
+        "pull-requests",
+        max=10,
     ),
     OutputType(
         "add_reviewer",
