@@ -144,7 +144,7 @@ def test_a_providers_variables_go_to_the_proxy_and_the_rest_to_the_jail():
         ({"tools": {"bash": ["ls", "echo 'a"]}}, "tools.bash.1", "closing"),
         ({"tools": {"bash": "ls"}}, "tools.bash", "expected"),
         ({"tools": {"bash": False, "playwright": None}}, "tools.bash", "driven from the shell"),
-        ({"tools": {"playwright": {"allowed_domains": []}}}, "tools.playwright.allowed_domains", "network.allowed"),
+        ({"tools": {"playwright": {"mode": "mcp"}}}, "tools.playwright.mode", "playwright-cli"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_at_its_key(frontmatter, location, said):

@@ -320,6 +320,16 @@ def test_a_mistake_is_refused_with_its_line_and_its_twin_is_read(repo, wrong, ri
     assert re.match(r"main\.md:[34]: ", refusal) and said in refusal
 
 
+def test_the_browsers_hosts_join_the_allowlist(repo):
+    keys = "tools: {{playwright: {{allowed_domains: [localhost, '127.0.0.1:*', {}]}}}}\n".format
+    usual, workflow = repo.read().policy["network"]["allowed"], repo.read(keys("'*.a.test', https://b.test"))
+    assert workflow.policy["network"] == {"allowed": [*usual, "*.a.test", "b.test:443"]}
+    assert "share one allowlist" in workflow.warnings[0]
+    assert repo.read(keys("localhost:3000") + "network: {}").policy["network"] == {"allowed": []}
+    assert "allows none" in repo.refusal(keys("a.test") + "network: {}")
+    assert re.match("main.md:3: .*no rule covers every host", repo.refusal(keys("'*'")))
+
+
 def test_strict_mode_can_be_turned_off(repo):
     for loose in ("on: {workflow_run: {workflows: [CI]}}", "env: {A: '${{ secrets.A }}'}"):
         assert repo.refusal(loose)

@@ -36,7 +36,7 @@ def make(keys: Json, engine: Engine, for_tools: variables.Variables, warn: Warn)
         "models": _models(keys, warn),
         **_budgets({"max-turns": engine.max_turns} | {key: keys[key] for key in keys if keys[key] is not None}, warn),
         "timeout": f"{timeout_minutes(keys)}m",
-        "network": network,
+        "network": network | {"allowed": [*dict.fromkeys([*network["allowed"], *reach.browser_hosts(keys, warn)])]},
         **jail,
         "tools": tools.tools(keys, for_tools, warn),
         **{

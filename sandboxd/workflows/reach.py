@@ -6,14 +6,16 @@ from typing import Any
 from sandboxd.policy.domains import Domains
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.policy.network_model import Network
+from sandboxd.workflows.agent.settings import BROWSER_HOSTS
 from sandboxd.workflows.basics import Json, Warn, listed
-from sandboxd.workflows.keys import check_known, drop
+from sandboxd.workflows.keys import check_known, drop, mapping
 
 _ALWAYS = "the agent always runs in a jail, behind the firewall; remove this, and list its hosts in network.allowed"
 _OURS = "the jail and its firewall are sandboxd's own"
 _ENGINES = ("copilot", "claude", "codex", "gemini")
 _THE_HOST = ("localhost", "127.0.0.1", "::1", "host.docker.internal")
-_BY_PORT = (("network", "allowed"), ("network", "blocked"))  # where a scheme narrows a rule
+_LOOPBACK = re.compile(r"(https?://)?(localhost|127\.0\.0\.1|\[::1\])(:([0-9]+|\*))?/?")
+_BY_PORT = (("network", "allowed"), ("network", "blocked"), ("tools", "playwright"))  # where a scheme narrows a rule
 _REFUSED = {
     "allowed-input": "a caller cannot add hosts; list them in network.allowed",
     "hosted-web": "a provider's own search cannot be narrowed; remove this, and turn it on or off in tools.web-search",
@@ -36,6 +38,20 @@ def network(given: Any, engine_hosts: list[str], warn: Warn) -> Json:
     for key in made.keys() & {"allowed", "blocked"}:
         made[key] = rules(made[key], ("network", key), warn)
     made["allowed"] = [*dict.fromkeys([*made["allowed"], *engine_hosts])]
+    return made
+
+
+def browser_hosts(keys: Json, warn: Warn) -> list[str]:
+    """The browser is in the agent's jail, so what it may reach, the agent may."""
+    given: Any = mapping(keys, "tools").get("playwright")
+    made = []
+    for key in (key for key in BROWSER_HOSTS if isinstance(given, dict) and key in given):
+        at, entries = ("tools", "playwright", key), listed(given[key])
+        hosts = rules(["localhost" if _LOOPBACK.fullmatch(str(each)) else each for each in entries], at, warn)
+        if hosts and keys.get("network") == {}:
+            raise Invalid(at, "the browser shares the jail's network, and `network: {}` allows none; remove one")
+        warn(at, "the browser and the agent share one allowlist, which these join; list them under network.allowed")
+        made += hosts
     return made
 
 

@@ -69,6 +69,8 @@ _ENGINE_KEYS = {
     **{key: {"description": f"Ignored: {why}."} for key, why in _IGNORED.items()},
 }
 _PLAYWRIGHT_KEYS = {"version": _TEXT, "mode": {"const": "cli"}, "browsers": {"items": {"enum": [*_BROWSERS]}}}
+BROWSER_HOSTS = ("allowed_domains", "allowed-domains")  # older keys of playwright's, which go to the firewall
+_PLAYWRIGHT_KEYS |= {key: {"type": ["array", "string", "null"], "items": {"type": "string"}} for key in BROWSER_HOSTS}
 SCHEMAS: Json = {
     "engine": {
         "description": "The agent's program. Default: copilot.",
@@ -287,10 +289,7 @@ def _playwright(tools: Json) -> Playwright | None:
     at = ("tools", "playwright")
     if not (keys := _mapping(tools, "playwright")):
         return Playwright() if _is_on(tools, "playwright") else None
-    for key in ("allowed_domains", "allowed-domains"):
-        if key in keys:
-            raise Invalid((*at, key), "the browser follows the jail's rules; list these under network.allowed")
-    asked = convert_at(at, keys, Playwright)
+    asked = convert_at(at, {key: each for key, each in keys.items() if key not in BROWSER_HOSTS}, Playwright)
     if asked.mode == "mcp":
         raise Invalid((*at, "mode"), "the agent drives the browser with playwright-cli; remove mode")
     if asked.version and not re.fullmatch(f"(?![1-9])({VERSION})", asked.version):
