@@ -244,6 +244,14 @@ def test_a_cache_is_carried_to_the_next_run_and_saved_only_when_it_changes(cache
 TEXTS = {"allowed-extensions": [".txt", ".md"]}
 
 
+def test_a_name_that_an_artifact_cannot_hold_never_reaches_one(cached):
+    """upload-artifact fails on such a path, and the proposals are in the same artifact."""
+    notes = {"12:30/a.md": "one", 'b<"|*?>.md': "two"}
+    run = cached().whole({f"{CACHE}/{name}": text for name, text in notes.items()} | {f"{CACHE}/c\r\n.md": ""})
+    assert contents(run.artifact).keys() == {"result.json", "proposals.jsonl", f"memory/{CACHE}.json"}
+    assert run.status == 0 and notes.items() <= run.saved.items()
+
+
 def test_only_plain_files_are_restored_or_packed(cached, tmp_path, capfd):
     write(tmp_path, {"outside/private.txt": "of the host"})
 
