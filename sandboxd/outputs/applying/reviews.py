@@ -50,6 +50,7 @@ def submit_pull_request_review(task: Task) -> Json:
             if older["state"] == "CHANGES_REQUESTED":
                 given = {"event": "DISMISS", "message": f"Superseded by {review['html_url']}"}
                 task.write("PUT", f"/pulls/{task.number}/reviews/{older['id']}/dismissals", given)
+                older["state"] = "DISMISSED"  # the run's other items read the same list
     return review
 
 
