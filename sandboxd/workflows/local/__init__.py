@@ -54,7 +54,7 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
             token = ""  # there is nothing to ask GitHub about
         state = settings.state_directory(root, os.environ)
         variables["GITHUB_SHA"] = commit
-        private = (*snapshot.originals(), state.parent.resolve())
+        private = (*snapshot.originals(), os.path.realpath(state.parent))
         variables[PRIVATE_VARIABLE] = ":".join(quote(os.fsencode(each)) for each in private)
         runner = Runner(
             Setting(workflow, snapshot, commit, event, inputs, variables, token, not apply, scratch, state), jobs
