@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,13 @@ class Daemon:
     def processes(self) -> list[psutil.Process]:
         """Everything below the daemon."""
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def named(self, name: str) -> list[psutil.Process]:
+        found = []
+        for each in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [each] * (each.name() == name)
+        return found
 
     def settled_processes(self) -> list[psutil.Process]:
         """Once earlier runs are torn down and the spares are made."""

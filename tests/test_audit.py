@@ -109,9 +109,9 @@ def test_a_write_is_listed_however_deep(root):
 
 
 def auditor_of(daemon, name):
-    [command] = eventually(lambda: [each for each in daemon.processes() if each.name() == name])
+    [command] = eventually(lambda: daemon.named(name))
     jail = os.stat(f"/proc/{command.pid}/root")
-    auditors = (each for each in daemon.processes() if each.name() == "sandboxd-audit")
+    auditors = daemon.named("sandboxd-audit")
     [auditor] = [each for each in auditors if os.path.samestat(os.stat(f"/proc/{each.pid}/root"), jail)]
     return auditor, command
 
@@ -235,7 +235,7 @@ def test_a_flood_waits_for_a_stalled_record_and_none_is_dropped(root, daemon):
     with root.running("python3 flood.py; cat", "--mount=../out:/out:rw") as client:
         daemon.process.send_signal(signal.SIGSTOP)
         try:
-            [flood] = [each for each in daemon.processes() if "flood.py" in each.cmdline()]
+            [flood] = [each for each in daemon.named("python3") if "flood.py" in each.cmdline()]
             with open(f"/proc/{flood.pid}/fd/0", "w") as stdin:
                 stdin.write("\n")
             with pytest.raises(AssertionError):

@@ -204,9 +204,8 @@ def test_a_call_in_flight_is_charged_if_its_proxy_is_killed(root, greedy, daily,
     greedy.seconds = 5
     with root.running(f"echo ready; {calls(1)}", *ALL, daily, *cap, **KEYS) as client:
         eventually(lambda: greedy.most_at_once)
-        for process in daemon.processes():
-            if process.name() == "sandboxd-llm":
-                process.kill()
+        for process in daemon.named("sandboxd-llm"):
+            process.kill()
         client.wait(10)
     llm = root.last_run()["llm"]
     assert llm["daily"]["credits"] == llm["credits"] == root.events("llm.request")[0]["reserved"]

@@ -154,7 +154,7 @@ def test_a_run_can_be_interrupted_while_a_server_starts(alice, daemon):
     path = policy_file(alice, {"mcp-servers": {"slow": {"command": "sleep", "args": [77]}}})
 
     def is_starting():
-        return any(each.name() == "sleep" for each in daemon.processes())
+        return daemon.named("sleep")
 
     with alice.popen("run", "--policy", path, "--", "true") as client:
         eventually(is_starting)
@@ -200,11 +200,10 @@ def test_a_strangers_page_and_a_flood_of_bytes_are_refused(alice):
 def test_a_dead_gateway_ends_the_run_and_its_servers(alice, daemon):
     path = policy_file(alice, serving(alice))
     with alice.running(f"python3 - <<'END'\n{program('show(1); time.sleep(60)')}\nEND", "--policy", path) as client:
-        for each in daemon.processes():
-            if each.name() == "sandboxd-mcp":
-                each.kill()
+        for each in daemon.named("sandboxd-mcp"):
+            each.kill()
         assert client.wait(20) == 125 and "the MCP gateway died" in client.stderr.read()
-    eventually(lambda: not any(each.name() == "python3" for each in daemon.processes()))
+    eventually(lambda: not daemon.named("python3"))
 
 
 def test_cli_proxy_offers_a_server_as_a_command(alice):
