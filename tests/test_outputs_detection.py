@@ -396,3 +396,11 @@ def test_a_diff_of_a_long_file_is_short_and_quick():
     assert len([*_diff(FileChange("a", b"\n".join(old), b"\n".join([b"x", *old[1:-1], b"y"])))]) < 20
     assert len([*_diff(FileChange("a", b"\n".join(old), b"\n".join(old[::-1])))]) > 100_000
     assert time.process_time() - started < 5
+
+
+def test_the_command_removes_nothing_and_says_when_nothing_was_examined(case):
+    case.use("anthropic", detection=False)
+    os.mkfifo(pipe := case.caller.top / "pipe")
+    command = "outputs", "detect", "--policy", case.policy, case.audit, "-o"
+    assert case.caller.sandboxd(*command, pipe).returncode == 125 and pipe.is_fifo()
+    assert "nothing was examined" in case.caller.sandboxd(*command, case.verdict).stderr

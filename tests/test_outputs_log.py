@@ -144,3 +144,9 @@ def test_public_outputs_cannot_follow_a_private_read(alice):
     assert "acme/app by safe-outputs" in said and "enclave" in said
     for keys in ({"add_comment": None, "visibility": "private"}, {"add_comment": {"staged": True}}, {}):
         assert drive(alice, private | outputs(**keys), "show(1)", env=JOB) == [1]
+
+
+def test_the_agent_hears_of_a_temporary_id_that_names_nothing(alice):
+    code = "show(Client('safeoutputs').text('add_comment', body='Hello.', item_number='aw_typo'))"
+    [said] = drive(alice, outputs(add_comment={"target": "*"}), code, env=JOB)
+    assert "no item is called aw_typo" in said
