@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import urllib.request
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,7 @@ def _internet():
 
 @pytest.fixture
 def internet(_internet):
+    urllib.request.install_opener(None)  # it keeps the roots that an earlier test trusted
     yield _internet
     _internet.reset()
 
