@@ -3,7 +3,6 @@
 Of its own, or an enclave could signal to one of a repository with a larger budget.
 """
 
-import base64
 import os
 import shutil
 import subprocess
@@ -14,10 +13,11 @@ from sandboxd.enclaves.runtime import Runtime
 from sandboxd.errors import Refusal, explain
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User, become
+from sandboxd.workspace.git_variables import as_variables, token_header
 
 MAX_SECONDS = 600  # for each command
 _DEPOT = "/dev/shm"  # in this process alone. Its real path leads through root's own directories
-_NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0"}
+_NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 _PLAINER = {"terminal prompts disabled": "GitHub wants a token that can read it", "301": "it has been renamed or moved"}
 
 
@@ -91,11 +91,8 @@ def _copy(job: CopySeed, seed: str) -> None:
 def _fetch(job: FetchSeed, seed: str) -> None:
     settings = {"http.followRedirects": "false"}  # the token goes nowhere else, and the ledger has the true name
     if job.token:
-        basic = base64.b64encode(os.fsencode(f"x-access-token:{job.token}")).decode()
-        settings["http.extraHeader"] = f"Authorization: Basic {basic}"
-    variables = job.variables | _NO_SETTINGS | {"GIT_CONFIG_COUNT": str(len(settings))}
-    for number, (key, value) in enumerate(settings.items()):  # not in its arguments, which anyone can read
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        settings["http.extraHeader"] = token_header(job.token)
+    variables = job.variables | _NO_SETTINGS | as_variables(settings)
     if not (git := shutil.which("git", path=variables.pop("PATH"))):
         raise Refusal("fetching it needs git; install that, or give a `path`")
     command = [git, "clone", "--quiet", "--depth=1", "--no-tags", "--template=", job.url, seed]

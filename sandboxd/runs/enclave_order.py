@@ -49,11 +49,8 @@ class EnclaveOrder:
 
     def _order_models(self, common: Common, run: Policy, agent: Agent) -> None:
         """Each question has a whole budget of its own, or what one spent would show in the next."""
-        spoken, limit, model = (
-            [agent.profile] if agent.profile else SPOKEN[agent.engine],
-            common.ceiling.limit,
-            agent.model,
-        )
+        spoken = [agent.profile] if agent.profile else SPOKEN[agent.engine]
+        limit, model = common.ceiling.limit, agent.model
         provider = agent.llm or next((each for each in run.llm if each.name in spoken), ModelProvider(spoken[0]))
         self.credits = limit("max_ai_credits", agent.max_ai_credits, USUAL_CREDITS)
         if (most := limit("max_ai_credits", None)) is not None and self.credits:

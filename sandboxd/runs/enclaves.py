@@ -139,18 +139,12 @@ class Enclaves:
         undo.callback(lambda: setattr(entry, "credits", jail.totals.llm.credits))  # once its proxy has reported
         streams = await jail.start(undo, layout.command(order.agent), layout.inputs(order.agent, question))
         problem, heard = await _hear(jail, clerk, streams, order.asked.max_output_bytes)
-        entry.answer, entry.cause, entry.errors = (
-            None if problem else heard.answer,
-            problem or heard.problem,
-            heard.errors,
-        )
+        entry.answer = None if problem else heard.answer
+        entry.cause, entry.errors = problem or heard.problem, heard.errors
 
     async def _take_payment(self, order: EnclaveOrder, question: Question) -> Repository:
-        repository, bits, budgets = (
-            self._purse.quote(question.repository, question.bits),
-            question.bits,
-            self._shared.budgets,
-        )
+        bits, budgets = question.bits, self._shared.budgets
+        repository = self._purse.quote(question.repository, bits)
         if repository.run_bits is not None:
             account = self._order.caller.uid, repository.name
             await budgets.ask_about_bits(lambda store: store.pay(account, bits, repository.daily_bits))

@@ -1,6 +1,5 @@
 """The author's working tree as a commit, in a repository of our own. Theirs is only read."""
 
-import base64
 import os
 import re
 import shutil
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sandboxd.errors import Refusal
+from sandboxd.workspace.git_variables import token_header
 
 _QUIET = [
     "core.hooksPath=/dev/null",
@@ -45,8 +45,7 @@ def git(directory: Path, *arguments: str | Path, check: bool = True, variables: 
 
 def authorising(server: str, token: str) -> dict[str, str]:
     """Variables for git, since anyone can read a command line."""
-    basic = base64.b64encode(f"x-access-token:{token}".encode()).decode()
-    setting = {"KEY_0": f"http.{server}/.extraheader", "VALUE_0": f"Authorization: Basic {basic}", "COUNT": "1"}
+    setting = {"KEY_0": f"http.{server}/.extraheader", "VALUE_0": token_header(token), "COUNT": "1"}
     return {f"GIT_CONFIG_{name}": value for name, value in setting.items()} if token else {}
 
 
