@@ -4,7 +4,21 @@ import os
 import platform
 import sys
 
-from bench import builds, enclaves, inspection, memory, model_calls, outputs, scale, startup, tools, tunnels, workflows
+from bench import (
+    awf,
+    builds,
+    console,
+    enclaves,
+    inspection,
+    memory,
+    model_calls,
+    outputs,
+    scale,
+    startup,
+    tools,
+    tunnels,
+    workflows,
+)
 from bench.setting import Setting
 
 GROUPS = {
@@ -17,6 +31,8 @@ GROUPS = {
     "outputs": outputs.measure,
     "enclaves": enclaves.measure,
     "workflows": workflows.measure,
+    "awf": awf.measure,
+    "console": console.measure,
     "scale": scale.measure,
     "memory": memory.measure,
 }

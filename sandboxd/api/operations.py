@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from msgspec import Meta
 
-from sandboxd.api import control, forensics, frames
+from sandboxd.api import approvals, control, forensics, frames, history, leases, outcomes
 from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
@@ -233,6 +233,10 @@ OPERATIONS = [
     Operation("POST", "/v1/plans", plan_run, body=RunRequest, reply=DryRun),
     *forensics.OPERATIONS,
     *control.OPERATIONS,
+    *history.OPERATIONS,
+    *approvals.OPERATIONS,
+    *outcomes.OPERATIONS,
+    *leases.OPERATIONS,
     Operation("GET", "/v1/ecosystems", list_ecosystems, reply=dict[str, list[str]]),
     Operation("GET", "/v1/enclaves/ledger", read_ledger, reply=list[BitBalance]),
     Operation("GET", "/v1/openapi.json", read_description, reply=dict[str, Any]),

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from sandboxd import __version__
-from sandboxd.cli import forensics, operating, views, workflows
+from sandboxd.cli import console, forensics, leases, operating, outcomes, views, workflows
 from sandboxd.cli.arguments import run_argument
 from sandboxd.cli.client import Daemon
 from sandboxd.cli.enclave import enclave
@@ -34,7 +34,11 @@ def dispatch() -> None:
 
 
 @click.group(
-    commands=[*operating.COMMANDS, *forensics.COMMANDS, *workflows.COMMANDS, outputs, enclave],
+    commands=[
+        *(each for part in (operating, forensics, workflows, outcomes, leases, console) for each in part.COMMANDS),
+        outputs,
+        enclave,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__)

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Float, Index, MetaData, String, Table
 
-REVISION = "0002"
+REVISION = "0006"
 metadata = MetaData()
 
 # Summed by the minute, so that a day is never more than 1,441 rows.

@@ -1,0 +1,2 @@
+def measure(setting):
+    yield from ()

@@ -1,0 +1,5 @@
+"""`sandboxd console`."""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,5 @@
+"""`sandboxd leases`."""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,5 @@
+"""`sandboxd outcomes`."""
+
+import click
+
+COMMANDS: list[click.Command] = []

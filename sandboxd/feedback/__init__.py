@@ -1,0 +1,1 @@
+"""What became of applied outputs, and what a workflow learns from that."""

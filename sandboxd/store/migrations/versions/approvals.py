@@ -1,0 +1,8 @@
+"""Proposals that wait for a person."""
+
+revision = "0005"
+down_revision = "0004"
+
+
+def upgrade() -> None:
+    pass

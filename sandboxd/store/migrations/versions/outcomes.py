@@ -1,0 +1,8 @@
+"""Outcomes and lessons."""
+
+revision = "0006"
+down_revision = "0005"
+
+
+def upgrade() -> None:
+    pass
