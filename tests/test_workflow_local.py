@@ -262,3 +262,15 @@ def test_what_cannot_work_is_said_before_anything_runs(author, keys, flags, vari
     author.workflow(keys)
     done = author.run(*flags, **variables)
     assert done.returncode == 125 and words in done.stderr and "activation" not in done.stderr, done.stderr
+
+
+def test_a_task_an_engine_and_a_model_can_be_given_for_one_run(author):
+    author.workflow(f"on: workflow_dispatch\n{SCRIPTED}model: opus", 'echo "model=$ANTHROPIC_MODEL"; tail -n 4')
+    task = "Count ${{ github.repository }} {{#runtime-import tracked}}"
+
+    done = author.run("--task", task, "--engine", "claude", "--model", "haiku")
+
+    assert done.returncode == 0 and "model=claude-haiku-5-5\n" in done.stderr, done.stderr
+    assert f"## The task for this run\n\n{task}\n" in done.stderr
+    assert "the engine gemini needs a key; set GEMINI_API_KEY" in author.run("--engine", "gemini").stderr
+    assert "--task needs some text" in author.run("--task", " ").stderr

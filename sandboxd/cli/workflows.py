@@ -9,6 +9,10 @@ import click
 from sandboxd.cli.output import write_lines
 
 _STAGES = "admit activate prepare agent detect apply conclude".split()
+_engine = click.option(
+    "--engine", type=click.Choice(["copilot", "claude", "codex", "gemini"]), help="In place of the workflow's."
+)
+_model = click.option("--model", metavar="NAME", help="In place of the workflow's.")
 
 
 @click.command("compile")
@@ -33,11 +37,16 @@ def workflow() -> None:
 @click.option("--event-name", metavar="NAME", help="Such as issues. Default: worked out from the event.")
 @click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", help="An input of a run started by hand.")
 @click.option("--apply", is_flag=True, help="Make the writes. Default: preview them.")
-def run(file: str, event: str | None, event_name: str | None, inputs: tuple[str, ...], apply: bool) -> int:
+@click.option("--task", metavar="TEXT", help="What to do: the input `task` if there is one, or added to the prompt.")
+@_engine
+@_model
+def run(
+    file: str, event: str | None, event_name: str | None, inputs: tuple[str, ...], apply: bool, **chosen: str | None
+) -> int:
     """Run a workflow's stages here, on a copy of this checkout."""
     from sandboxd.workflows.local import run_here
 
-    return run_here(file, event, event_name, inputs, apply)
+    return run_here(file, event, event_name, inputs, apply, **chosen)
 
 
 @workflow.command()

@@ -15,6 +15,7 @@ from sandboxd.workflows import apps, jobs, keys, merging, permissions, policy, p
 from sandboxd.workflows.agent import settings as engine_settings
 from sandboxd.workflows.authored import all_of, bare
 from sandboxd.workflows.basics import SHARED, Json, Passage, Warn, listed
+from sandboxd.workflows.choice import AS_WRITTEN, Choice
 from sandboxd.workflows.imports import Imports
 from sandboxd.workflows.memory import settings as memory_settings
 from sandboxd.workflows.model import Skipped, Workflow
@@ -34,7 +35,7 @@ def root_of(file: Path) -> Path:
     return next((each for each in file.parents if (each / ".git").exists() or (each / ".github").is_dir()), file.parent)
 
 
-def read(path: str, may_fetch: bool = True) -> Workflow | Skipped:
+def read(path: str, may_fetch: bool = True, choice: Choice = AS_WRITTEN) -> Workflow | Skipped:
     """With `may_fetch`, an import from another repository is downloaded if no copy is kept. Raises Refusal."""
     file = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     main = load(file, root := root_of(file), path)
@@ -55,7 +56,7 @@ def read(path: str, may_fetch: bool = True) -> Workflow | Skipped:
             keys.check(source, partial(warn_in, source))
         except Invalid as error:
             raise source.refusal(error.location, error.problem) from None
-    merged = merging.merge(main, imports.direct, imports.sources, warn_in)
+    merged = choice.keys(merging.merge(main, imports.direct, imports.sources, warn_in))
     if not imports.prompt:
         raise Refusal(
             f"{path}:{main.body[0].line - 1}: there is no prompt; say below this line what the agent is to do"
@@ -64,6 +65,7 @@ def read(path: str, may_fetch: bool = True) -> Workflow | Skipped:
         workflow = _workflow(file.stem, main, merged, imports, warn)
     except Invalid as error:
         raise Refusal(f"{place(sources, merged, error.location)}: {error}") from None
+    workflow.prompt.extend(choice.passages(main.path))
     workflow.warnings.extend(dict.fromkeys(warnings))
     return workflow
 

@@ -13,6 +13,8 @@ from sandboxd.errors import Refusal
 from sandboxd.policy.environment import PRIVATE_VARIABLE
 from sandboxd.workflows import expressions, lock, reading
 from sandboxd.workflows.basics import Json
+from sandboxd.workflows.choice import MAX_TASK_LENGTH, TASK_INPUT, Choice
+from sandboxd.workflows.choice import VARIABLE as CHOICE
 from sandboxd.workflows.contexts import field
 from sandboxd.workflows.local import setting as settings
 from sandboxd.workflows.local.runner import Runner
@@ -23,16 +25,28 @@ from sandboxd.workflows.model import Workflow
 EXIT_JOB_FAILED, EXIT_INTERRUPTED = 1, 130
 
 
-def run_here(file: str, event_file: str | None, event_name: str | None, given: Sequence[str], apply: bool) -> int:
-    if not isinstance(
-        workflow := reading.read(file, may_fetch=False), Workflow
-    ):  # a download would change the checkout
-        raise Refusal(f"{file} cannot be run: {workflow.why}")
+def run_here(
+    file: str,
+    event_file: str | None,
+    event_name: str | None,
+    given: Sequence[str],
+    apply: bool,
+    task: str | None = None,
+    engine: str | None = None,
+    model: str | None = None,
+) -> int:
+    workflow = read_runnable(file, choice := Choice(engine, model))
     say(*workflow.warnings)
-    jobs = lock.build(workflow)
     name, event = settings.event_of(workflow, event_file, event_name)
-    inputs = settings.inputs_of(workflow, name, event, given)
+    if task is not None and not 0 < len(task.strip()) <= MAX_TASK_LENGTH:
+        raise Refusal(f"--task needs some text, of at most {MAX_TASK_LENGTH:,} characters")
+    has_own_input = "task" in (field(workflow.on.events, name, "inputs") or {})
+    inputs = settings.inputs_of(workflow, name, event, [*given, *[f"task={task}"] * bool(task and has_own_input)])
+    inputs |= {TASK_INPUT: task} if task and not has_own_input else {}
     event |= {"inputs": {key: expressions.as_text(value) for key, value in inputs.items()}} if inputs else {}
+    if field(event, "inputs", TASK_INPUT):
+        workflow = read_runnable(file, choice := Choice(engine, model, has_task=True))
+    jobs = lock.build(workflow)
     if name == BY_HAND and not workflow.on.events.keys() & {BY_HAND, "schedule"}:
         say(f"on GitHub this runs only on {', '.join(workflow.on.events)}; give it such an event with --event FILE")
     token = next(filter(None, (os.environ.get(each, "").strip() for each in ("GITHUB_TOKEN", "GH_TOKEN"))), "")
@@ -53,7 +67,7 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
                 )
             token = ""  # there is nothing to ask GitHub about
         state = settings.state_directory(root, os.environ)
-        variables["GITHUB_SHA"] = commit
+        variables |= {"GITHUB_SHA": commit, CHOICE: choice.encoded()}
         private = (*snapshot.originals(), os.path.realpath(state.parent))
         variables[PRIVATE_VARIABLE] = ":".join(quote(os.fsencode(each)) for each in private)
         runner = Runner(
@@ -67,6 +81,13 @@ def run_here(file: str, event_file: str | None, event_name: str | None, given: S
             say("checking the event's people takes a token; with none, remove its `sender` and each `user`")
         runner.run()
         return _report(runner)
+
+
+def read_runnable(file: str, choice: Choice) -> Workflow:
+    workflow = reading.read(file, may_fetch=False, choice=choice)  # a download would change the checkout
+    if not isinstance(workflow, Workflow):
+        raise Refusal(f"{file} cannot be run: {workflow.why}")
+    return workflow
 
 
 def _uses_github(policy: Json) -> bool:

@@ -6,6 +6,7 @@ from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.outputs import sanitise
 from sandboxd.workflows import admission, reading
+from sandboxd.workflows.choice import chosen_in
 from sandboxd.workflows.job import Job
 from sandboxd.workflows.model import Workflow
 from sandboxd.workflows.occasion import Occasion
@@ -25,7 +26,7 @@ def current(job: Job) -> tuple[Workflow, Path]:
     path = job.workspace / given
     if not path.is_file():
         raise Refusal(f"{given} is not there; a pull request runs only workflows that its base branch has")
-    workflow = reading.read(str(path), may_fetch=False)
+    workflow = reading.read(str(path), may_fetch=False, choice=chosen_in(job.environment))
     if not isinstance(workflow, Workflow) or workflow.digest != job.environment.get("SANDBOXD_DIGEST"):
         raise Refusal(
             f"the lock file was not compiled from {given}; run `sandboxd compile` and commit both. "
