@@ -10,6 +10,10 @@ class Refusal(Exception):
     """Its message names the cause and, where there is one, the fix."""
 
 
+class NotFound(Refusal):
+    """The caller has no such thing, whoever else may."""
+
+
 def own_path() -> str:
     """For advice that involves sudo, whose PATH does not hold this command."""
     return os.path.abspath(sys.argv[0])

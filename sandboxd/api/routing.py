@@ -15,13 +15,13 @@ from msgspec import Struct
 
 from sandboxd import __version__
 from sandboxd.api import SOCKET_HEADER, VERSION_HEADER, frames
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import NotFound, Refusal, explain
 from sandboxd.policy.model import Invalid, convert
 from sandboxd.processes.privileges import User
 from sandboxd.processes.uids import RESERVED, has_account
 from sandboxd.records.record import to_json
 from sandboxd.runs.jail_order import Caller
-from sandboxd.runs.manager import Busy, Elsewhere, NoSuchRun, Runs, WrongState
+from sandboxd.runs.manager import Busy, Elsewhere, Runs, WrongState
 
 MAX_REQUEST_BYTES = 16 << 20
 _SO_PEERGROUPS = 59
@@ -90,7 +90,7 @@ class _Forbidden(Refusal):
     pass
 
 
-_STATUSES = {_Forbidden: 403, NoSuchRun: 404, WrongState: 409, Busy: 429, Invalid: 400, Refusal: 422}
+_STATUSES = {_Forbidden: 403, NotFound: 404, WrongState: 409, Busy: 429, Invalid: 400, Refusal: 422}
 
 
 def application(operations: list[Operation], daemon: Daemon, only_root: bool) -> web.Application:

@@ -36,6 +36,8 @@ class RunStarted(Struct, tag="run.started", frozen=True):
     variables: list[str]  # names only
     withheld_variables: list[str]
     notes: list[str] = []
+    repository: str = ""  # as the caller's environment names them
+    workflow: str = ""
 
 
 class MountOmitted(Struct, tag="jail.omitted", frozen=True):

@@ -85,6 +85,8 @@ class Result(Struct, kw_only=True):
     caller: int = 0
     command: list[str] = []
     workspace: str = ""
+    repository: str = ""
+    workflow: str = ""
     started: datetime | None = None
     ended: datetime | None = None
     reason: Reason | None = None
@@ -170,7 +172,7 @@ class Result(Struct, kw_only=True):
                     event.withheld_variables,
                     time,
                 )
-                self.notes = event.notes
+                self.notes, self.repository, self.workflow = event.notes, event.repository, event.workflow
             case MountOmitted():
                 self.omitted_mounts.append(event.path)
             case WorkspaceSettled():

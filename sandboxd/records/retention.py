@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from sandboxd.records.marks import Marks
 from sandboxd.records.record import EVENTS, UNFINISHED
 
 
@@ -45,3 +46,5 @@ def _remove(record: _Kept) -> None:
     with suppress(OSError):
         os.unlink(f"{record.directory}/{EVENTS}")  # first, so that what a crash leaves is still removable
     shutil.rmtree(record.directory, ignore_errors=True)
+    state, _, uid, run_id = record.directory.rsplit("/", 3)
+    Marks(state).add(uid, run_id)

@@ -9,6 +9,7 @@ from datetime import datetime
 
 import msgspec
 
+from sandboxd.records.marks import Marks
 from sandboxd.records.record import EVENTS, UNFINISHED, Record, decode_event, read_result
 from sandboxd.records.result import Result
 from sandboxd.records.signing import Key
@@ -19,6 +20,11 @@ _TAIL_BYTES = 64 << 10
 
 class _Timed(msgspec.Struct):
     time: datetime
+
+
+def count_line(result: Result, line: bytes) -> None:
+    with suppress(ValueError):
+        result.count(msgspec.json.decode(line, type=_Timed).time, decode_event(line))
 
 
 def new_run_id() -> str:
@@ -33,6 +39,7 @@ class Store:
     def __init__(self, state: str) -> None:
         self.key = Key(state)
         self._state, self._top = state, f"{state}/runs"
+        self.marks = Marks(state)
         self._loading: threading.Thread | None = None
 
     def directory(self, uid: int, run_id: str) -> str:
@@ -43,6 +50,7 @@ class Store:
         record = Record(directory, self.key)
         record.companions += [self.key.path, self._state, self._top, os.path.dirname(directory)]
         record.begin()
+        self.marks.add(uid, run_id)
         if not self._loading:  # while the command runs
             self._loading = threading.Thread(target=self._load_key)
             self._loading.start()
@@ -56,14 +64,19 @@ class Store:
         """Blocks."""
         record = Record.reopen(self.directory(uid, run_id), self.key)
         record.companions += [self.key.path, self._state]
+        self.marks.add(uid, run_id)
         return record
+
+    def every_run(self) -> list[tuple[int, str]]:
+        """Each owner and id. Blocks."""
+        owners = map(int, filter(str.isdecimal, os.listdir(self._top)))
+        return [(uid, run_id) for uid in owners for run_id in filter(RUN_ID.fullmatch, self.ids(uid))]
 
     def unfinished(self) -> list[tuple[int, str]]:
         """The owner and id of each run that is going, or whose end may not have reached the disk. Blocks."""
         return [
             (uid, run_id)
-            for uid in map(int, filter(str.isdecimal, os.listdir(self._top)))
-            for run_id in filter(RUN_ID.fullmatch, self.ids(uid))
+            for uid, run_id in self.every_run()
             if os.path.exists(f"{self.directory(uid, run_id)}/{UNFINISHED}")
             or not read_result(self.directory(uid, run_id))
         ]
@@ -90,6 +103,5 @@ class Store:
             return None
         result = Result(id=run_id, caller=uid)
         for line in (first, *(line for line in last if b'"type":"run.ended"' in line)):
-            with suppress(ValueError):
-                result.count(msgspec.json.decode(line, type=_Timed).time, decode_event(line))
+            count_line(result, line)
         return result if first else None

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from sandboxd import linux
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import NotFound, Refusal, explain
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
 from sandboxd.paths import PROPOSALS
@@ -41,7 +41,7 @@ MAX_RUNS_PER_CALLER = 256
 UNREAD_OUTPUT_SECONDS = 60  # how long an ended run's output waits for a client
 
 
-class NoSuchRun(Refusal):
+class NoSuchRun(NotFound):
     def __init__(self, run_id: str) -> None:
         super().__init__(f"you have no run {run_id[:40]!r}; `sandboxd ps --all` lists yours")
 
@@ -77,6 +77,10 @@ class Runs:
         self._is_closing = False
         self._registries: dict[str, Registry] = {}
         self._housekeeping = Housekeeping(state, shared.operator.settings.retention)
+
+    @property
+    def shared(self) -> Shared:
+        return self._shared
 
     async def order(self, caller: Caller, request: RunRequest) -> Order:
         """The machine's registries stand in for those that a client does not give, and are what a ceiling means."""
