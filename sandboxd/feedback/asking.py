@@ -1,0 +1,31 @@
+"""Asking the daemon about outcomes and lessons."""
+
+import os
+from typing import Any, Protocol, TypeVar
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+
+from sandboxd.cli.client import DEFAULT_STATE_DIR, Daemon
+
+T = TypeVar("T")
+
+
+class Asker(Protocol):
+    def call(self, method: str, path: str, body: object = None) -> Any: ...
+
+
+def fetch(daemon: Asker, path: str, reply: type[T], **query: object) -> T:
+    given = {name: value for name, value in query.items() if value is not None}
+    return msgspec.convert(daemon.call("GET", f"{path}?{urlencode(given, errors='replace')}"), reply)
+
+
+def daemon_in_passing() -> Daemon:
+    """For a command whose work lies elsewhere: it starts no private daemon where none has ever kept anything."""
+    return Daemon(may_be_private=os.path.isdir(os.environ.get("SANDBOXD_STATE_DIR") or DEFAULT_STATE_DIR))
+
+
+def repository_key(server_url: str, repository: str) -> str:
+    """Two servers may each have an acme/app, and GitHub ignores case."""
+    host = urlsplit(server_url).netloc.lower()
+    return (repository if host == "github.com" else f"{host}/{repository}").lower()

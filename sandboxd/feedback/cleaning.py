@@ -1,0 +1,62 @@
+"""From what a person wrote to one line of their own words."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from markdown_it import MarkdownIt
+
+from sandboxd.outputs.gates.shapes import find_shape
+from sandboxd.outputs.sanitise.characters import visible
+from sandboxd.store.feedback_types import MAX_LESSON
+
+MAX_READ = 20_000  # characters of a reply
+MIN_LETTERS = 12  # fewer, as in "LGTM, thanks", teach nothing
+COPIED_LETTERS = 24  # in a row, that someone else wrote first
+_FOLDED = re.compile(r"(?is)<(blockquote|details|pre|q)\b.*(?:</\1\s*>)|<(?:blockquote|details|pre|q)\b.*")
+_MAIL_HISTORY = re.compile(r"(?ms)^(?:On [^\n]{1,200}\s?[^\n]{0,200}wrote:|-+ ?Original Message ?-+|_{20,}|From: ).*")
+_SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|(?<=[\u3002\uff01\uff1f])|\n")
+_TAG = re.compile(r"<(?=\s*/|[A-Za-z!?|])")
+
+
+def plain(text: str) -> str:
+    """One visible line, in which no tag can end the prompt's section."""
+    return _TAG.sub("\u2039", " ".join(visible(text).split()))
+
+
+def holds_a_secret(text: str) -> bool:
+    return find_shape(text.encode(errors="replace")) is not None
+
+
+def letters(text: str) -> str:
+    """What is left to compare when case, spacing and markup differ."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
+
+
+def own_words(markdown: str, others: Iterable[str] = ()) -> str:
+    """Without what it quotes, or repeats from `others`, which are given as `letters`. Empty if too little is left."""
+    theirs, kept = " ".join(others), ""
+    for sentence in _SENTENCE_END.split("\n".join(_prose(markdown[:MAX_READ]))):
+        if len(kept) <= MAX_LESSON and not holds_a_secret(sentence) and not _is_copied(sentence, theirs):
+            kept = plain(f"{kept} {sentence}")
+    if len(letters(kept)) < MIN_LETTERS or kept.startswith("/"):  # a command for some bot
+        return ""
+    return kept if len(kept) <= MAX_LESSON else kept[: MAX_LESSON - 1] + "…"
+
+
+def _is_copied(sentence: str, theirs: str) -> bool:
+    ours = letters(sentence[: 2 * MAX_LESSON])
+    starts = range(max(1, len(ours) - COPIED_LETTERS + 1))
+    quoted = map(letters, re.findall(r'["\u201c`]([^"\u201d`]*)["\u201d`]', sentence[: 2 * MAX_LESSON]))
+    pieces = [*quoted, *(ours[start : start + COPIED_LETTERS] for start in starts)]
+    return any(len(piece) >= MIN_LETTERS and piece in theirs for piece in pieces)
+
+
+def _prose(markdown: str) -> Iterator[str]:
+    """Its paragraphs, but for quotations, code blocks, HTML, images and where links lead."""
+    depth = 0
+    for block in MarkdownIt().parse(_FOLDED.sub("", _MAIL_HISTORY.sub("", visible(markdown)))):
+        depth += block.nesting if block.tag == "blockquote" else 0
+        if block.type == "inline" and not depth:
+            forms = {"text": "{}", "code_inline": "`{}`", "softbreak": " ", "hardbreak": " "}
+            yield "".join(forms.get(each.type, "").format(each.content) for each in block.children or ())
