@@ -15,6 +15,18 @@ from sandboxd.outputs.proposals import Outcome, Vetted
 from sandboxd.outputs.types import SYSTEM
 
 
+class Declined(str):
+    """An item's reason, when a person rejected it. `words` are their own."""
+
+    words: str
+    by: str
+
+    def __new__(cls, reason: str, words: str = "", by: str = "") -> "Declined":
+        self = super().__new__(cls, reason)
+        self.words, self.by = words, by
+        return self
+
+
 class Step:
     def __init__(self, vetted: Vetted, run: Run, journal: Journal, report: Callable[[Outcome], None]) -> None:
         self._vetted, self._run, self._journal, self._report = vetted, run, journal, report
