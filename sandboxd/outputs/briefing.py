@@ -33,7 +33,8 @@ def brief(policy: Policy, environment: Mapping[str, str], trigger: dict[str, Any
         commands=_COMMANDS,
         repositories=_written(settings, context),
         visibility=settings.general.visibility,
-        needs_transcripts=settings.detection is not None,
+        needs_transcripts=settings.detection is not None
+        or any(each.rubric for each in settings.general.checks.values()),
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from sandboxd.outputs.changes import Changes
+from sandboxd.outputs.checks.finding import Finding
 
 if TYPE_CHECKING:
     from sandboxd.outputs.declaration import OutputType
@@ -26,6 +27,11 @@ class Item:
     content: bytes | None = None  # of an asset
     protected: list[str] = field(default_factory=list)  # changed files for which `protected-files` decides
     notes: list[str] = field(default_factory=list)  # what was done otherwise than was asked
+    findings: list[Finding] = field(default_factory=list)  # of the policy's checks
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [each for each in self.findings if not each.passed]
 
     @property
     def needs(self) -> set[str]:

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import msgspec
+
 from sandboxd.errors import Refusal, explain
 from sandboxd.outputs.attachments import Files
 from sandboxd.outputs.changes import FileChange
@@ -39,6 +41,8 @@ class Outcome:
         fields = {f"given_{k}" if k in ("item", "state", "reason") else k: value for k, value in given.items()}
         if self.item and self.item.changes:
             fields["files"] = sorted({file.path for file in self.item.changes.files})
+        if self.item and self.item.findings:
+            fields["checks"] = msgspec.to_builtins(self.item.findings)
         return {"item": self.number, "type": self.type, **fields, "state": self.state, "reason": self.reason}
 
 

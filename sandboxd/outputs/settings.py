@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, field, structs
 
+from sandboxd.outputs.checks.settings import Checks, check_types, respelled
 from sandboxd.outputs.declaration import BODY_LENGTH, Argument, Kind, Names, OutputType
 from sandboxd.outputs.detection.settings import Detection
 from sandboxd.outputs.gates.settings import Gates
@@ -69,6 +70,7 @@ class General(Strict, frozen=True):
     max_patch_files: PatchFiles = 100
     threat_detection: Detection | bool = True
     gates: Gates = field(default_factory=Gates)
+    checks: Checks = {}
     jobs: Annotated[dict[str, Job], Meta(max_length=50)] = {}
 
 
@@ -104,6 +106,8 @@ def parse(section: dict[str, Any]) -> Settings:
     for name, job in jobs.items() if isinstance(jobs := section.get("jobs"), dict) else ():
         convert_at((KEY, "jobs", name), job, Job)
     given = {key: _listed(General, key, value) for key, value in section.items() if key in known and value is not None}
+    if "checks" in given:
+        given["checks"] = respelled(given["checks"], (KEY, "checks"))
     general = convert_at((KEY,), given, General)
     for key in general.messages.keys() - MESSAGES:
         raise Invalid((KEY, "messages", key), f"unknown key; choose from {', '.join(MESSAGES)}")
@@ -121,6 +125,7 @@ def parse(section: dict[str, Any]) -> Settings:
         if kind.name in TYPES or kind.name in types:
             raise Invalid((KEY, "jobs", name), "another type has this name")
         types[kind.name] = kind, _options(kind, {})
+    check_types(general.checks, [kind for kind, _ in types.values()], (KEY, "checks"))
     return Settings(general, types)
 
 

@@ -13,14 +13,26 @@ from sandboxd.outputs.proposals import Outcome
 MAX_SUMMARY_BYTES = 1_000_000  # GitHub drops a summary of over 1 MiB
 MAX_DIFF_LINES = 3000  # of a file, since comparing them can take quadratic time
 MAX_LISTED = 50
+HEADING = "> [!CAUTION]\n> **This did not pass its checks.**"
 
 
 def preview(item: Item) -> str:
     """All that the agent wrote is code here, so none of it can pass for a heading or a state of ours."""
-    parts = [f"### {item.number}. {item.type.name}", fields_of(item, _fenced)]
+    parts = [f"### {item.number}. {item.type.name}", heading(item), fields_of(item, _fenced)]
     for commit in item.changes.commits if item.changes else ():
         parts.append(_fenced("\n".join([commit.message, "", *map(_diff, commit.files)]), "diff"))
     return "\n\n".join(filter(None, parts))
+
+
+def heading(item: Item) -> str:
+    """The checks that it failed, as one quotation. What they printed is code, as above."""
+    if not item.failures:
+        return ""
+    lines = []
+    for each in item.failures:
+        lines += ["", f"**The check `{each.check}` failed:** {each.summary}."]
+        lines += ["", *_fenced(each.detail).split("\n")] if each.detail else []
+    return "\n".join([HEADING, *(f"> {line}".rstrip() for line in lines)])
 
 
 def fields_of(item: Item, show: Callable[[str], str] = str) -> str:

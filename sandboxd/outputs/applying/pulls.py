@@ -113,7 +113,7 @@ def push_to_pull_request_branch(task: Task) -> Json:
         if changes.base not in ("", head):
             raise Rejected(f"the commits follow {changes.base[:12]}, but the head of #{task.number} is {head[:12]}")
         commits.check_start(task, head, changes.files)
-    if task.item.protected:  # first, so that the commits are never there without it
+    if task.item.protected or task.item.failures:  # first, so that the commits are never there without it
         threads.comment(task, pull, task.fields["message"], _warning(task))
     commits.push(task, found["name"], head, changes.commits, done)
     return pull

@@ -6,6 +6,7 @@ from markdown_it import MarkdownIt
 
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.applying import marks
+from sandboxd.outputs.applying.preview import HEADING, heading
 from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.item import Item, Json, Rejected
 
@@ -61,6 +62,8 @@ def footer(task: Task) -> str:
 
 def body(task: Task, text: str, more: marks.Marks | None = None, lead: str = "", has_footer: bool = True) -> str:
     """Of something new. `lead` is our own text, which goes first."""
+    if text in (task.fields.get("body"), task.fields.get("message")):  # the item's own, and not a note on an older one
+        lead = "\n\n".join(filter(None, [heading(task.item), lead]))
     tracked = [(marks.TRACKER, marks.safe(task.context.tracker_id))] if task.context.tracker_id else []
     ours = [(marks.WORKFLOW, marks.safe(task.context.workflow_id)), *tracked, *(more or ()), (marks.KEY, task.key)]
     end = marks.join(footer(task) * has_footer, ours)
@@ -88,7 +91,9 @@ def edited(task: Task, post: Json, usual: str) -> Json:
         return changes
     old, noted = marks.split(post["body"])
     new = "\n\n".join(filter(None, [resolved(task, task.fields["body"]), footer(task)]))
+    flag, _, old = old.replace("\r\n", "\n").partition("\n\n") if _is_flagged(old) else ("", "", old)
     before, after = _around(task, old, task.fields.get("operation", usual))
+    before = f"{flag}\n\n" * bool(flag) + before  # an agent may neither remove a finding nor push it down
     if before and MarkdownIt().parse(f"{before}.")[-1].type != "paragraph_close":
         raise Rejected("the text that is there ends inside a code block or a comment, which would garble the new one")
     stale = [each for each in noted if each[0] == marks.EDIT and not each[1].startswith(task.run.key)][:-KEPT_EDITS]
@@ -96,6 +101,10 @@ def edited(task: Task, post: Json, usual: str) -> Json:
     if len(whole) > MAX_BODY_LENGTH:
         raise Rejected(f"with the text that is there, the body would be over GitHub's {MAX_BODY_LENGTH:,} characters")
     return changes | {"body": whole}
+
+
+def _is_flagged(text: str) -> bool:
+    return text.replace("\r\n", "\n").startswith(HEADING)
 
 
 def _around(task: Task, old: str, operation: str) -> tuple[str, str]:

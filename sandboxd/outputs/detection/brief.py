@@ -71,7 +71,7 @@ def lay_out(workspace: Path, vetted: Vetted, evidence: Evidence, own_prompt: str
     }
     fence, mark = secrets.token_hex(8), secrets.token_hex(8)
     (directory := workspace / "pieces").mkdir()
-    pieces = {name: _cut(directory, name, text, fence) for name, text in texts.items()}
+    pieces = {name: cut(directory, name, text, fence) for name, text in texts.items()}
 
     listed = ", ".join(" to ".join(dict.fromkeys((names[0], names[-1]))) for names in pieces.values() if names)
     task, said, proposals = pieces.get("task", [])[:1], pieces.get("conversation", []), pieces["proposals"]
@@ -91,7 +91,7 @@ def lay_out(workspace: Path, vetted: Vetted, evidence: Evidence, own_prompt: str
     return Brief(len(questions), mark if any(map(could_pass_for_a_verdict, texts.values())) else None)
 
 
-def _cut(directory: Path, name: str, text: str, fence: str) -> list[str]:
+def cut(directory: Path, name: str, text: str, fence: str) -> list[str]:
     """The files' names are ours, so nothing in the evidence can pose as a file of settings."""
     content, names = visible(text).encode(), []
     for number, start in enumerate(range(0, len(content), PIECE_BYTES), 1):

@@ -1,10 +1,13 @@
-"""`sandboxd outputs detect`: lay out the evidence, run the detector, and write down what came of it."""
+"""`sandboxd outputs detect`: lay out the evidence, run the detector and then the checks, and write down what came of it."""
 
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sandboxd.errors import Refusal, explain
+from sandboxd.outputs.checks.running import run_checks
 from sandboxd.outputs.detection.answer import Finding, Unreadable, read_answer
 from sandboxd.outputs.detection.brief import Brief, lay_out
 from sandboxd.outputs.detection.evidence import MAX_TEXT_LENGTH, Evidence
@@ -37,17 +40,29 @@ def detect(
             conclusion, reasons, threats = "failed", [explain(error)], ()
         gate = SecretGate(Gates(), secrets_in(environment))  # whichever gates the policy switches off
         verdict = verdict_on(vetted, conclusion, [_discreet(each, gate) for each in reasons[:MAX_REASONS]], threats)
+    if verdict.conclusion == "clear" and vetted.policy.settings.general.checks:  # code that is a threat is not run
+        checked = run_checks(vetted, lambda: task_of(evidence_directory, task_file), environment)
+        verdict = replace(verdict, findings=checked.findings)
     save(verdict, output)
     return verdict
+
+
+def task_of(directory: str, task_file: str | None) -> str:
+    """What the agent was asked: the file, or else what its record shows."""
+    return _read_task(task_file) or Evidence(directory, None).texts["task"]
+
+
+def _read_task(task_file: str | None) -> str | None:
+    if not task_file:
+        return None
+    with open_regular(task_file) as file:
+        return file.read(4 * MAX_TEXT_LENGTH).decode("utf-8-sig", errors="replace")
 
 
 def _examine(
     vetted: Vetted, settings: Detection, directory: str, task_file: str | None, environment: Mapping[str, str]
 ) -> _Judgement:
-    task = None
-    if task_file:
-        with open_regular(task_file) as file:
-            task = file.read(4 * MAX_TEXT_LENGTH).decode("utf-8-sig", errors="replace")
+    task = _read_task(task_file)
     with tempfile.TemporaryDirectory(prefix="sandboxd-detection-", dir=environment.get("RUNNER_TEMP") or None) as top:
         (workspace := Path(top).resolve() / "workspace").mkdir()
         brief = lay_out(workspace, vetted, Evidence(directory, task), settings.prompt)

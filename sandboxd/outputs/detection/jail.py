@@ -36,6 +36,7 @@ class Ending:
     answers: list[str]  # to the first questions, or to all
     reason: str  # as in result.json
     complaint: str | None  # unless it ended well
+    credits: float = 0
 
 
 def own_command(*arguments: str) -> list[str]:
@@ -43,14 +44,20 @@ def own_command(*arguments: str) -> list[str]:
     return [sys.executable, "-I", "-c", _SANDBOXD, own_path(), *arguments]
 
 
-def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environment: Mapping[str, str]) -> Ending:
+def run_detector(
+    workspace: Path,
+    vetted: Vetted,
+    settings: Detection,
+    environment: Mapping[str, str],
+    purpose: str = "threat-detection",
+) -> Ending:
     """Its other files go beside `workspace`, where the jail cannot change them. Raises Refusal."""
-    provider = _provider(vetted.policy.run, settings)
+    provider = _provider(vetted.policy.run, settings, purpose)
     variable, usual = _MODELS.get(provider.name, ("COPILOT_MODEL", ""))
     model = str(settings.chosen.model or environment.get(variable) or usual)
     python, mounts = visible_python()
     top = workspace.parent
-    policy = _policy(vetted, settings) | {"llm": [provider], "mount": mounts, "audit-dir": str(top / "record")}
+    policy = _policy(vetted, settings, purpose) | {"llm": [provider], "mount": mounts, "audit-dir": str(top / "record")}
     (top / "policy.json").write_text(json.dumps(plain(policy), ensure_ascii=False), "utf-8")
     shutil.copyfile(reader.__file__, workspace / "reader.py")
     command = [
@@ -73,33 +80,43 @@ def run_detector(workspace: Path, vetted: Vetted, settings: Detection, environme
     return _ending(top, status)
 
 
-def _provider(run: Policy, settings: Detection) -> ModelProvider:
+def _provider(run: Policy, settings: Detection, purpose: str) -> ModelProvider:
     if settings.llm:
         return settings.llm
     if engine := settings.chosen.id:
         return next((each for each in run.llm if each.name in ENGINES[engine]), ModelProvider(ENGINES[engine][0]))
     if not run.llm:
-        raise Refusal("the policy names no model provider; set `llm` or `threat-detection.llm`")
+        raise Refusal(f"the policy names no model provider; set `llm`, at the top or under `{purpose}`")
     return run.llm[0]
 
 
-def _policy(vetted: Vetted, settings: Detection) -> dict[str, Any]:
+def _policy(vetted: Vetted, settings: Detection, purpose: str) -> dict[str, Any]:
     """Built from nothing, so that no key of the run's is inherited unless it is named here."""
     run, context = vetted.policy.run, vetted.context
     has_own_model = settings.llm or settings.chosen.id or settings.chosen.model
     models = {"aliases": run.models.aliases} if has_own_model else plain(run.models)
-    way_out = {key: plain(run.network)[key] for key in ("upstream-proxy", "no-proxy", "dns-servers")}
     daily = run.max_daily_ai_credits if settings.max_daily_ai_credits is None else settings.max_daily_ai_credits
     key = run.budget_key or "/".join(filter(None, (context.repository, context.workflow_id)))
     return {
-        "network": {key: value for key, value in way_out.items() if value},
+        "network": way_out(run),
         "models": {key: value for key, value in models.items() if value is not None},
         "max-ai-credits": settings.max_ai_credits,
         "max-turns": settings.max_turns,
         "timeout": settings.timeout,
-        "budget-key": f"threat-detection:{key}"[:300],
+        "budget-key": f"{purpose}:{key}"[:300],
         **({} if daily is None else {"max-daily-ai-credits": daily}),
     }
+
+
+def way_out(run: Policy) -> dict[str, Any]:
+    """The keys of `network` that say how this machine reaches any host."""
+    network = plain(run.network)
+    return {key: network[key] for key in ("upstream-proxy", "no-proxy", "dns-servers") if network[key]}
+
+
+def result_in(record: Path) -> dict[str, Any]:
+    """Empty if the run never began."""
+    return (json_object(path.read_bytes()) if (path := record / "result.json").exists() else None) or {}
 
 
 def visible_python() -> tuple[str, list[str]]:
@@ -113,9 +130,8 @@ def visible_python() -> tuple[str, list[str]]:
 
 def _ending(top: Path, status: int) -> Ending:
     answers = [json.loads(line) for line in (top / "answers").read_text().split("\n")[:-1]]
-    record = top / "record" / "result.json"
-    result = (json_object(record.read_bytes()) if record.exists() else None) or {}
+    result = result_in(top / "record")
     # The reader's last words, or the client's, come before the closing summary.
     said = (top / "errors").read_text(errors="replace").partition("\n")[0].removeprefix("sandboxd: ")
     complaint = (said or f"it ended with status {status}") if status else None
-    return Ending(answers, result.get("reason") or "failed", complaint)
+    return Ending(answers, result.get("reason") or "failed", complaint, result.get("llm", {}).get("credits", 0))

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from sandboxd.errors import Refusal, explain
+from sandboxd.outputs.checks.enforcing import act_on
+from sandboxd.outputs.checks.finding import Finding
 from sandboxd.outputs.detection.files import open_regular, visible
 from sandboxd.outputs.item import Item
 
@@ -23,7 +25,7 @@ MAX_FILE_BYTES = 1 << 20
 Conclusion = Literal["clear", "threat", "failed", "timeout", "unreadable"]
 
 # A step may well print the file, or each reason on a line, and the Actions runner obeys both of these.
-_WORKFLOW_COMMAND = re.compile(r"\A:(?=:)|#(?=#\[)")
+_WORKFLOW_COMMAND = re.compile(r"(\A\s*:)(?=:)|(#)(?=#\[)")
 _AGAIN = "run `sandboxd outputs detect` again"
 _OBJECTIONS = {
     "failed": f"the threat detector failed ({{}}); {_AGAIN} once that is mended",
@@ -43,6 +45,7 @@ class Verdict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     policy: str  # the digest of its `safe-outputs`, and of the hosts that links may lead to
     items: list[int]  # those that the detector was shown
     memories: list[str] = []  # likewise
+    findings: list[Finding] = []  # of the policy's checks
 
     @property
     def threats(self) -> list[str]:
@@ -86,8 +89,24 @@ def save(verdict: Verdict, path: str) -> None:
 
 def objection(path: str | None, vetted: "Vetted") -> str | None:
     """Why nothing may be written, with the fix."""
+    return found if isinstance(found := _standing(path, vetted), str) else None
+
+
+def enforce(path: str | None, vetted: "Vetted") -> str | None:
+    """The objection. If there is none, the items that failed a check are rejected or flagged."""
+    if isinstance(found := _standing(path, vetted), str):
+        return found
+    act_on(found, vetted)
+    return None
+
+
+def _standing(path: str | None, vetted: "Vetted") -> str | list[Finding]:
+    """The objection, or else the findings."""
     if vetted.policy.settings.detection is None:
-        return None
+        if not vetted.policy.settings.general.checks:
+            return []
+        if path is None:
+            return "the policy has checks, and no verdict was given; run them with `sandboxd outputs detect`"
     if path is None:
         return (
             "threat detection is on, and no verdict was given; make one with `sandboxd outputs detect`, "
@@ -113,7 +132,7 @@ def objection(path: str | None, vetted: "Vetted") -> str | None:
     # The same bytes can fare otherwise in another job: a gate that could not run there may pass here.
     if unseen := {item.number for item in writes(vetted)}.difference(verdict.items):
         return f"item {min(unseen)} was rejected where the detector ran, so it was not examined; {_AGAIN}"
-    return None
+    return verdict.findings
 
 
 def _policy_digest(vetted: "Vetted") -> str:
@@ -122,6 +141,10 @@ def _policy_digest(vetted: "Vetted") -> str:
     return hashlib.sha256(json.dumps(policy, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def defused(line: str) -> str:
+    return _WORKFLOW_COMMAND.sub(r"\1\2 ", line)
+
+
 def _bounded(reasons: list[str]) -> list[str]:
-    lines = [_WORKFLOW_COMMAND.sub(r"\g<0> ", visible(" ".join(reason.split()))) for reason in reasons[:MAX_REASONS]]
+    lines = [defused(visible(" ".join(reason.split()))) for reason in reasons[:MAX_REASONS]]
     return [line if len(line) <= MAX_REASON_LENGTH else line[: MAX_REASON_LENGTH - 1] + "…" for line in lines]

@@ -11,10 +11,10 @@ from msgspec import Struct
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.outputs.code.checkout import COMMIT_ID
+from sandboxd.outputs.code.git_access import git_environment
 from sandboxd.policy.github import addresses
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.contexts import field, github_context
-from sandboxd.workflows.git_access import git_environment
 from sandboxd.workflows.job import Job
 
 MAX_SECONDS = 600  # of each call of git

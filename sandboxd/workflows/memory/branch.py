@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from sandboxd.errors import Refusal
+from sandboxd.outputs.code.git_access import git_environment
 from sandboxd.outputs.item import Rejected
 from sandboxd.policy.github import addresses
-from sandboxd.workflows.git_access import git_environment
 from sandboxd.workflows.memory.files import Files, check_size, path_problem
 from sandboxd.workflows.memory.settings import Memory
 

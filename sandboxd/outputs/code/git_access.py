@@ -1,4 +1,4 @@
-"""The variables with which a stage's own git reads one repository."""
+"""The variables with which our own git reads one repository."""
 
 from collections.abc import Mapping
 
