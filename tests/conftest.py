@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from lab.daemon import Daemon
 from lab.internet import Internet
 from lab.places import scratch
 from lab.system import own_etc
+from sandboxd.store.database import Database
 from tests.caller import ALICE, BOB, Caller
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -57,6 +58,30 @@ def daemon(_internet):
     daemon = Daemon(scratch() / "daemon", _internet.trust_variables())
     yield daemon
     assert daemon.stop() == ""
+
+
+@pytest.fixture(scope="session")
+def _postgres():
+    from lab.postgres import Postgres
+
+    with closing(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(_postgres):
+    """For heavy tests. `postgres.new_database()` gives a URL for the operator's `store`."""
+    yield _postgres
+    _postgres.start()
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.heavy)])
+def database(request, tmp_path):
+    """An empty store, on each engine."""
+    is_file = request.param == "sqlite"
+    place = str(tmp_path / "store") if is_file else request.getfixturevalue("postgres").new_database()
+    with closing(Database(place)) as database:
+        yield database
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Promise 5: money and turns are hard caps."""
 
+import importlib
 import json
+import pkgutil
 import time
 import uuid
 
@@ -11,7 +13,7 @@ from alembic.migration import MigrationContext
 from lab.daemon import Daemon
 from lab.internet import Reply
 from lab.models import ScriptedModel, json_reply
-from sandboxd.store.database import open_database
+from sandboxd import store
 from sandboxd.store.ledger import LEASE_SECONDS, Ledger
 from sandboxd.store.schema import metadata
 from tests.caller import KEY, eventually
@@ -220,9 +222,9 @@ def test_a_run_does_not_start_without_its_store(root, tmp_path):
     assert (done.returncode, done.stdout, "cannot keep the daily budget" in done.stderr) == (125, "", True)
 
 
-def test_the_ledgers_window_rolls_and_a_dead_daemons_holds_become_charges(tmp_path):
+def test_the_ledgers_window_rolls_and_a_dead_daemons_holds_become_charges(database):
     now, account = [time.time()], (0, "key")
-    ledger = Ledger(str(tmp_path / "store"), lambda: now[0])
+    ledger = Ledger(database, lambda: now[0])
     assert ledger.try_hold(account, 100, "dead", 1, 60, 60) == 60
     assert ledger.try_hold(account, 100, "next", 1, 60, 60) is None
     now[0] += LEASE_SECONDS + 1
@@ -234,15 +236,16 @@ def test_the_ledgers_window_rolls_and_a_dead_daemons_holds_become_charges(tmp_pa
     assert ledger.close_run(account, "next") == 0
 
 
-def test_the_migrations_make_the_schema(tmp_path):
-    engine = open_database(str(tmp_path / "store"))
-    with engine.connect() as connection:
+def test_the_migrations_make_the_schema(database):
+    for module in pkgutil.iter_modules(store.__path__):  # each adds its tables
+        importlib.import_module(f"{store.__name__}.{module.name}")
+    with database.reading() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
-def test_the_ledger_serves_in_order_and_charges_a_late_call_once(tmp_path):
+def test_the_ledger_serves_in_order_and_charges_a_late_call_once(database):
     now, account = [time.time()], (0, "key")
-    ledger = Ledger(str(tmp_path / "store"), lambda: now[0])
+    ledger = Ledger(database, lambda: now[0])
 
     def ask(run, wanted):
         now[0] += 1
@@ -311,9 +314,9 @@ def test_an_advisors_tokens_are_priced_as_its_own(root, greedy):
     assert (root.last_run()["llm"]["credits"], root.last_run()["llm"]["usage"]["output"]) == (1 + 5, 4000)
 
 
-def test_a_late_refund_leaves_the_window_with_the_charge_that_it_undoes(tmp_path):
+def test_a_late_refund_leaves_the_window_with_the_charge_that_it_undoes(database):
     now, account = [time.time()], (0, "key")
-    ledger = Ledger(str(tmp_path / "store"), lambda: now[0])
+    ledger = Ledger(database, lambda: now[0])
     ledger.try_hold(account, 100, "stalled", 1, 90, 90)
     now[0] += 60
     ledger.try_hold(account, 100, "other", 1, 0, 0)

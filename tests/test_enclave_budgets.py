@@ -102,10 +102,10 @@ def test_a_store_of_the_first_format_keeps_its_spend(tmp_path, monkeypatch):
     path = str(tmp_path / "store")
     with monkeypatch.context() as older:
         older.setattr(database, "REVISION", "0001")
-        Ledger(path).settle((0, "key"), "run", 1, 90)
+        Ledger(database.Database(path)).settle((0, "key"), "run", 1, 90)
     with closing(sqlite3.connect(path)) as store:
         assert ("bits",) not in store.execute("SELECT name FROM sqlite_master").fetchall()
-    Bits((newer := Ledger(path)).database).pay((0, "a/b"), 6, 80)
+    Bits((newer := Ledger(database.Database(path))).database).pay((0, "a/b"), 6, 80)
     assert newer.close_run((0, "key"), "next") == 90
 
 

@@ -25,6 +25,7 @@ from sandboxd.runs.manager import Busy, Runs
 from sandboxd.runs.parents import Parents
 from sandboxd.runs.recovery import reclaim_abandoned
 from sandboxd.runs.shared import Shared
+from sandboxd.runs.storage import Storage
 from sandboxd.runs.workshop import Workshop
 from sandboxd.telemetry.service import Telemetry
 
@@ -49,11 +50,13 @@ class Server:
         self._workshop = Workshop(parents, cgroup_parents, 0 if is_private else SPARES)
         kind = journal.JournalledTelemetry if journal.is_connected() else Telemetry
         self._telemetry = kind(state, lambda: self.runs.not_ready())
+        self._storage = Storage(state, operator.settings.store)
         shared = Shared(
             self._workshop,
             Store(state),
             DiskWatch(state),
-            DailyBudgets(state),
+            self._storage,
+            DailyBudgets(self._storage),
             operator,
             self.own_address or self._address,
             self._telemetry,
@@ -141,13 +144,18 @@ class Server:
                     handed = {name: sock.fileno() for name, sock in sockets.items() if sock}
                     await succession.start_successor(handed, self._yield_to)
                 else:
-                    self.runs.obey(read_operator(self._setup.config))
+                    self._obey(read_operator(self._setup.config))
             except (Refusal, OSError) as error:
                 journal.log(journal.ERROR, f"not reloaded: {journal.quoted(explain(error))}")
                 raise Refusal(f"{explain(error)}; the daemon carries on as it was") from None
             done = f"version {__version__} has handed over" if is_upgrade else "read the operator's file again"
             journal.log(journal.INFO, done)
             return Reloaded(is_upgrade)
+
+    def _obey(self, operator: Operator) -> None:
+        if operator.settings.store != self._storage.settings:
+            raise Refusal("live runs hold budgets and leases in the store, so a change of `store` needs a restart")
+        self.runs.obey(operator)
 
     async def await_upgrade(self) -> None:
         """An installer puts the new client in place before the new daemon."""

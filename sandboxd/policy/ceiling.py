@@ -29,7 +29,7 @@ _REPLACED_WHOLE = ("llm", "dns_servers")
 _LATER_WINS = ("env", "aliases")
 # The first two are chosen by way_out.py, and the rest can have no default.
 _NOT_MERGED = """
-    upstream_proxy no_proxy tools mcp_servers mcp_scripts safe_outputs enclaves private_to_public_flows
+    upstream_proxy no_proxy tools mcp_servers mcp_scripts safe_outputs enclaves private_to_public_flows lease
 """.split()
 
 

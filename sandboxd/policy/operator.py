@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Meta
@@ -29,12 +30,14 @@ from sandboxd.policy.values import (
     ByteCount,
     DevicePattern,
     DomainRule,
+    Duration,
     HostPath,
     Label,
     ModelProvider,
     Mount,
     Size,
     Strict,
+    Text,
     amount,
 )
 
@@ -46,7 +49,7 @@ MAX_SETTING_LENGTH = 8192
 _PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
 _NO_DEFAULT = """
     workspace audit-dir credentials budget-key stage live env-all tools mcp-servers mcp-scripts
-    safe-outputs enclaves private-to-public-flows
+    safe-outputs enclaves private-to-public-flows lease
 """.split()
 
 
@@ -99,7 +102,24 @@ class Alerts(Strict, frozen=True):
     upload: ByteCount = msgspec.field(default_factory=lambda: ByteCount("10M"))
 
 
+class StoreUrl(Text):
+    def check(self) -> None:
+        # With a bare @ or / in it, part of a password would be taken for the host, and shown in messages.
+        if not re.fullmatch(r"postgres(ql)?://([^@/]*@)?[^@/]*(/[^@]*)?", self) or not re.fullmatch("[!-~]+", self):
+            raise ValueError("expected postgresql://USER:PASSWORD@HOST/DATABASE, with any @, / or space as %XX")
+
+
+class StoreSettings(Strict, frozen=True):
+    url: StoreUrl | None = None  # with none, SQLite in the state directory
+    expiry: Duration = msgspec.field(default_factory=lambda: Duration("30s"))
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.expiry.seconds <= 3600:
+            raise ValueError("expiry must be from 1s to 1h")
+
+
 class Settings(Strict, frozen=True):
+    store: StoreSettings = msgspec.field(default_factory=StoreSettings)
     ceiling: Ceiling = msgspec.field(default_factory=Ceiling)
     quotas: dict[str, Quota] = {}  # by a user's name or uid, or "default"
     retention: Retention = msgspec.field(default_factory=Retention)
@@ -172,6 +192,7 @@ def _has_secrets(settings: Settings) -> bool:
     given = [(each.name, each.value) for each in settings.defaults.env if each.value and each.value[0] != "/"]
     return (
         "@" in (settings.defaults.network.upstream_proxy or "")
+        or bool(re.search("//[^/]*:[^/]*@|password=", unquote(settings.store.url or "")))
         or any(entry.key or entry.variables for entry in settings.providers.values())
         or any(names_a_credential(name) or holds_a_credential(value) for name, value in given)
     )
@@ -206,6 +227,8 @@ def _build(data: dict[str, Any]) -> Settings:
         _convert_at(("quotas", owner), quota, Quota)
         if owner != "default" and not owner.isdecimal() and not _is_user(owner):
             raise _invalid(("quotas", owner), "no user has this name; give a name, a uid, or `default`")
+    if isinstance(url := data.get("store"), str):
+        data = data | {"store": {"url": str(_convert_at(("store",), url, StoreUrl))}}
     settings = _convert_at((), data, Settings)
     _check_policy_keys(settings, data.get("defaults", {}))
     return settings

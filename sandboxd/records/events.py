@@ -22,6 +22,8 @@ Reason = Literal[
     "record-full",
     "failed",
     "interrupted",
+    "skipped",
+    "lease-lost",
     BudgetName,
 ]
 
@@ -77,7 +79,7 @@ class DailySpend(Struct, tag="budget.daily", frozen=True):
     key: str
     credits: float
     limit: float | None
-    scope: Literal["machine"] = "machine"
+    scope: Literal["machine", "fleet"] = "machine"
 
 
 class BitsPaid(Struct, tag="enclave.paid", frozen=True):

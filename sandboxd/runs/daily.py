@@ -13,20 +13,22 @@ from sandboxd.errors import Refusal, explain
 from sandboxd.policy.model import Policy
 from sandboxd.processes.children import Child, Died
 from sandboxd.records.events import DailySpend
+from sandboxd.runs.storage import Storage
+from sandboxd.store import Unreachable
 from sandboxd.workers.service import Held, Hold, Settle
 
 if TYPE_CHECKING:
     from sandboxd.store.bits import Bits
+    from sandboxd.store.database import Database
     from sandboxd.store.ledger import Ledger
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2  # for calls that other daemons settle
-RENEW_SECONDS = 5
 
 
 class DailyBudget(NamedTuple):
-    owner: int
+    uid: int
     key: str
     limit: float | None  # with none, the spend is only counted
     owners_limit: float | None  # the operator's, over all of the owner's keys
@@ -37,35 +39,40 @@ class DailyBudget(NamedTuple):
         return limit, owners
 
 
-def daily_budget(owner: int, policy: Policy, environment: Mapping[str, str], cap: float | None) -> DailyBudget | None:
+def daily_budget(uid: int, policy: Policy, environment: Mapping[str, str], cap: float | None) -> DailyBudget | None:
     if policy.max_daily_ai_credits is None and not policy.budget_key and cap is None:
         return None
     # A workflow's file, whatever the branch; its name can be changed without moving it.
     workflow = environment.get("GITHUB_WORKFLOW_REF", "").partition("@")[0]
     named = "/".join(filter(None, map(environment.get, ("GITHUB_REPOSITORY", "GITHUB_WORKFLOW"))))
     key = str(policy.budget_key or workflow or named or "default")
-    return DailyBudget(owner, key[:300].encode(errors="replace").decode(), policy.max_daily_ai_credits, cap)
+    return DailyBudget(uid, key[:300].encode(errors="replace").decode(), policy.max_daily_ai_credits, cap)
 
 
 class DailyBudgets:
-    def __init__(self, state: str) -> None:
-        self.settled = asyncio.Event()
-        self._path = f"{state}/store.sqlite"
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.settled = storage, asyncio.Event()
         self._thread = ThreadPoolExecutor(1)  # one, so that work is done in the order it was asked for
         self._ledger: Ledger | None = None
 
     async def open_account(self, budget: DailyBudget, run_id: str, fail: Callable[[str], None]) -> DailyAccount:
-        await self.ask(lambda ledger: None)
+        try:
+            await self.ask(lambda ledger: ledger.open_run(self.account_of(budget), budget.caps[0]))
+        except Refusal as refusal:
+            raise Refusal(f"cannot keep the daily budget: {refusal}") from None
         return DailyAccount(self, budget, run_id, fail)
 
+    def account_of(self, budget: DailyBudget) -> tuple[int, str]:
+        return self.storage.owner(budget.uid), budget.key
+
     def ask(self, work: Callable[[Ledger], T]) -> asyncio.Future[T]:
-        def with_ledger() -> T:
+        def with_ledger(database: Database) -> T:
             from sandboxd.store.ledger import Ledger
 
-            self._ledger = self._ledger or Ledger(self._path)
+            self._ledger = self._ledger or Ledger(database, expiry=self.storage.expiry)
             return work(self._ledger)
 
-        return asyncio.get_running_loop().run_in_executor(self._thread, with_ledger)
+        return self.storage.ask(with_ledger, self._thread)
 
     async def ask_about_bits(self, work: Callable[[Bits], T]) -> T:
         def with_bits(ledger: Ledger) -> T:
@@ -76,7 +83,7 @@ class DailyBudgets:
         return await self.ask(with_bits)
 
     async def charge_ahead(self, budget: DailyBudget, amount: int) -> None:
-        if not await self.ask(lambda ledger: ledger.try_charge((budget.owner, budget.key), *budget.caps, amount)):
+        if not await self.ask(lambda ledger: ledger.try_charge(self.account_of(budget), *budget.caps, amount)):
             raise Refusal(f"the daily budget does not have {to_credits(amount):g} credits left")
 
     def wake_waiters(self) -> None:
@@ -85,16 +92,18 @@ class DailyBudgets:
 
 
 class DailyAccount:
-    """One run's dealings. If the store fails, so does the run."""
+    """One run's dealings. While the store is away its calls wait, and if it stays away the run fails."""
 
     requests = Hold | Settle
 
     def __init__(self, budgets: DailyBudgets, budget: DailyBudget, run_id: str, fail: Callable[[str], None]) -> None:
         self._budgets, self._budget, self._run_id, self._fail = budgets, budget, run_id, fail
-        self._account = budget.owner, budget.key
+        self._account = budgets.account_of(budget)
         self._asking: dict[int, asyncio.Task[None]] = {}
         self._settling: set[asyncio.Task[None]] = set()
+        self._in_turn = asyncio.Lock()  # only the latest settlement can be repeated
         self._renewing = self._start(self._renew())
+        self._given_up = ""
         self._closed: DailySpend | None = None
 
     def handle(self, message: Hold | Settle, proxy: Child) -> None:
@@ -103,10 +112,7 @@ class DailyAccount:
             return
         if asking := self._asking.pop(message.call, None):
             asking.cancel()
-        work = self._budgets.ask(
-            lambda ledger: ledger.settle(self._account, self._run_id, message.call, message.charged)
-        )
-        self._settling.add(task := self._start(self._settle(work)))
+        self._settling.add(task := self._start(self._settle(message)))
         task.add_done_callback(self._settling.discard)
 
     async def close(self) -> DailySpend:
@@ -115,11 +121,13 @@ class DailyAccount:
                 task.cancel()
             spent = 0
             try:
-                spent = await self._budgets.ask(lambda ledger: ledger.close_run(self._account, self._run_id))
+                await asyncio.gather(*self._settling, return_exceptions=True)
+                spent = await self._persist(lambda ledger: ledger.close_run(self._account, self._run_id))
             except (Refusal, OSError) as error:
                 self._fail(explain(error))
             self._budgets.wake_waiters()
-            self._closed = DailySpend(self._budget.key, to_credits(spent), self._budget.limit)
+            key, limit, is_shared = self._budget.key, self._budget.limit, self._budgets.storage.is_shared
+            self._closed = DailySpend(key, to_credits(spent), limit, "fleet" if is_shared else "machine")
         return self._closed
 
     async def _hold(self, hold: Hold, proxy: Child) -> None:
@@ -133,22 +141,32 @@ class DailyAccount:
             return ledger.try_hold(self._account, cap, *call, hold.wanted, hold.if_lost, owners)
 
         settled = self._budgets.settled
-        while (amount := await self._budgets.ask(attempt)) is None:
+        while (amount := await self._persist(attempt)) is None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(settled.wait(), POLL_SECONDS)
             settled = self._budgets.settled
         with suppress(Died):
             await proxy.send(Held(hold.call, amount))
 
-    async def _settle(self, work: asyncio.Future[None]) -> None:
-        await work
+    async def _settle(self, done: Settle) -> None:
+        async with self._in_turn:
+            await self._persist(lambda ledger: ledger.settle(self._account, self._run_id, done.call, done.charged))
         self._budgets.wake_waiters()
 
     async def _renew(self) -> None:
         while True:
-            await asyncio.sleep(RENEW_SECONDS)
+            await asyncio.sleep(self._budgets.storage.renewal)
             if self._asking:  # a call stays there until it settles
-                await self._budgets.ask(lambda ledger: ledger.renew(self._run_id))
+                await self._persist(lambda ledger: ledger.renew(self._run_id))
+
+    async def _persist(self, work: Callable[[Ledger], T]) -> T:
+        """Once it has given up, it waits no more. The store charges what the run held when that expires."""
+        if not self._given_up:
+            try:
+                return await self._budgets.storage.persist(lambda: self._budgets.ask(work))
+            except Unreachable as error:
+                self._given_up = f"cannot keep the daily budget: {error}"
+        raise Refusal(self._given_up)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def check(task: asyncio.Task[None]) -> None:

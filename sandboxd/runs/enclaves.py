@@ -74,7 +74,7 @@ class Enclaves:
         jobs["enclaves"] = Equip(caller, [*self._shelves.values()], engine, self._order.search_path)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._shared.budgets.ask_about_bits(lambda _: None))
+                tasks.create_task(self._shared.budgets.ask_about_bits(lambda bits: bits.balances(0)))  # is it there?
                 for subject, job in jobs.items():
                     tasks.create_task(self._stock(subject, job))
         except* (Refusal, OSError) as errors:
@@ -146,7 +146,7 @@ class Enclaves:
         bits, budgets = question.bits, self._shared.budgets
         repository = self._purse.quote(question.repository, bits)
         if repository.run_bits is not None:
-            account = self._order.caller.uid, repository.name
+            account = self._shared.database.owner(self._order.caller.uid), repository.name
             await budgets.ask_about_bits(lambda store: store.pay(account, bits, repository.daily_bits))
         self._purse.pay(repository, bits)
         paid = BitsPaid(repository.name, repository.sensitivity, bits, self._purse.left(repository))

@@ -6,6 +6,7 @@ from sandboxd.policy.operator import Operator
 from sandboxd.records.store import Store
 from sandboxd.runs.daily import DailyBudgets
 from sandboxd.runs.disk import DiskWatch
+from sandboxd.runs.storage import Storage
 from sandboxd.runs.workshop import Workshop
 from sandboxd.telemetry.service import Telemetry
 
@@ -15,6 +16,7 @@ class Shared:
     workshop: Workshop
     store: Store
     disk: DiskWatch
+    database: Storage
     budgets: DailyBudgets
     operator: Operator
     socket: str

@@ -1,6 +1,5 @@
 """The bits that enclaves were paid in the last 24 hours, by caller and repository. Every method blocks."""
 
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -15,13 +14,13 @@ WINDOW_SECONDS = 24 * 3600
 
 
 class Bits:
-    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
-        self._database, self._clock = database, clock
+    def __init__(self, database: Database, clock: Callable[[], float] | None = None) -> None:
+        self._database, self._clock = database, clock or database.now
 
     def pay(self, account: tuple[int, str], amount: int, limit: int) -> None:
         """It is on the disk when this returns. Raises Refusal, and then nothing is paid."""
-        now, row = self._clock(), {"owner": account[0], "repository": account[1]}
-        with self._database.transaction() as store:
+        with self._database.transaction("bits") as store:
+            now, row = self._clock(), {"owner": account[0], "repository": account[1]}
             store.execute(delete(bits).filter_by(**row).where(bits.c.time <= now - WINDOW_SECONDS))
             spent = store.scalar(select(func.sum(bits.c.amount)).select_from(bits).filter_by(**row)) or 0
             if spent + amount > limit:
@@ -30,9 +29,9 @@ class Bits:
 
     def balances(self, owner: int) -> list[BitBalance]:
         """Each against the limit of the run that last paid."""
-        recent = select(bits).filter_by(owner=owner).where(bits.c.time > self._clock() - WINDOW_SECONDS)
         found: dict[str, BitBalance] = {}
-        with self._database.transaction() as store:
+        with self._database.reading() as store:
+            recent = select(bits).filter_by(owner=owner).where(bits.c.time > self._clock() - WINDOW_SECONDS)
             for row in store.execute(recent.order_by(bits.c.repository, bits.c.time)):
                 returns = datetime.fromtimestamp(int(row.time) + 1 + WINDOW_SECONDS, UTC)
                 balance = found.setdefault(row.repository, BitBalance(row.repository, 0, 0, 0, returns))

@@ -1,29 +1,47 @@
 """Daily budgets: what was spent in the last 24 hours, and what calls in flight hold. Every method blocks."""
 
-import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from sandboxd.store.database import Database
-from sandboxd.store.schema import holds, spend
+from sandboxd.store.schema import budgets, holds, spend
 
 WINDOW_MINUTES = 24 * 60
 KEPT_MINUTES = 90 * WINDOW_MINUTES
 LEASE_SECONDS = 30  # a hold that is not renewed in this time belongs to a dead daemon
 MAX_CHARGE = 10**16  # so that no sum overflows
+MAX_LIMITS = 1000  # of a caller's keys, for charts; no budget depends on them
+TIDY_SECONDS = 3600
 
-Account = tuple[int, str]  # a caller's uid and a budget key
+Account = tuple[int, str]  # a caller and a budget key
+_OPEN = holds.c.state.in_(["waiting", "held"])
 
 
 class Ledger:
-    def __init__(self, path: str, clock: Callable[[], float] = time.time) -> None:
-        self.database, self._clock = Database(path), clock
-        with self.database.transaction() as store:
-            store.execute(delete(spend).where(spend.c.minute < self._minute() - KEPT_MINUTES))
-            store.execute(
-                delete(holds).where(holds.c.state == "lapsed", holds.c.expires < clock() - 60 * WINDOW_MINUTES)
-            )
+    def __init__(
+        self, database: Database, clock: Callable[[], float] | None = None, expiry: float = LEASE_SECONDS
+    ) -> None:
+        self.database, self._clock, self._expiry = database, clock or database.now, expiry
+        self._tidied = 0.0
+
+    def open_run(self, account: Account, limit: int | None) -> None:
+        with self._transaction() as store:
+            now, this = self._clock(), {"owner": account[0], "budget_key": account[1]}
+            known = store.execute(select(budgets).filter_by(**this)).one_or_none()
+            if not known or known.daily_limit != limit or known.used < now - TIDY_SECONDS:
+                store.execute(delete(budgets).filter_by(**this))
+                store.execute(insert(budgets), this | {"daily_limit": limit, "used": now})
+            if not known:
+                latest = select(budgets.c.budget_key).filter_by(owner=account[0]).order_by(budgets.c.used.desc())
+                surplus = budgets.c.budget_key.not_in(latest.limit(MAX_LIMITS))
+                store.execute(delete(budgets).filter_by(owner=account[0]).where(surplus))
+            if self._tidied < now - TIDY_SECONDS:
+                self._tidied = now
+                store.execute(delete(spend).where(spend.c.minute < self._minute() - KEPT_MINUTES))
+                store.execute(delete(budgets).where(budgets.c.used < now - 60 * KEPT_MINUTES))
+                store.execute(delete(holds).where(~_OPEN, holds.c.expires < now - 60 * WINDOW_MINUTES))
 
     def try_hold(
         self, account: Account, cap: int, run: str, call: int, wanted: int, if_lost: int, owners_cap: int | None = None
@@ -32,10 +50,13 @@ class Ledger:
 
         `owners_cap` is on all of the owner's keys together.
         """
-        now, this = self._clock(), {"run": run, "call": call}
-        with self.database.transaction() as store:
+        with self._transaction() as store:
+            now, this = self._clock(), {"run": run, "call": call}
             self._give_up_on(store, holds.c.expires < now)
             owners = store.execute(select(holds).filter_by(owner=account[0]).order_by(holds.c.since, holds.c.run)).all()
+            for own in owners:
+                if (own.run, own.call, own.state) == (run, call, "held"):  # the answer was lost
+                    return int(own.amount)
             scopes = [(cap - self._spent(store, *account), [row for row in owners if row.budget_key == account[1]])]
             if owners_cap is not None:
                 scopes.append((owners_cap - self._spent(store, account[0]), list(owners)))
@@ -50,13 +71,13 @@ class Ledger:
             store.execute(delete(holds).filter_by(**this))
             if must_wait or amount:
                 row = {"owner": account[0], "budget_key": account[1], "amount": amount, "if_lost": min(amount, if_lost)}
-                times = {"since": now, "expires": now + LEASE_SECONDS}
+                times = {"since": now, "expires": now + self._expiry}
                 store.execute(insert(holds), {**this, **row, **times, "state": "waiting" if must_wait else "held"})
             return None if must_wait else amount
 
     def try_charge(self, account: Account, cap: int | None, owners_cap: int | None, amount: int) -> bool:
         """Only if all of it fits, beside what calls hold."""
-        with self.database.transaction() as store:
+        with self._transaction() as store:
             for most, key in ((cap, account[1]), (owners_cap, None)):
                 rows = store.execute(select(holds).filter_by(owner=account[0], state="held"))
                 held = sum(row.amount for row in rows if key in (None, row.budget_key))
@@ -66,26 +87,35 @@ class Ledger:
             return True
 
     def settle(self, account: Account, run: str, call: int, charged: int) -> None:
-        with self.database.transaction() as store:
-            row = store.execute(delete(holds).filter_by(run=run, call=call).returning(holds)).one_or_none()
+        """It may be repeated, until the run's next call is settled."""
+        with self._transaction() as store:
+            row = store.execute(select(holds).filter_by(run=run, call=call)).one_or_none()
+            if row and row.state == "settled":
+                return
+            store.execute(delete(holds).filter_by(run=run).where((holds.c.call == call) | (holds.c.state == "settled")))
+            whose = {"run": run, "call": call, "owner": account[0], "budget_key": account[1], "state": "settled"}
+            store.execute(insert(holds), whose | {"amount": 0, "if_lost": 0, "since": 0, "expires": self._clock()})
             if row and row.state == "lapsed":  # taken back in the minute that it was charged
                 self._charge(store, account, -row.if_lost, int(row.since // 60))
             self._charge(store, account, charged, self._minute())
 
     def renew(self, run: str) -> None:
-        with self.database.transaction() as store:
-            store.execute(update(holds).filter_by(run=run).values(expires=self._clock() + LEASE_SECONDS))
+        with self._transaction() as store:
+            store.execute(update(holds).filter_by(run=run).values(expires=self._clock() + self._expiry))
 
     def close_run(self, account: Account, run: str) -> int:
         """Returns what the account has spent."""
-        with self.database.transaction() as store:
+        with self._transaction() as store:
             self._give_up_on(store, holds.c.run == run)
             store.execute(delete(holds).filter_by(run=run))
             return self._spent(store, *account)
 
+    def _transaction(self) -> AbstractContextManager[Connection]:
+        return self.database.transaction("budgets")
+
     def _give_up_on(self, store: Connection, which: ColumnElement[bool]) -> None:
         """It may be that nobody will say what these calls cost."""
-        for row in store.execute(select(holds).where(which, holds.c.state != "lapsed")).all():
+        for row in store.execute(select(holds).where(which, _OPEN)).all():
             now = self._clock()
             store.execute(update(holds).filter_by(run=row.run, call=row.call).values(state="lapsed", since=now))
             self._charge(store, (row.owner, row.budget_key), row.if_lost, int(now // 60))

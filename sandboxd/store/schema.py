@@ -1,9 +1,11 @@
 """The tables. Amounts of money are billionths of a credit. A change here needs a migration."""
 
-from sqlalchemy import BigInteger, Column, Float, Index, MetaData, String, Table
+from sqlalchemy import BigInteger, Boolean, Column, Float, Index, MetaData, String, Table
 
 REVISION = "0006"
 metadata = MetaData()
+
+Key = String().with_variant(String(collation="C"), "postgresql")  # text that sorts by its bytes on either engine
 
 # Summed by the minute, so that a day is never more than 1,441 rows.
 spend = Table(
@@ -15,7 +17,18 @@ spend = Table(
     Column("amount", BigInteger, nullable=False),
 )
 
+# The limit that each key's latest run gave, if it gave one.
+budgets = Table(
+    "budgets",
+    metadata,
+    Column("owner", BigInteger, primary_key=True),
+    Column("budget_key", String, primary_key=True),
+    Column("daily_limit", BigInteger),
+    Column("used", Float, nullable=False),
+)
+
 # A call is "waiting" in line, has its amount "held", or has "lapsed" and been charged `if_lost`.
+# A run's last "settled" call stays, so that a settlement can be repeated when its fate is unknown.
 holds = Table(
     "holds",
     metadata,
@@ -40,4 +53,17 @@ bits = Table(
     Column("amount", BigInteger, nullable=False),
     Column("daily_limit", BigInteger, nullable=False),
     Index("bits_by_account", "owner", "repository", "time"),
+)
+
+# One row for each run that holds a lease, or waits in line for it.
+leases = Table(
+    "leases",
+    metadata,
+    Column("owner", BigInteger, primary_key=True),
+    Column("name", Key, primary_key=True),
+    Column("run", Key, primary_key=True),
+    Column("machine", String, nullable=False),
+    Column("is_held", Boolean, nullable=False),
+    Column("since", Float, nullable=False),
+    Column("expires", Float, nullable=False),
 )
