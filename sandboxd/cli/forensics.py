@@ -2,6 +2,8 @@
 
 import os
 from contextlib import closing
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,6 +11,9 @@ from sandboxd.cli import views
 from sandboxd.cli.client import Daemon
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
 from sandboxd.errors import Refusal
+
+if TYPE_CHECKING:
+    from sandboxd.cli.filters import Filter
 
 EXIT_UNVERIFIED = 1
 _source = click.argument("source", metavar="RUN|EVENTS_FILE")
@@ -21,7 +26,13 @@ def _listed(values: tuple[str, ...]) -> list[str]:
 @click.command()
 @_source
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
-@click.option("--json", "as_json", is_flag=True, help="Print the lines of events.jsonl itself.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json", "squid"], False),
+    help="Default: text. With squid, requests as lines of an access log.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the lines of events.jsonl itself, as --format json does.")
 @click.option("--transcripts", "part", flag_value="transcripts", help="Print transcripts.jsonl instead.")
 @click.option("--proposals", "part", flag_value="proposals", help="Print proposals.jsonl instead.")
 @click.option("--type", "types", multiple=True, metavar="A,B", help="Types or families, as in llm.call,network.")
@@ -33,6 +44,7 @@ def _listed(values: tuple[str, ...]) -> list[str]:
 def logs(
     source: str,
     follow: bool,
+    form: str | None,
     as_json: bool,
     part: str | None,
     types: tuple[str, ...],
@@ -50,7 +62,11 @@ def logs(
     wanted = Filter(_listed(types), verdict, _listed(hosts), *times, grep)
     if wanted and part:
         raise Refusal(f"filters select events; leave them out with --{part}")
-    is_raw, is_for_eyes = as_json or bool(part), os.isatty(1) or reaches_actions_log(1)
+    if form not in (None, "json") and (as_json or part):
+        raise Refusal(f"--{part or 'json'} prints JSON; leave it out, or --format {form}")
+    if form == "squid":
+        return _print_requests(source, follow, wanted)
+    is_raw, is_for_eyes = as_json or form == "json" or bool(part), os.isatty(1) or reaches_actions_log(1)
     total = shown = unreadable = 0
     with open_lines(source, part or "events", follow) as lines:
         for line in lines:
@@ -69,6 +85,18 @@ def logs(
         say(f"{unreadable:,} of {total:,} lines are not events; `sandboxd verify` names the first")
     elif wanted and not shown:
         say(f"none of the {total:,} events matches")
+
+
+def _print_requests(source: str, follow: bool, wanted: "Filter") -> None:
+    from sandboxd.awf.logs.access import requests_in
+    from sandboxd.cli.sources import open_lines, parse_event
+
+    with open_lines(source, follow=follow) as lines:
+        events = filter(None, map(parse_event, lines))
+        if not (first := next(events, None)):
+            raise Refusal(f"{source} holds no events; give a run's id or its events.jsonl")
+        for request in requests_in(chain([first], events), wanted.passes):
+            write_lines(1, [request.squid_line()])
 
 
 @click.command()

@@ -20,7 +20,7 @@ _HOST = "host.docker.internal"
 
 def manifest_of(policy: dict[str, Any], time: float, model_hosts: Iterable[str] = ()) -> dict[str, Any]:
     network = policy.get("network", {})
-    ports, peers = network.get("allow-host-ports"), network.get("containers")
+    ports, peers = _host_ports(network), network.get("containers")
     rules = [
         {
             "id": name,
@@ -42,8 +42,12 @@ def manifest_of(policy: dict[str, Any], time: float, model_hosts: Iterable[str] 
         "sslBumpEnabled": bool(network.get("allow-urls") or policy.get("credentials")),
         "dlpEnabled": False,
         "hostAccessEnabled": bool(ports),
-        "allowHostPorts": ",".join(map(str, ports)) if ports else None,
+        "allowHostPorts": ",".join(ports) or None,
     } | ({"topologyPeers": peers} if peers else {})
+
+
+def _host_ports(network: dict[str, Any]) -> list[str]:
+    return [str(port) for key in ("host-gateway-ports", "allow-host-ports") for port in network.get(key, ())]
 
 
 def _rules(policy: dict[str, Any], model_hosts: list[str]) -> Iterator[_Rule]:
@@ -52,7 +56,7 @@ def _rules(policy: dict[str, Any], model_hosts: list[str]) -> Iterator[_Rule]:
         yield f"allow-topology-peer-{name}", "both", [name], "A container attached to the run"
     if policy.get("llm"):
         yield LLM_RULE, "both", model_hosts, "Model calls, made by the LLM proxy"
-    if network.get("allow-host-ports"):
+    if _host_ports(network):
         yield "allow-host-ports", "both", [_HOST, "localhost"], "The ports of the host that the policy opens"
     yield from _by_kind("deny-blocked", "both", network.get("blocked", ()), "Blocked domains")
     inspected = [url.partition("://")[2].partition("/")[0] for url in network.get("allow-urls", ())]

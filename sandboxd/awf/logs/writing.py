@@ -114,9 +114,9 @@ class _Files:
             manifest = manifest_of(started["policy"], seconds_of(started["time"]), self._model_hosts)
             self._files[MANIFEST].truncate(0)
             self._files[MANIFEST].write(_as_json(manifest))
-        for file in reversed(self._files.values()):  # the first has the lock
+        for file in self._files.values():
             file.flush()
-        fcntl.flock(self._files[ACCESS], fcntl.LOCK_UN)
+        fcntl.flock(self._files[ACCESS], fcntl.LOCK_UN)  # not before all is written
         for file in self._files.values():
             file.close()
 
