@@ -7,12 +7,17 @@ from sandboxd.cli.options import parse_run
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
 
 
-def main() -> None:
+def notice_actions() -> None:
+    """sudo may have emptied the environment."""
     if "SUDO_UID" in os.environ and "GITHUB_ACTIONS" not in os.environ:
         from sandboxd.runner import runners_above
 
         if any(runners_above(os.getppid())):
             os.environ["GITHUB_ACTIONS"] = "true"
+
+
+def main() -> None:
+    notice_actions()
     try:
         if sys.argv[1:2] == ["run"] and (parsed := parse_run(sys.argv[2:])):
             from sandboxd.cli.run import run

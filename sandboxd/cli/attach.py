@@ -42,11 +42,13 @@ def describe_stdio() -> dict[str, Any]:
 
 
 class Attachment:
-    def __init__(self, daemon: Daemon, stdio: dict[str, Any]) -> None:
+    def __init__(self, daemon: Daemon, stdio: dict[str, Any], stops_on: tuple[int, ...] = ()) -> None:
+        """A signal in `stops_on` ends the run, whatever the command would make of it."""
+        self.stopped_by: int | None = None
         self.ends_mid_line = False  # of what shares stderr's screen or file
         self.output_error: str | None = None
-        self._daemon, self._stdio = daemon, stdio
-        self._path = ""
+        self._daemon, self._stdio, self._stops_on = daemon, stdio, stops_on
+        self.run_id = self._path = ""
         self._screen = 1 if "stdout" in stdio["terminal"] else 2
         self._defusers = {fd: Defuser() for fd in (1, 2) if reaches_actions_log(fd)}
         self._closed: set[int] = set()
@@ -55,13 +57,15 @@ class Attachment:
     def has_changed_stdout(self) -> bool:
         return 1 in self._defusers and self._defusers[1].has_changed
 
-    def relay(self, stream: BufferedReader) -> dict[str, Any]:
-        """Returns the ended run."""
-        self._path = f"/v1/runs/{json.loads(self._next_frame(stream)[1])['id']}"
+    def run(self, request: dict[str, object]) -> dict[str, Any]:
+        """Starts a run, and returns it once it has ended."""
+        stream = self._daemon.open("POST", "/v1/runs", request, frames.MEDIA_TYPE)
+        self.run_id = json.loads(self._next_frame(stream)[1])["id"]
+        self._path = f"/v1/runs/{self.run_id}"
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._forward)
-        if self._stdio["terminal"]:
+        if self._stdio["terminal"] and os.isatty(self._screen):
             signal.signal(signal.SIGWINCH, lambda *_: self._tell("POST", "resize", _window(self._screen)))
         restore = _make_raw() if "stdin" in self._stdio["terminal"] else None
         try:
@@ -103,7 +107,16 @@ class Attachment:
                 self.output_error = f"cannot write to {_NAMES[fd]}: {error.strerror}"
 
     def _forward(self, number: int, _frame: object) -> None:
-        self._tell("POST", "signal", {"signal": signal.Signals(number).name})
+        if number not in self._stops_on:
+            self._tell("POST", "signal", {"signal": signal.Signals(number).name})
+        elif self.stopped_by is None:
+            self.stopped_by = number
+            _thread.start_new_thread(self._stop, ())
+
+    def _stop(self) -> None:
+        """In a thread, since the reply waits for the end, and that may wait for output to be read."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+        self._tell("POST", "stop", {})
 
     def _tell(self, method: str, what: str, body: object = None) -> None:
         try:  # noqa: SIM105  contextlib is slow to import

@@ -2,7 +2,6 @@
 
 import os
 
-from sandboxd.api import frames
 from sandboxd.cli.attach import Attachment, describe_stdio
 from sandboxd.cli.client import Daemon, Refused
 from sandboxd.cli.options import Settings, add_to_policy, flag_for
@@ -14,9 +13,7 @@ from sandboxd.policy.registries import families_in
 
 def run(settings: Settings, command: list[str]) -> int:
     """Returns the exit status."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass  # a socket must not take the place of a stream that the caller closed
-    os.close(fd)
+    fill_closed_streams()
     policy: dict[str, object] = {}
     if "policy" in settings:
         from sandboxd.policy.file import read_policy
@@ -30,7 +27,7 @@ def run(settings: Settings, command: list[str]) -> int:
     in_file = {key: dict(value) if isinstance(value, dict) else value for key, value in policy.items()}
     add_to_policy(policy, settings)
     stdio = describe_stdio()
-    request = {"command": [*map(_as_sent, command)], "policy": policy, **_describe_caller(), **stdio}
+    request = make_request(command, policy, dict(os.environ), stdio)
 
     if "safe-outputs" in policy:
         from sandboxd.outputs.policy_file import describe_trigger, read_outputs_policy
@@ -39,17 +36,9 @@ def run(settings: Settings, command: list[str]) -> int:
         request["trigger"] = describe_trigger(os.environ)
 
     network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
-    tools = [tool for key in ("mcp-servers", "mcp-scripts") for tool in policy.get(key, {}).values()]  # type: ignore[attr-defined]
-    needs = {
-        "tools": tools or policy.get("tools") or policy.get("enclaves"),
-        "outputs": "safe-outputs" in policy,
-        "jail": True,
-        "llm": policy.get("llm"),
-        "inspection": policy.get("credentials") or network.get("allow-urls"),
-    }
-    daemon = Daemon(tuple(need for need, is_needed in needs.items() if is_needed))
+    daemon = daemon_for(policy)
     try:
-        networks = [network, *(tool.get("network", {}) for tool in tools)]
+        networks = [network, *(tool.get("network", {}) for tool in _tools(policy))]
         if families := families_in(*(each.get(key, []) for each in networks for key in ("allowed", "blocked"))):
             from sandboxd.cli.registries import registries, writable_places
 
@@ -59,28 +48,81 @@ def run(settings: Settings, command: list[str]) -> int:
             untrusted = writable_places(str(policy.get("workspace") or "."), mounts)
             request["registries"] = registries(families, untrusted)
         if "dry-run" in settings:
-            from sandboxd.cli.views import plan_lines
-
-            write_lines(1, plan_lines(daemon.call("POST", "/v1/plans", request)))
+            print_plan(daemon, request)
             return 0
         attachment = Attachment(daemon, stdio)
-        result = attachment.relay(daemon.open("POST", "/v1/runs", request, frames.MEDIA_TYPE))
+        result = attachment.run(request)
     except Refused as refusal:
         raise _located(refusal, settings, in_file) from None
     finally:
         daemon.close()
 
     lines = summarise(result, bool(policy.get("env-all")), policy.get("audit-dir"))
-    status: int = result["exit_status"]
+    return conclude(attachment, lines, result["exit_status"])
+
+
+def fill_closed_streams() -> None:
+    """A socket must not take the place of a stream that the caller closed."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def make_request(
+    command: list[str], policy: dict[str, object], environment: dict[str, str], stdio: dict[str, object]
+) -> dict[str, object]:
+    os.umask(umask := os.umask(0))
+    return {
+        "command": [*map(_as_sent, command)],
+        "policy": policy,
+        "cwd": _as_sent(current_directory()),
+        "umask": umask,
+        "environment": {_as_sent(name): _as_sent(value) for name, value in environment.items()},
+        **stdio,
+    }
+
+
+def current_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Refusal("the current directory no longer exists; change to one that does") from None
+
+
+def daemon_for(policy: dict[str, object]) -> Daemon:
+    network: dict[str, object] = policy.get("network") or {}  # type: ignore[assignment]
+    needs = {
+        "tools": _tools(policy) or policy.get("tools") or policy.get("enclaves"),
+        "outputs": "safe-outputs" in policy,
+        "jail": True,
+        "llm": policy.get("llm"),
+        "inspection": policy.get("credentials") or network.get("allow-urls"),
+    }
+    return Daemon(tuple(need for need, is_needed in needs.items() if is_needed))
+
+
+def _tools(policy: dict[str, object]) -> list[dict[str, dict[str, list[str]]]]:
+    return [tool for key in ("mcp-servers", "mcp-scripts") for tool in policy.get(key, {}).values()]  # type: ignore[attr-defined]
+
+
+def print_plan(daemon: Daemon, request: dict[str, object]) -> None:
+    from sandboxd.cli.views import plan_lines
+
+    write_lines(1, plan_lines(daemon.call("POST", "/v1/plans", request)))
+
+
+def conclude(attachment: Attachment, lines: list[str], status: int, failure: int = EXIT_FAILED) -> int:
+    """Prints the summary, and returns the exit status: `failure`, if a command that succeeded lost output."""
     if attachment.has_changed_stdout:
         lines.append(
             "spaces were put into stdout to make workflow commands inert; for exact bytes, redirect it to a file"
         )
     if attachment.output_error:
-        lines, status = [attachment.output_error, *lines], status or EXIT_FAILED
+        lines, status = [attachment.output_error, *lines], status or failure
     try:
         if lines:
             write_all(2, b"\n" * attachment.ends_mid_line)
+            attachment.ends_mid_line = False
             say(*lines)
     except OSError:
         pass  # the status still counts
@@ -102,16 +144,6 @@ def _located(refusal: Refused, settings: Settings, in_file: dict[str, object]) -
         path, keys = settings["policy"][0], ".".join(location[1:-1])
         return Refusal(f"{path}:{line_in(path, tuple(location[1:]))}: {keys}: {problem}")
     return Refusal(f"{flag}: {problem}" if (flag := flag_for(location)) else str(refusal))
-
-
-def _describe_caller() -> dict[str, object]:
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise Refusal("the current directory no longer exists; change to one that does") from None
-    os.umask(umask := os.umask(0))
-    environment = {_as_sent(name): _as_sent(value) for name, value in os.environ.items()}
-    return {"cwd": _as_sent(cwd), "umask": umask, "environment": environment}
 
 
 def _as_sent(text: str) -> str:
