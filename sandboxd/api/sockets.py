@@ -13,13 +13,17 @@ from sandboxd.processes.uids import RUNTIME_DIR
 
 
 def listen_for_scrapes(address: str) -> socket.socket:
+    return listen_on_port(address, "--metrics")
+
+
+def listen_on_port(address: str, what: str) -> socket.socket:
     host, _, port = address.rpartition(":")
     try:
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         return socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
     except (OSError, ValueError, OverflowError) as error:
         cause = getattr(error, "strerror", None) or "expected HOST:PORT"
-        raise Refusal(f"cannot serve --metrics on {address}: {cause}") from None
+        raise Refusal(f"cannot serve {what} on {address}: {cause}") from None
 
 
 def listen(path: str) -> socket.socket:

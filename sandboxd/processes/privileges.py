@@ -16,6 +16,9 @@ class User(Struct, frozen=True):
     groups: list[int] = []
 
 
+NOBODY = User(65534, 65534)
+
+
 @contextmanager
 def acting_as(user: User) -> Iterator[None]:
     """Paths are opened with this user's rights alone: leaving uid 0 suspends root's file capabilities."""

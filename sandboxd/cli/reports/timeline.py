@@ -75,7 +75,7 @@ class Timeline:
         self._characters: Counter[str] = Counter()
 
     def add(self, time: datetime, seq: int, event: dict[str, Any]) -> Row:
-        row = Row(time, seq, shown(event["type"], 40), _level(event), shown(views.details(event)), time)
+        row = Row(time, seq, shown(event["type"], 40), level_of(event), shown(views.details(event)), time)
         subject = " ".join(str(event[name]) for name in _ALIKE_BY if event.get(name))
         if event["type"] == "syscall.refused":
             subject = str(event.get("call"))
@@ -132,7 +132,7 @@ def shown(text: str, most: int = MAX_TEXT) -> str:
     return escaped if len(kept) == len(text) else f"{escaped}... ({len(text) - len(kept):,} more characters)"
 
 
-def _level(event: dict[str, Any]) -> Level:
+def level_of(event: dict[str, Any]) -> Level:
     if event["type"] == "alert":
         return "alert"
     if event["type"] in _MILESTONES:
