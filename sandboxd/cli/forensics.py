@@ -65,7 +65,8 @@ def logs(
     if form not in (None, "json") and (as_json or part):
         raise Refusal(f"--{part or 'json'} prints JSON; leave it out, or --format {form}")
     if form == "squid":
-        return _print_requests(source, follow, wanted)
+        _print_requests(source, follow, wanted)
+        return
     is_raw, is_for_eyes = as_json or form == "json" or bool(part), os.isatty(1) or reaches_actions_log(1)
     total = shown = unreadable = 0
     with open_lines(source, part or "events", follow) as lines:

@@ -68,13 +68,13 @@ def logs(form: str, source: str | None, follow: bool, is_listing: bool, with_pid
     if click.get_current_context().invoked_subcommand:
         return
     if is_listing:
-        return write_lines(1, sources.listing())
+        write_lines(1, sources.listing())
+        return
     if with_pid:
         say("these logs name no process; `sandboxd logs RUN --type network.asked` shows who asked for each host")
     chosen = sources.choose(source, follow)
-    if form == "raw":
-        return _print(filter(None, chosen.lines(follow)), form, follow)
-    _print(map(reports.json_line if form == "json" else reports.pretty_line, chosen.requests(follow)), form, follow)
+    as_line = reports.json_line if form == "json" else reports.pretty_line
+    _print(filter(None, chosen.lines(follow)) if form == "raw" else map(as_line, chosen.requests(follow)), form, follow)
 
 
 def _print_statistics() -> None:

@@ -58,6 +58,7 @@ class Logs:
         self._places.has_run = True
         opened = {name: self._places.open(directory, name) for name, directory in self._directories.items()}
         fcntl.flock(opened[ACCESS], fcntl.LOCK_EX)  # runs that share a directory take turns
+        os.utime(opened[ACCESS])  # so that it is newer than any log that the agent made, even if it stays empty
         files = _Files(opened)
         try:
             try:
