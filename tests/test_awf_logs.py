@@ -322,7 +322,11 @@ def test_token_usage_adds_up_over_runs_and_tells_of_a_spent_budget(write):
     )
     assert not (write(*calls).parent / "audit/log.jsonl").read_text()
     refusal = ModelCallRefused("vertex", about[1], 402, "spent", budget="max-ai-credits")
-    directory = write(*calls, refusal, refusal)
+    missed = ModelCallRefused("vertex", about[1], 402, "missed", budget="max-cache-misses")
+    directory = write(*calls, refusal, refusal, missed)
+    assert [line["event"] for line in json_lines(directory / "api-proxy-logs/events.jsonl")] == [
+        "max_cache_misses_exceeded"
+    ]
     lines = json_lines(directory / "api-proxy-logs/token-usage.jsonl")
     assert len({line.pop("request_id") for line in lines}) == 4
     assert re.fullmatch(r"token-usage/v\d+\.\d+\.\d+", lines[0].pop("_schema"))

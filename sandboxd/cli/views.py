@@ -10,7 +10,7 @@ ENVELOPE = ("v", "seq", "time", "prev", "type", "mac", "signer", "signature")
 _COMMAND_WIDTH = 60
 _LIMITS = """
     timeout memory cpus pids disk max-ai-credits max-daily-ai-credits max-turns rate-limit-rpm rate-limit-rph
-    rate-limit-bytes-pm
+    rate-limit-bytes-pm max-cache-misses max-permission-denied
 """.split()
 
 
@@ -30,7 +30,7 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
                 rows.append([path, "hidden" if patch["kind"] == "absent" else "replaced", ""])
     rows += [["/proc", "fresh", ""], ["/sys", "fresh, read-only", ""], ["/dev", "minimal", ""]]
     policy, network = plan["policy"], plan["policy"]["network"]
-    limits = [f"{name} {policy[name]}" for name in _LIMITS if policy[name] is not None]
+    limits = [f"{name} {policy[name]}" for name in _LIMITS if policy.get(name) is not None]
     facts = {
         "directory": [plan["cwd"]],
         "allowed": network["allowed"] or ([] if network["allow-urls"] or policy["credentials"] else ["nothing"]),
@@ -42,6 +42,8 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
         "blocked": network["blocked"],
         "addresses": network["allow-addresses"],
         "host ports": [*map(str, network["allow-host-ports"])],
+        "host.docker.internal": [*map(str, network.get("host-gateway-ports", ()))],
+        "containers": network.get("containers", []),
         "upstream proxy": [*filter(None, [network["upstream-proxy"]])],
         "DNS servers": network["dns-servers"],
         "providers": policy["llm"],
@@ -57,6 +59,7 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
             for each in policy.get("enclaves", ())
             for repository in each["repos"]
         ],
+        "lease": [f"{lease['name']} (if held, {lease['if-held']})" for lease in [policy.get("lease")] if lease],
         "limits": limits,
         "variables": plan["variables"],
         "withheld": plan["withheld_variables"],

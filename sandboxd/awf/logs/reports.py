@@ -59,7 +59,7 @@ class Statistics:
             self._hits[rule.id] += 1
             first, last = self._span or (request.time, request.time)
             self._span = min(first, request.time), max(last, request.time)
-        self._domains = sorted(((name, *each) for name, each in counts.items()), key=lambda row: -sum(row[1:]))
+        self._domains = sorted(((name, yes, no) for name, (yes, no) in counts.items()), key=lambda row: -sum(row[1:]))
         self._allowed, self._denied = (sum(each[column] for each in counts.values()) for column in (0, 1))
         self._total = self._allowed + self._denied
 

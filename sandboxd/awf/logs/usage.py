@@ -10,11 +10,12 @@ if TYPE_CHECKING:
 
 # AWF's schema knows four providers, and serves the others on their ports.
 _PROVIDERS = {"vertex": "gemini", "azure": "openai", "bedrock": "unknown"}
+GUARDS = {"max-cache-misses": "max_cache_misses_exceeded", "max-permission-denied": "permission_denied_limit_exceeded"}
 
 
 class Usage:
-    def __init__(self, run_id: str) -> None:
-        self._run_id, self._credits = run_id, 0.0
+    def __init__(self, started: Event) -> None:
+        self._run_id, self._policy, self._credits = started.get("run"), started.get("policy", {}), 0.0
 
     def call_line(self, call: Event) -> str | None:
         """None for a call that was neither counted nor charged, such as an error or a list of models."""
@@ -42,7 +43,7 @@ class Usage:
             ai_credits_fallback_pricing_used=call.get("unpriced", False),
         )
 
-    def exhaustion_line(self, refusal: Event, limit: float | None) -> str:
+    def exhaustion_line(self, refusal: Event) -> str:
         """gh-aw otherwise waits for the total to pass the limit, which a hard budget does not let it do."""
         return json_line(
             "budget",
@@ -50,5 +51,10 @@ class Usage:
             "budget_exceeded",
             max_ai_credits_exceeded=True,
             ai_credits=round(self._credits, 6),
-            max_ai_credits=limit,
+            max_ai_credits=self._policy.get("max-ai-credits"),
         )
+
+    def guard_line(self, refusal: Event) -> str:
+        """By this gh-aw tells a limit from a bad key, and does not retry."""
+        limit = {refusal["budget"].replace("-", "_"): self._policy.get(refusal["budget"])}
+        return json_line("budget", seconds_of(refusal["time"]), GUARDS[refusal["budget"]], **limit)

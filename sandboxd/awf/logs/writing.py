@@ -10,7 +10,7 @@ import time
 from sandboxd.awf.logs.access import requests_in, seconds_of, split_port
 from sandboxd.awf.logs.manifest import manifest_of
 from sandboxd.awf.logs.places import Places, temporary_directory
-from sandboxd.awf.logs.usage import Usage
+from sandboxd.awf.logs.usage import GUARDS, Usage
 from sandboxd.cli.output import write_all
 from sandboxd.errors import Refusal
 from sandboxd.paths import is_below, is_within
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sandboxd.awf.logs.access import Event
 
 ACCESS, AUDIT, TOKENS = "access.log", "audit.jsonl", "api-proxy-logs/token-usage.jsonl"
-MANIFEST, BUDGET = "policy-manifest.json", "log.jsonl"
+MANIFEST, BUDGET, GUARDED = "policy-manifest.json", "log.jsonl", "api-proxy-logs/events.jsonl"
 LOGS_PREFIX, AUDIT_PREFIX = "squid-logs-", "awf-audit-"
 _TYPES = (b'"type":"network.', b'"type":"llm.', b'"type":"run.started"')
 
@@ -35,7 +35,7 @@ class Logs:
         writable = [os.path.realpath(workspace), *(path for mount, path in shown.items() if mount.endswith(":rw"))]
         self._places, self._granted = Places(writable), [*writable, *shown.values()]
         self.logs_dir, self.audit_dir = self._choose(logs_dir, audit_dir or os.environ.get("AWF_AUDIT_DIR"))
-        self._directories = dict.fromkeys((ACCESS, AUDIT, TOKENS), self.logs_dir)
+        self._directories = dict.fromkeys((ACCESS, AUDIT, TOKENS, GUARDED), self.logs_dir)
         self._directories |= dict.fromkeys((MANIFEST, BUDGET), self.audit_dir)
         for name, directory in self._directories.items():
             fd = self._places.open(directory, name)
@@ -93,21 +93,24 @@ class _Files:
 
     def noting(self, record: Iterable[bytes]) -> Iterator[Event]:
         """The events, once all that is not a request has been taken from them."""
-        usage, limit, is_exhausted = Usage(""), None, False
+        usage, limits_met = Usage({}), {None}
         for line in record:
             if not line.endswith(b"\n") or not any(kind in line for kind in _TYPES):
                 continue  # most of a record is programs and files, and its end may be torn
             match (event := json.loads(line))["type"]:
                 case "run.started":
-                    self._started, usage, limit = event, Usage(event["run"]), event["policy"].get("max-ai-credits")
+                    self._started, usage = event, Usage(event)
                 case "llm.call":
                     if "upstream" in event:
                         self._model_hosts.add(split_port(event["upstream"])[0])
                     if counted := usage.call_line(event):
                         self.add(TOKENS, counted)
-                case "llm.refused" if event.get("budget") == "max-ai-credits" and not is_exhausted:
-                    is_exhausted = True
-                    self.add(BUDGET, usage.exhaustion_line(event, limit))
+                case "llm.refused" if (budget := event.get("budget")) not in limits_met:
+                    limits_met.add(budget)
+                    if budget == "max-ai-credits":
+                        self.add(BUDGET, usage.exhaustion_line(event))
+                    elif budget in GUARDS:
+                        self.add(GUARDED, usage.guard_line(event))
             yield event
 
     def close(self) -> None:
