@@ -1,30 +1,42 @@
-"""A person's word on each output."""
+"""A person's word on each output: from a list, on the terminal, or in the console."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from sandboxd.cli.output import write_all, write_lines
 from sandboxd.errors import Refusal
 from sandboxd.outputs.applying import preview
+from sandboxd.outputs.applying.step import Declined
 from sandboxd.outputs.item import Item
+from sandboxd.outputs.proposals import Vetted
+
+NOT_APPROVED = "the person who was asked did not approve it"
 
 
-def approver(numbers: str | None) -> Callable[[Item], bool]:
-    """With no list of approved items, it asks on the terminal."""
+def approval(
+    numbers: str | None, vetted: Vetted, environment: Mapping[str, str]
+) -> Callable[[list[Item]], Mapping[int, str]]:
+    """What it returns gives the reason for each item that is not approved, by its number."""
     if numbers is not None:
         if not re.fullmatch(r"([0-9]{1,9}(,|\Z))*", listed := numbers.replace(" ", "")):
             raise Refusal("--approve takes the items' numbers that `outputs vet` prints, as in 1,3")
         approved = {*map(int, filter(None, listed.split(",")))}
-        return lambda item: item.number in approved
+        return partial(_declined, lambda item: item.number in approved)
     try:
-        terminal = os.open("/dev/tty", os.O_RDWR)
+        return partial(_declined, partial(_ask, os.open("/dev/tty", os.O_RDWR)))
     except OSError:
-        raise Refusal("a person must approve each item, and there is no terminal; list them with --approve") from None
+        from sandboxd.cli.queueing import Waiter
 
-    def ask(item: Item) -> bool:
-        write_lines(terminal, ["", *preview(item).expandtabs().split("\n")])
-        write_all(terminal, f"Apply item {item.number}? [y/N] ".encode())
-        return os.read(terminal, 4096).strip().lower() in (b"y", b"yes")
+        return Waiter(vetted, environment).objections
 
-    return ask
+
+def _declined(is_approved: Callable[[Item], bool], items: list[Item]) -> dict[int, str]:
+    return {item.number: Declined(NOT_APPROVED) for item in items if not is_approved(item)}
+
+
+def _ask(terminal: int, item: Item) -> bool:
+    write_lines(terminal, ["", *preview(item).expandtabs().split("\n")])
+    write_all(terminal, f"Apply item {item.number}? [y/N] ".encode())
+    return os.read(terminal, 4096).strip().lower() in (b"y", b"yes")

@@ -24,9 +24,9 @@ _DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "DOCKER_HOST")
 
 
 class Refused(Refusal):
-    def __init__(self, problem: dict[str, Any]) -> None:
+    def __init__(self, problem: dict[str, Any], status: int = 0) -> None:
         super().__init__(problem["error"])
-        self.problem = problem
+        self.problem, self.status = problem, status
 
 
 class Daemon:
@@ -73,8 +73,13 @@ class Daemon:
             os.waitpid(pid, 0)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        with self.open(method, path, body) as reply:
-            return json.loads(reply.read() or b"null")
+        address = self._address
+        try:
+            with self.open(method, path, body) as reply:
+                return json.loads(reply.read() or b"null")
+        finally:
+            if self._address.startswith("@"):  # another command's private daemon goes when its run does
+                self._address = address
 
     def open(self, method: str, path: str, body: object = None, accept: str = "*/*") -> BufferedReader:
         """The body of a successful reply, from whichever daemon this one says to ask."""
@@ -111,7 +116,8 @@ class Daemon:
             return reply
         with reply:
             text = reply.read()
-        raise Refused(json.loads(text) if text.startswith(b"{") else {"error": text.decode(errors="replace")})
+        problem = json.loads(text) if text.startswith(b"{") else {"error": text.decode(errors="replace")}
+        raise Refused(problem, int(status.split()[1]))
 
     def connect(self) -> socket.socket:
         first, self._first = self._first, None

@@ -6,8 +6,10 @@ that it saw before it read the record. Until the index is first used there is no
 
 import os
 import re
+import shutil
 from contextlib import suppress
 
+MAX_MARKS = 200_000
 _NAME = re.compile(r"([0-9]+)\.([0-9a-f-]{24})\.[0-9a-f]+")
 
 
@@ -26,6 +28,12 @@ class Marks:
             for name in filter(None, map(_NAME.fullmatch, os.listdir(self.directory))):
                 found.setdefault((int(name[1]), name[2]), []).append(name[0])
         return found
+
+    def give_up_if_unread(self) -> None:
+        """They outlive their records. Without the directory, the next reader goes through all records again."""
+        with suppress(OSError):
+            if len(os.listdir(self.directory)) > MAX_MARKS:
+                shutil.rmtree(self.directory)
 
     def remove(self, names: list[str]) -> None:
         for name in names:

@@ -28,6 +28,7 @@ def sweep(top: str, most_seconds: float | None, most_bytes: int | None) -> None:
         largest = sizes.index(max(sizes))
         sizes[largest] -= callers[largest][0].size
         _remove(callers[largest].popleft())
+    Marks(os.path.dirname(top)).give_up_if_unread()
 
 
 def _removable(caller: str) -> list[_Kept]:

@@ -26,6 +26,7 @@ from sandboxd.processes.uids import RESERVED
 from sandboxd.records.events import Reason, WorkspaceSettled
 from sandboxd.records.result import BitBalance, Result
 from sandboxd.runs import staging
+from sandboxd.runs.history import History
 from sandboxd.runs.housekeeping import Housekeeping
 from sandboxd.runs.jail_order import Caller
 from sandboxd.runs.order import Order
@@ -77,6 +78,7 @@ class Runs:
         self._is_closing = False
         self._registries: dict[str, Registry] = {}
         self._housekeeping = Housekeeping(state, shared.operator.settings.retention)
+        self.history = History(shared.store, shared.database, self._live.values)
 
     @property
     def shared(self) -> Shared:
@@ -105,7 +107,8 @@ class Runs:
         return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
 
     async def bit_balances(self, caller: Caller) -> list[BitBalance]:
-        return await self._shared.budgets.ask_about_bits(lambda bits: bits.balances(caller.user.uid))
+        owner = self._shared.database.owner(caller.user.uid)
+        return await self._shared.budgets.ask_about_bits(lambda bits: bits.balances(owner))
 
     def start(self, order: Order, is_attached: bool) -> Run:
         if self._is_closing:
@@ -255,6 +258,7 @@ class Runs:
             run.end("interrupted", "the daemon was stopped", GRACE_SECONDS)
         if self._live:
             await asyncio.wait(self._live)
+        await self.history.close()
 
     def _claims(self, caller: Caller) -> Iterator[staging.Claim]:
         """Of the caller's runs under any daemon that shares this state directory."""

@@ -9,7 +9,8 @@ from sqlalchemy import BigInteger, Column, Connection, Double, String, Table, an
 
 from sandboxd.records.history import Denial, Period
 from sandboxd.records.result import Result
-from sandboxd.store.schema import metadata
+from sandboxd.store.database import storable
+from sandboxd.store.schema import Key, metadata
 
 HOUR, DAY = 3600, 86400
 KEPT_SECONDS = {HOUR: 2 * DAY, DAY: 91 * DAY}
@@ -40,7 +41,7 @@ denials = Table(
     metadata,
     Column("owner", BigInteger, primary_key=True),
     Column("start", BigInteger, primary_key=True),
-    Column("what", String, primary_key=True),
+    Column("what", Key, primary_key=True),
     *(Column(name, String, nullable=False) for name in ("reason", "fix", "last_run")),
     *(Column(name, BigInteger, nullable=False) for name in ("times", "runs")),
     Column("last_seen", Double, nullable=False),
@@ -48,9 +49,7 @@ denials = Table(
 
 
 def clipped(text: str, most: int = _MAX_TEXT) -> str:
-    """As either engine can hold it."""
-    text = text[: most + 1].replace("\0", "\N{REPLACEMENT CHARACTER}").encode(errors="replace").decode()
-    return text if len(text) <= most else text[: most - 1] + "…"
+    return storable(text if len(text) <= most else text[: most - 1] + "…")
 
 
 def moment(seconds: float) -> datetime:
@@ -90,7 +89,9 @@ def merge(into: dict[str, Denial], denial: Denial) -> None:
 def count_spend(store: Connection, owner: int, key: str, minute: int, amount: int) -> None:
     for span in KEPT_SECONDS:
         row = {"owner": owner, "span": span, "start": minute * 60 // span * span, "budget_key": key}
-        _add(store, spend_totals, row, {"amount": float(amount)})
+        if _add(store, spend_totals, row, {"amount": float(amount)}):
+            old = spend_totals.c.start < minute * 60 - KEPT_SECONDS[span]
+            store.execute(delete(spend_totals).filter_by(owner=owner, span=span).where(old))
 
 
 def count_runs(store: Connection, ended: list[tuple[int, Result]], now: float) -> None:
@@ -135,10 +136,12 @@ def _denial(row: Any) -> Denial:
     )
 
 
-def _add(store: Connection, table: Table, key: dict[str, Any], amounts: Mapping[str, float]) -> None:
+def _add(store: Connection, table: Table, key: dict[str, Any], amounts: Mapping[str, float]) -> bool:
+    """True if the row is new."""
     sums = {name: table.c[name] + amount for name, amount in amounts.items()}
-    if not store.execute(update(table).filter_by(**key).values(sums)).rowcount:
+    if is_new := not store.execute(update(table).filter_by(**key).values(sums)).rowcount:
         store.execute(insert(table), {**key, **amounts})
+    return is_new
 
 
 def periods(store: Connection, owner: int, wanted: range) -> list[Period]:

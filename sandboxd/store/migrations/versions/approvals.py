@@ -3,6 +3,8 @@
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, String
 
+from sandboxd.store.schema import Key
+
 revision = "0005"
 down_revision = "0004"
 
@@ -13,7 +15,7 @@ def upgrade() -> None:
     op.create_table(
         "approvals",
         Column("owner", BigInteger, primary_key=True),
-        Column("id", String, primary_key=True),
+        Column("id", Key, primary_key=True),
         *(Column(name, String, nullable=False) for name in _TEXTS),
         *(Column(name, BigInteger, nullable=False) for name in ("item", "size")),
         *(Column(name, Double, nullable=False) for name in ("filed", "expires", "lapses")),
@@ -24,7 +26,7 @@ def upgrade() -> None:
     op.create_table(
         "approval_texts",
         Column("owner", BigInteger, primary_key=True),
-        Column("id", String, primary_key=True),
+        Column("id", Key, primary_key=True),
         Column("preview", String, nullable=False),
         Column("diff", String, nullable=False),
     )

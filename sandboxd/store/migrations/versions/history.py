@@ -3,6 +3,8 @@
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Double, LargeBinary, String
 
+from sandboxd.store.schema import Key
+
 revision = "0004"
 down_revision = "0003"
 
@@ -14,7 +16,7 @@ def upgrade() -> None:
     op.create_table(
         "runs",
         Column("owner", BigInteger, primary_key=True),
-        Column("id", String, primary_key=True),
+        Column("id", Key, primary_key=True),
         *(Column(name, String, nullable=False) for name in ("machine", "command", "repository", "workflow")),
         *(Column(name, Double, nullable=False) for name in ("started", "seen", "credits")),
         *(Column(name, BigInteger, nullable=False) for name in ("events", "alerts", "denied", "size", "copied")),
@@ -29,13 +31,13 @@ def upgrade() -> None:
     op.create_table(
         "run_results",
         Column("owner", BigInteger, primary_key=True),
-        Column("id", String, primary_key=True),
+        Column("id", Key, primary_key=True),
         Column("content", LargeBinary, nullable=False),
     )
     op.create_table(
         "run_events",
         Column("owner", BigInteger, primary_key=True),
-        Column("id", String, primary_key=True),
+        Column("id", Key, primary_key=True),
         Column("stop", BigInteger, primary_key=True),
         Column("content", LargeBinary, nullable=False),
     )
@@ -67,7 +69,7 @@ def upgrade() -> None:
         "denials",
         Column("owner", BigInteger, primary_key=True),
         Column("start", BigInteger, primary_key=True),
-        Column("what", String, primary_key=True),
+        Column("what", Key, primary_key=True),
         *(Column(name, String, nullable=False) for name in ("reason", "fix", "last_run")),
         *(Column(name, BigInteger, nullable=False) for name in ("times", "runs")),
         Column("last_seen", Double, nullable=False),
