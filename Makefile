@@ -61,7 +61,7 @@ lint: .venv/all.done
 
 # What `make test` and `make test-vm` leave out.
 test-all: lint toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
-	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io
+	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium
 	@$(LAB) $(if $(ARGS),,--halves) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
 bench: .venv/test.done .tools/peers/done .tools/mcp/done

@@ -1,11 +1,11 @@
 """A PostgreSQL of the lab's own, on the lab's loopback."""
 
 import glob
+import itertools
 import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,6 +15,7 @@ import psutil
 import psycopg
 
 PASSWORD = "made-up-store-password"
+_PORTS = itertools.count(15432)  # below those that the kernel gives out, so that it is still free after a stop
 
 
 class Postgres:
@@ -26,8 +27,7 @@ class Postgres:
         self._directory, self._databases = tempfile.mkdtemp(dir="/run"), 0  # the lab's /run is in memory
         os.chown(self._directory, nobody.pw_uid, nobody.pw_gid)
         self._as_nobody = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": [], "cwd": self._directory}
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            self.port = spare.getsockname()[1]
+        self.port = next(_PORTS)
         with open(f"{self._directory}/password", "w") as file:
             file.write(PASSWORD)
         options = ["--username=sandboxd", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--no-sync"]

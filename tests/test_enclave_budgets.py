@@ -4,6 +4,7 @@ import asyncio
 import json
 import sqlite3
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -66,7 +67,7 @@ def test_no_sequence_of_calls_in_parallel_or_across_restarts_exceeds_the_days_bu
         for wait, amounts in rounds:
             now += wait
             refused = [*filter(None, pool.map(pay, amounts))]
-            spent = sum(amount for time, amount in paid if time > now - WINDOW_SECONDS)
+            spent = sum(amount for at, amount in paid if at > now - WINDOW_SECONDS)
             assert spent <= 40 and all(spent + amount > 40 for amount in refused)
 
 
@@ -102,7 +103,8 @@ def test_a_store_of_the_first_format_keeps_its_spend(tmp_path, monkeypatch):
     path = str(tmp_path / "store")
     with monkeypatch.context() as older:
         older.setattr(database, "REVISION", "0001")
-        Ledger(database.Database(path)).settle((0, "key"), "run", 1, 90)
+        with database.Database(path).transaction() as store:
+            store.exec_driver_sql("INSERT INTO spend VALUES (0, 'key', ?, 90)", (int(time.time() // 60),))
     with closing(sqlite3.connect(path)) as store:
         assert ("bits",) not in store.execute("SELECT name FROM sqlite_master").fetchall()
     Bits((newer := Ledger(database.Database(path))).database).pay((0, "a/b"), 6, 80)

@@ -85,7 +85,11 @@ def _as_root(state_dir: str, config: str) -> Iterator[Finding]:
         trials.uids,
         f"Leave the ids {RESERVED[0]} to {RESERVED[-1]} unused. A rootless container, or hostUsers: false, lacks them.",
     )
-    yield _try("operator's file", partial(_operator, config), "Correct it; see docs/operator.md.")
+    yield (found := _try("operator's file", partial(_operator, config), "Correct it; see docs/operator.md."))
+    if found.verdict == "ok" and (url := read_operator(config).settings.store.url):
+        yield _try(
+            "shared store", partial(_store, url), "Until it answers, budgets and leases are refused; see docs/fleet.md."
+        )
     yield (found := _try("state directory", partial(open_state, state_dir), "Or choose another with --state-dir."))
     if found.verdict != "ok":
         return
@@ -149,6 +153,13 @@ def _kernel() -> str:
 
 def _operator(config: str) -> str:
     return next(iter(read_operator(config).files), "there is none")
+
+
+def _store(url: str) -> str:
+    from sandboxd.store.database import Database
+
+    with closing(Database(url)) as database, database.transaction():
+        return database.name
 
 
 def _disk(state: str) -> str:

@@ -86,6 +86,17 @@ class Ceiling:
     def check_network(self, network: Network) -> None:
         self._check_among(network.allow_host_ports, self._most.network.allow_host_ports, "network.allow-host-ports")
         self._check_addresses(plain(network.allow_addresses))
+        ports, listed = self._most.network.allow_host_ports, self._most.network.containers
+        for each in network.host_gateway_ports if ports is not None else ():
+            if not set(ports or ()).issuperset(range(each.ends[0], each.ends[1] + 1)):
+                raise self._over(f"--host-gateway-ports {each}", "network.allow-host-ports")
+        for name in network.containers if self._limits_network else ():
+            if name not in (listed or ()):
+                raise self._over(f"the container {name}", "network" if listed is None else "network.containers")
+
+    def docker_host(self, callers: Mapping[str, str], daemons: Mapping[str, str]) -> str | None:
+        """An engine of the caller's own could give any address for a name that the operator lists."""
+        return (daemons if self._limits_network else callers).get("DOCKER_HOST")
 
     def vouches_for(self, image: str) -> bool:
         """Whether the operator lists it. Once there is a list, every other image is refused."""
@@ -178,11 +189,13 @@ class Ceiling:
         if self._domains is None:
             return True
         rule = parse_rule(text)
+        if rule.pattern and any(
+            each.pattern == rule.pattern and each.includes(rule) for each in self._domains.covering(rule.pattern)
+        ):
+            return True
         # No rule can name a host that holds a question mark, so only one that covers every subdomain covers that.
         hosts = {"itself": [rule.host], "subdomains": [f"?.{rule.host}"], "both": [rule.host, f"?.{rule.host}"]}
-        return all(
-            any(wider.port == rule.port for wider in self._domains.covering(host)) for host in hosts[rule.covers]
-        )
+        return all(any(wider.includes(rule) for wider in self._domains.covering(host)) for host in hosts[rule.covers])
 
     def _check_among(self, asked: Iterable[object], allowed: list[Any] | None, key: str) -> None:
         for each in asked:

@@ -48,7 +48,7 @@ MAX_KEY_FILE_BYTES = 1 << 16
 MAX_SETTING_LENGTH = 8192
 _PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
 _NO_DEFAULT = """
-    workspace audit-dir credentials budget-key stage live env-all tools mcp-servers mcp-scripts
+    workspace workdir awf-sidecars audit-dir credentials budget-key stage live env-all tools mcp-servers mcp-scripts
     safe-outputs enclaves private-to-public-flows lease
 """.split()
 
@@ -70,6 +70,7 @@ class NetworkCeiling(Strict, frozen=True):
     allowed: list[str] | None = None
     allow_addresses: list[AddressRange] | None = None
     allow_host_ports: list[int] | None = None
+    containers: list[str] | None = None
 
 
 class Ceiling(Limits, frozen=True):

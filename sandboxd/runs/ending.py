@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sandboxd.errors import EXIT_FAILED
 from sandboxd.jail.protocol import Exited
+from sandboxd.policy.lease_model import EXIT_SKIPPED
 from sandboxd.records.events import Consumption, Reason, RunEnded
 from sandboxd.records.result import Result
 from sandboxd.runs.order import Order
@@ -39,7 +40,9 @@ def conclude(
     reason, message = cause or ("exited", exited.problem if exited else None)
     if reason == "timeout":
         status = EXIT_TIMEOUT
-    elif reason in ("failed", "interrupted") or (reason in ("disk", "record-full") and not status):
+    elif reason == "skipped":
+        status = EXIT_SKIPPED
+    elif reason in ("failed", "interrupted", "lease-lost") or (reason in ("disk", "record-full") and not status):
         status = EXIT_FAILED
     if any(tree.state in ("conflict", "failed") for tree in result.changes):
         status = status or EXIT_FAILED

@@ -8,6 +8,8 @@ import time
 import traceback
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
+from functools import partial
+from typing import Any
 
 from firewall.canaries import CanaryWatch
 from proxy.mcp.github.rules import GH_SOCKET
@@ -15,6 +17,8 @@ from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
 from sandboxd.jail.plan import RECORD_FILES, TRANSCRIPTS, Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
+from sandboxd.policy import sidecars
+from sandboxd.policy.lease_model import Lease
 from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Died
 from sandboxd.records.events import Consumption, Event, FilesChanged, MountOmitted, Reason, RunEnded, Signalled
@@ -28,6 +32,7 @@ from sandboxd.runs.daily import DailyAccount
 from sandboxd.runs.disk import Allowance
 from sandboxd.runs.enclaves import Enclaves
 from sandboxd.runs.ending import Cause, conclude
+from sandboxd.runs.leases import Tenancy
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import PROXY_EVENTS
@@ -59,7 +64,8 @@ class Run:
         self._shared, self._order = shared, order
         self._tools: Tools | None = None
         self._enclaves: Enclaves | None = None
-        self._opening: asyncio.Task[None] | None = None
+        self._opening: asyncio.Task[Any] | None = None  # a long wait, which an end cuts short
+        self._tenancy: Tenancy | None = None
         self._account: DailyAccount | None = None
         self._cause: Cause | None = None
         self._is_running = self._has_exited = False
@@ -110,6 +116,8 @@ class Run:
     async def _live(self, undo: AsyncExitStack) -> None:
         order, shared = self._order, self._shared
         shared.disk.check_room()
+        if order.policy.lease:
+            await self._take_lease(order.policy.lease, undo)
         try:
             async with asyncio.timeout(START_SECONDS):
                 plan, audit = await self._prepare(undo)
@@ -152,6 +160,21 @@ class Run:
         record.end(conclude(order, self._cause, exited, jail.cgroup.limits_hit(), record.result, used))
         if audit:
             await self._export(audit[0])
+        if self._tenancy:  # so that the caller's next run finds it free
+            await self._tenancy.release()
+
+    async def _take_lease(self, lease: Lease, undo: AsyncExitStack) -> None:
+        """Before the workspace is looked at, so that a run which has waited sees the last holder's changes."""
+        self._tenancy = Tenancy(self._shared.database, lease, self.owner, self.id, partial(self.end, "lease-lost"))
+        undo.push_async_callback(self._tenancy.release)  # the last thing undone, when no process is left
+        if not self._cause:
+            self._opening = asyncio.create_task(self._tenancy.take())
+            await asyncio.wait([self._opening])
+            if not self._opening.cancelled() and (why := self._opening.result()):
+                self.end("skipped", why)
+        if self._cause and self._cause.reason != "skipped":
+            raise Refusal(self._cause.message)
+        self._asked = self._began = time.monotonic()
 
     async def _settle_changes(self, claim: staging.Claim, allowance: Allowance) -> None:
         await self._shared.disk.settle(allowance)
@@ -165,7 +188,8 @@ class Run:
         self._jail = jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
         self._crew = crew = Crew(workshop, undo, self._note_all, self._fail)
-        await jail.listen(order.policy.network.allow_host_ports, GH_SOCKET if order.gateway else None)
+        sidecar = sidecars.LISTENERS if order.policy.awf_sidecars else []
+        await jail.listen(order.policy.network.allow_host_ports, GH_SOCKET if order.gateway else None, sidecar)
         if order.enclaves:
             self._enclaves = Enclaves(self._shared, order.enclaves, order.daily, self._note_all, self._fail)
             undo.push_async_callback(self._enclaves.close)
@@ -178,12 +202,14 @@ class Run:
             if order.daily:
                 self._account = await self._shared.budgets.open_account(order.daily, self.id, self._fail)
                 undo.push_async_callback(self._account.close)
-            fds = jail.listeners[:1]
+            fds = jail.listeners[:1] + jail.sidecar
             if order.policy.transcripts:  # it is linked into the record once there is one
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 fds.append(undo.enter_context(linux.closing(os.open(f"{jail.scratch}/{TRANSCRIPTS}", flags, 0o600))))
             proxy = crew.own(await workshop.llm_proxy(order.signs_for_aws))
             await crew.hire(proxy, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
+        elif sidecar:
+            crew.hire_proxy_when_asked(ServeModels(order.proxy, False), jail.listeners[:1] + jail.sidecar)
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.pids, order.policy.cpus)
         authority = (await firewall.wait_until_serving()).authority if order.firewall.inspects else None

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
+from sandboxd.store import rollups
 from sandboxd.store.database import Database
 from sandboxd.store.schema import budgets, holds, spend
 
@@ -125,6 +126,7 @@ class Ledger:
             row = {"owner": account[0], "budget_key": account[1], "minute": minute}
             if not store.execute(update(spend).filter_by(**row).values(amount=spend.c.amount + amount)).rowcount:
                 store.execute(insert(spend), row | {"amount": amount})
+            rollups.count_spend(store, *account, minute, amount)
 
     def _spent(self, store: Connection, owner: int, key: str | None = None) -> int:
         recent = [spend.c.owner == owner, spend.c.minute >= self._minute() - WINDOW_MINUTES]

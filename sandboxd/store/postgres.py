@@ -43,11 +43,12 @@ class Postgres:
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         usual = {"connect_timeout": CONNECT_SECONDS, "application_name": "sandboxd"}
         settings: dict[str, Any] = usual | given | {"client_encoding": "utf8"}
-        connect = partial(psycopg.connect, prepare_threshold=None, **settings)
+        self._dial = partial(psycopg.connect, prepare_threshold=None, **settings)
         # Whatever the server's default, a writer must see what the one before it committed.
         self._engine = create_engine(
-            "postgresql+psycopg://", creator=connect, isolation_level="READ COMMITTED", use_native_hstore=False
+            "postgresql+psycopg://", creator=self._connect, isolation_level="READ COMMITTED", use_native_hstore=False
         )
+        self._silence = 0.0, ""  # until when no attempt is made, and why
         self._ahead = time.time() - time.monotonic()  # the server's clock, of our monotonic one
 
     @contextmanager
@@ -74,6 +75,17 @@ class Postgres:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        """After a failure that took long, the work that has queued up behind it fails at once."""
+        if (began := time.monotonic()) < self._silence[0]:
+            raise psycopg.OperationalError(self._silence[1])
+        try:
+            return self._dial()
+        except psycopg.OperationalError as error:
+            if time.monotonic() > began + 1:
+                self._silence = time.monotonic() + 1, str(error)
+            raise
 
     def _open(self, connection: Connection, turn: str | None) -> None:
         if not turn:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sandboxd.outputs.applying import comments, discussions, issues, others, pulls, reviews, threads
+from sandboxd.outputs.applying.duplicates import unless_duplicate
 from sandboxd.outputs.applying.task import Task, Written
 from sandboxd.outputs.types import SYSTEM
 
@@ -10,9 +11,9 @@ _WRITERS: list[Callable[[Task], Written]] = [
     comments.add_comment,
     comments.hide_comment,
     discussions.close_discussion,
-    discussions.create_discussion,
+    unless_duplicate(discussions.create_discussion, "discussion"),
     issues.close_issue,
-    issues.create_issue,
+    unless_duplicate(issues.create_issue, "issue"),
     issues.link_sub_issue,
     issues.set_issue_type,
     issues.update_issue,
@@ -22,7 +23,7 @@ _WRITERS: list[Callable[[Task], Written]] = [
     others.upload_asset,
     pulls.add_reviewer,
     pulls.close_pull_request,
-    pulls.create_pull_request,
+    unless_duplicate(pulls.create_pull_request, "pull_request"),
     pulls.push_to_pull_request_branch,
     pulls.update_pull_request,
     reviews.create_pull_request_review_comment,
