@@ -28,7 +28,13 @@ UNITS = Path("/usr/local/lib/systemd/system")
 CONFIG, STATE, RUNTIME = Path("/etc/sandboxd/config.yaml"), Path("/var/lib/sandboxd"), Path("/run/sandboxd")
 GROUP = "sandboxd"
 ENABLED = ("sandboxd.socket", "sandboxd-metrics.socket", "sandboxd.service", "sandboxd-prune.timer")
-_LAUNCHER = "from sandboxd.cli import main\n\nmain()\n"
+# sudo searches sbin first, and so do most runners. Some steps name the second by its whole path.
+AWF_AHEAD, AWF, AWF_WATCH = Path("/usr/local/sbin/awf"), Path("/usr/local/bin/awf"), "sandboxd-awf.path"
+# Not a link: AWF's installer writes through one, and would overwrite the command itself.
+_AWF_SCRIPT = f'#!/bin/sh\nexec {CURRENT}/bin/awf "$@"\n'
+# For BASH_ENV, which bash reads after the runner has put what steps added to $GITHUB_PATH in front.
+_AWF_FIRST = f"case $PATH in {CURRENT}/awf:*) ;; *) PATH={CURRENT}/awf:$PATH ;; esac\n"
+_LAUNCHER = "from sandboxd.{} import main\n\nmain()\n"
 _ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
 
 
@@ -98,7 +104,10 @@ def _build(tree: Path, bundle: Path, python: Path) -> None:
     # Times are kept, since the bytecode is valid only for them.
     _call("cp", "-RT", "--preserve=timestamps", bundle / "packages", packages)
     _call("cp", "-R", bundle / "systemd", tree)
-    _write(tree / "bin/sandboxd", f"#!{tree}/bin/python -I\n{_LAUNCHER}", 0o755)
+    for command, module in (("sandboxd", "cli"), ("awf", "awf")):
+        _write(tree / "bin" / command, f"#!{tree}/bin/python -I\n{_LAUNCHER.format(module)}", 0o755)
+    _link(tree / "awf/awf", Path("../bin/awf"))
+    _write(tree / "awf-first.sh", _AWF_FIRST, 0o644)
     _write(tree / "bin/sandboxd-setup", f"#!{python} -I\n{Path(__file__).read_text()}", 0o755)
     _call(tree / "bin/python", "-I", "-m", "compileall", "-q", packages)
     _call("chmod", "-R", "u=rwX,go=rX", tree)
@@ -134,6 +143,10 @@ def _switch_to(tree: Path) -> None:
             for link in (COMMAND, CURRENT):
                 link.unlink(missing_ok=True)
         raise Refusal(f"nothing was {'upgraded' if previous else 'installed'}: {error}") from None
+    if not (previous and (previous / "bin/awf").exists()):  # later, the operator chooses
+        claim_awf()
+        if shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):
+            _call("systemctl", "enable", *["--now"] * _has_systemd(), AWF_WATCH)
     if not _has_systemd():
         print("systemd is not running. If it will not at the next boot either, run `sandboxd serve` as root.")
     elif not is_serving and _systemctl_says("is-enabled", "sandboxd.service"):
@@ -152,6 +165,38 @@ def _activate(tree: Path) -> None:
         _write(UNITS / unit.name, unit.read_text(), 0o644)
     if _has_systemd():
         _call("systemctl", "daemon-reload")
+
+
+def claim_awf() -> None:
+    """Another awf stays beside ours, under a longer name."""
+    for path in (AWF_AHEAD, AWF):
+        if _is_our_awf(path):
+            continue
+        if os.path.lexists(path):
+            _displaced(path).unlink(missing_ok=True)
+            os.link(path, _displaced(path), follow_symlinks=False)
+            print(f"The awf that was at {path} is now {_displaced(path)}.")
+        if path == AWF:
+            _write(path, _AWF_SCRIPT, 0o755)
+        else:
+            _link(path, CURRENT / "bin/awf")
+
+
+def _give_awf_back() -> None:
+    for path in filter(_is_our_awf, (AWF_AHEAD, AWF)):
+        path.unlink()
+        with suppress(FileNotFoundError):
+            _displaced(path).rename(path)
+
+
+def _is_our_awf(path: Path) -> bool:
+    if path.is_symlink():
+        return path.readlink() == CURRENT / "bin/awf"
+    return path.is_file() and path.stat().st_size == len(_AWF_SCRIPT) and path.read_bytes() == _AWF_SCRIPT.encode()
+
+
+def _displaced(path: Path) -> Path:
+    return path.with_name("awf.displaced")
 
 
 def prune() -> None:
@@ -187,7 +232,8 @@ def uninstall(purge: bool) -> None:
             raise Refusal(f"sandboxd is still in use by process {min(users)}; let that end, and try again")
         time.sleep(0.1)
     if units and shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):
-        _call("systemctl", "disable", *ENABLED)
+        _call("systemctl", "disable", *ENABLED, *[AWF_WATCH] * (UNITS / AWF_WATCH in units))
+    _give_awf_back()
     for path in (*units, COMMAND):
         path.unlink(missing_ok=True)
     if _has_systemd():
@@ -246,6 +292,7 @@ def main() -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("install", help="install or upgrade from the bundle in which this lies")
     actions.add_parser("prune", help="remove old versions that nothing uses")
+    actions.add_parser("claim-awf", help="put sandboxd's awf back in /usr/local")
     removal = actions.add_parser("uninstall", help="stop the daemon and remove sandboxd")
     removal.add_argument("--purge", action="store_true", help="remove the configuration, records and group too")
     arguments = parser.parse_args()
@@ -257,6 +304,8 @@ def main() -> None:
             install(Path(__file__).absolute().parent)
         elif arguments.action == "prune":
             prune()
+        elif arguments.action == "claim-awf":
+            claim_awf()
         else:
             uninstall(arguments.purge)
     except (Refusal, OSError) as error:

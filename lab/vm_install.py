@@ -100,6 +100,14 @@ def test_a_member_of_the_group_runs_and_nobody_else(member: Account) -> None:
     assert "ended: reason=exited status=0" in journal()
 
 
+def test_our_awf_comes_back_after_a_job_installs_its_own(member: Account) -> None:
+    for step in ("echo 'echo theirs' | tee awf", "echo 'echo theirs' > /tmp/awf; mv /tmp/awf awf"):
+        on_host("sh", "-ec", f"cd /usr/local/bin; {step}; chmod +x awf")
+        eventually(lambda: "(sandboxd)" in attempt("sh", "/usr/local/bin/awf", "--version").stdout, seconds=60)
+        eventually(lambda: attempt("systemctl", "is-active", "sandboxd-awf.service").stdout == "inactive\n", seconds=60)
+    assert member.on_host("/usr/local/bin/awf -- id -un") == "runner\n"
+
+
 def test_limits_end_the_run_and_not_the_daemon(member: Account) -> None:
     daemon = service("MainPID")
     done = member.run("exec tail /dev/zero", "--memory", "64M")

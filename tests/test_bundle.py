@@ -92,6 +92,32 @@ def test_install_upgrade_and_uninstall(bundle, root):
     assert (CONFIG.parent.exists(), STATE.exists(), "sandboxd" in Path("/etc/group").read_text()) == (False,) * 3
 
 
+def test_our_awf_wins_over_one_that_a_job_installs(bundle, root):
+    ours, theirs = "(sandboxd)", "#!/bin/sh\necho theirs\n"
+    secure_path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    (awf := Path("/usr/local/bin/awf")).parent.mkdir()
+    awf.write_text(theirs)
+    assert "is now /usr/local/bin/awf.displaced" in succeed(bundle / "install")
+    assert ours in succeed(*AS_ALICE, awf, "--version")
+    assert os.path.islink("/etc/systemd/system/paths.target.wants/sandboxd-awf.path")
+    said = succeed(awf, "--", "echo jailed", cwd=root.workspace, TMPDIR=str(root.top))
+    assert said == "jailed\nProcess exiting with code: 0\n"
+
+    awf.write_text(theirs)  # in place, as its installer does
+    assert succeed(awf, "--version") == "theirs\n"
+    assert ours in succeed("awf", "--version", PATH=secure_path)
+    succeed(SETUP, "claim-awf")
+    assert ours in succeed(awf, "--version")
+
+    succeed("install", "-D", awf.with_name("awf.displaced"), root.home / ".local/bin/awf")  # as it does without sudo
+    step = {"PATH": f"{root.home}/.local/bin:{secure_path}"}
+    assert succeed("bash", "-c", "env awf --version", **step) == "theirs\n"
+    assert ours in succeed("bash", "-c", "env awf --version", **step, BASH_ENV=f"{TOP}/current/awf-first.sh")
+
+    succeed(SETUP, "uninstall")
+    assert (succeed("find", "/usr/local", "-name", "*awf*"), awf.read_text()) == (f"{awf}\n", theirs)
+
+
 def test_a_broken_bundle_leaves_the_old_version(bundle):
     succeed(bundle / "install")
     before = versions()

@@ -47,9 +47,9 @@ class Settings:
         if (path := self.get("--config")) is not None:
             self._read_section("stdin" if path == "-" else path, "", read_document(path))
         for setting in SETTINGS:
-            if setting.variable and setting.name not in self.values:
-                if value := environment.get(setting.variable, "").strip():
-                    self._set(setting, setting.variable, value)
+            is_unsaid = setting.variable and setting.name not in self.values
+            if is_unsaid and (value := environment.get(setting.variable, "").strip()):
+                self._set(setting, setting.variable, value)
 
     def _read_flag(self, word: str, rest: list[str]) -> None:
         """`rest` has the words that follow, last first."""
@@ -115,8 +115,9 @@ def _checked(setting: Setting, origin: str, value: Any) -> Any:
         return [part for item in items for part in map(str.strip, str(item).split(",")) if part]
     if kind == "many" and _is_texts(value):
         return [*map(str, value)]
-    if kind == "lists" and isinstance(value, dict) and all(isinstance(each, list) for each in value.values()):
-        if sum(map(len, value.values())) <= _MAX_TARGETS and all(map(_is_texts, value.values())):
+    if kind == "lists" and isinstance(value, dict):
+        size = sum(len(each) for each in value.values() if isinstance(each, list))
+        if size <= _MAX_TARGETS and all(map(_is_texts, value.values())):
             return value
     raise Refusal(f"{origin}: expected {_EXPECTED.get(kind, 'text')}")
 

@@ -50,6 +50,10 @@ def run(settings: Settings, command: list[str]) -> int:
         if "dry-run" in settings:
             print_plan(daemon, request)
             return 0
+        if lease := policy.get("lease"):
+            from sandboxd.cli.waiting import announce_wait
+
+            announce_wait(daemon, lease)
         attachment = Attachment(daemon, stdio)
         result = attachment.run(request)
     except Refused as refusal:

@@ -63,10 +63,9 @@ def _describe_models(llm: dict[str, Any]) -> list[str]:
         lines.append(f"the output limit of {_count(llm['shortened_calls'], 'call')} was lowered to fit the budget")
     if daily := llm["daily"]:
         limit = "" if daily["limit"] is None else f" of {_credits(daily['limit'])}"
-        lines.append(
-            f"daily budget {daily['key']}: {_credits(daily['credits'])}{limit} credits in 24 hours, "
-            "counted per machine, since there is no shared store"
-        )
+        is_shared = daily.get("scope") == "fleet"
+        scope = "across the fleet" if is_shared else "counted per machine, since there is no shared store"
+        lines.append(f"daily budget {daily['key']}: {_credits(daily['credits'])}{limit} credits in 24 hours, {scope}")
     return lines
 
 
