@@ -49,6 +49,34 @@ def run(
     return run_here(file, event, event_name, inputs, apply, **chosen)
 
 
+@workflow.command("eval")
+@click.argument("file")
+@click.option("--events", multiple=True, metavar="FILE|DIR", help="Default: those that `workflow run` has stored.")
+@click.option(
+    "--against", metavar="COMMIT", help="The baseline. Default: HEAD; with --engine or --model, FILE as it is."
+)
+@_engine
+@_model
+@click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="The newest events only.")
+@click.option("--repeat", type=click.IntRange(1, 100), default=1, show_default=True, help="Runs of each, on each side.")
+@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON, with every finding.")
+def evaluate(
+    file: str,
+    events: tuple[str, ...],
+    against: str | None,
+    engine: str | None,
+    model: str | None,
+    limit: int,
+    repeat: int,
+    as_json: bool,
+) -> int:
+    """Replay stored events against a changed prompt or model, with no writes, and compare scores and cost."""
+    from sandboxd.workflows.choice import Choice
+    from sandboxd.workflows.local.replaying import evaluate
+
+    return evaluate(file, events, against, Choice(engine, model), limit, repeat, as_json)
+
+
 @workflow.command()
 @click.argument("name")
 def new(name: str) -> None:

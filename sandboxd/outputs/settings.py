@@ -85,6 +85,9 @@ class Settings:
         found = asked if isinstance(asked, Detection) else Detection(enabled=asked)
         return found if found.enabled else None
 
+    def changed(self, **keys: Any) -> "Settings":
+        return Settings(structs.replace(self.general, **keys), self.types)
+
     def is_staged(self, options: Any) -> bool:
         return self.general.staged or bool(options.staged)
 

@@ -17,6 +17,7 @@ class Choice(Struct, frozen=True):
     engine: str | None = None
     model: str | None = None
     has_task: bool = False
+    is_replay: bool = False
 
     def keys(self, given: Json) -> Json:
         """The frontmatter, changed. Another engine would not understand this one's version, arguments or model."""

@@ -12,7 +12,7 @@ _STAGES = {
     "activate": "checks the lock and the actor, signals the start, and makes the prompt and the policy",
     "prepare": "makes the shared directory, restores memory, and installs what is absent",
     "agent": "runs the engine in a jail",
-    "detect": "vets the proposals and the memory, and examines them for threats",
+    "detect": "vets the proposals and the memory, examines them for threats, and runs the checks",
     "apply": "vets the proposals again, makes the writes, and saves memory",
     "conclude": "reports how the run ended",
 }

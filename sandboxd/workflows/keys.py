@@ -52,6 +52,7 @@ class Frontmatter(Strict, frozen=True):
     runs_on: Annotated[_Runner | None, Meta(description="Default: self-hosted.")] = None
     runs_on_slim: Annotated[_Runner | None, Meta(description="For the jobs that start no jail.")] = None
     concurrency: str | Json | None = None
+    lease: Annotated[bool | str | Json | None, Meta(description="For agents that must not run at once.")] = None
     environment: str | Json | None = None
     services: Json | None = None
     runtimes: Json | None = None
@@ -77,8 +78,8 @@ IGNORED = {
     "max-daily-effective-tokens": "tokens are not capped; `max-daily-ai-credits` bounds what they cost",
     "max-tool-denials": "refused calls are not capped; `max-turns` bounds them",
     "threat-detection-suppress": "the detector has no numbered rules",
-    "evals": "runs are not graded",
-    "graders": "runs are not graded",
+    "evals": "proposals are graded by `safe-outputs.checks`",
+    "graders": "proposals are graded by `safe-outputs.checks`",
     "infer": "it is for Copilot's own agents",
     "disable-model-invocation": "it is for Copilot's own agents",
     "run-install-scripts": "engines are installed without running their scripts",

@@ -46,6 +46,7 @@ class _Jobs:
         self.workflow, self.compiled = workflow, compiled
         self.variables: Json = workflow.top_keys.get("env") or {}
         self.staged = (workflow.policy.get("safe-outputs") or {}).get("staged")  # perhaps an expression
+        self.may_skip = (workflow.policy.get("lease") or {}).get("if-held", "wait") != "wait"
         self.additions = workflow.jobs.get("pre_activation", {})
         self.written = {name: job for name, job in workflow.jobs.items() if name != "pre_activation"}
         for name in (*self.written, *workflow.output_jobs):
@@ -157,13 +158,15 @@ class _Jobs:
     def _checkout(self, inputs: Json) -> Json:
         return self._guarded({"uses": pin("actions/checkout"), "with": inputs})
 
+    def _runtimes(self) -> list[Json]:
+        return [authored.runtime(name, settings) for name, settings in self.workflow.runtimes.items()]
+
     def _agent(self) -> Json:
         workflow = self.workflow
         before = [
             name for name in self.written if not self._with_ancestors(name) & {*STAGE_JOBS[2:], *workflow.output_jobs}
         ]
         keys = workflow.engine.secrets | workflow.secrets.get("agent", {})
-        runtimes = [authored.runtime(name, settings) for name, settings in workflow.runtimes.items()]
         written = [*workflow.pre_steps, *workflow.steps, *workflow.post_steps]
         steps = [
             *self._reading_steps(workflow.pre_steps, written),
@@ -171,7 +174,7 @@ class _Jobs:
             *(self._checkout(checkout.inputs) for checkout in workflow.checkouts),
             *(_cache("restore", each) for each in workflow.memories if each.kind == "cache"),
             _stage("prepare", _SEALED | {"GITHUB_TOKEN": TOKEN}),
-            *runtimes,
+            *self._runtimes(),
             *self._reading_steps(workflow.steps, written),
             _stage("agent", _SEALED | {"GITHUB_TOKEN": TOKEN} | keys),
             _upload("agent", "always()"),
@@ -185,22 +188,27 @@ class _Jobs:
             "timeout-minutes": minutes if minutes > _ACTIONS_MINUTES else None,
             "permissions": _union(_READ, workflow.permissions, workflow.engine.permissions),
             **workflow.agent_keys,
-            "outputs": _outputs("agent", "seal"),
+            "outputs": _outputs("agent", "seal", *["skipped"] * self.may_skip),
             "steps": steps,
         }
 
     def _detection(self) -> Json:
         workflow = self.workflow
         seals = _SEALED | {"SANDBOXD_AGENT": "${{ needs.agent.outputs.seal }}"}
+        checks = ((workflow.policy.get("safe-outputs") or {}).get("checks") or {}).values()
+        # A check's command needs the commit that a proposal follows, and the agent's toolchains.
+        tools = [self._checkout({}), *self._runtimes()] if any(each.get("run") for each in checks) else []
         return {
             "needs": ["activation", "agent"],
+            "if": "needs.agent.outputs.skipped != 'true'" if self.may_skip else None,
             "runs-on": workflow.runs_on,
-            "timeout-minutes": 30,
+            "timeout-minutes": None if checks else 30,  # each check has its own
             "permissions": _union(_READ, workflow.engine.permissions),
             "outputs": _outputs("detect", "passed", "verdict", "seal"),
             "steps": [
                 _download("activation"),
                 _download("agent"),
+                *tools,
                 # What earlier runs left has been examined, so only what differs from it is.
                 *(_cache("restore", each) for each in workflow.memories if each.kind == "cache" and each.is_saved),
                 _stage("detect", seals | {"GITHUB_TOKEN": TOKEN} | detector.secrets_of(workflow)),

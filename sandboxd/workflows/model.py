@@ -35,6 +35,7 @@ class Workflow(Struct, frozen=True, kw_only=True):
     runs_on: object = "self-hosted"
     runs_on_slim: object = "self-hosted"  # for the jobs that start no jail
     timeout_minutes: int | str = 20  # of the engine
+    takes_lease: bool = True
     engine: Engine
     memories: list[Memory] = []
     policy: Json  # as in a policy file. A secret is ${NAME}; other expressions are worked out by the first stage

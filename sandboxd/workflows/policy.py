@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from proxy.llm.providers import PROVIDERS
 from sandboxd.outputs import settings as outputs
-from sandboxd.outputs.detection.settings import ENGINES, Detection
+from sandboxd.outputs.detection.settings import ENGINES
 from sandboxd.policy import tool_file
 from sandboxd.policy.enclave_model import SPOKEN
 from sandboxd.policy.file import respell
 from sandboxd.policy.github import TOKEN_VARIABLES
 from sandboxd.policy.model import Invalid, Policy, convert
-from sandboxd.workflows import reach, tools, variables
+from sandboxd.workflows import lease, reach, tools, variables
 from sandboxd.workflows.agent.settings import Engine
 from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.keys import check_known, drop, mapping
@@ -43,6 +43,7 @@ def make(keys: Json, engine: Engine, for_tools: variables.Variables, warn: Warn)
             key: tools.entries(keys, key, network["allowed"], for_tools, warn) for key in ("mcp-servers", "mcp-scripts")
         },
         "enclaves": keys.get("enclaves"),
+        lease.KEY: lease.read(keys.get(lease.KEY)),
     }
     for at, _ in texts(made["enclaves"], ("enclaves",)):
         if at[2:4] == ("agent", "github"):
@@ -109,6 +110,8 @@ def check(policy: Json) -> Needs:
         named |= {path.split(".")[1] for path in variables.paths_in(text, at) if path.startswith("needs.")}
     # A tool's settings are mostly free text, in which an expression passes as it is.
     known = {key: deepcopy(each) if key.startswith("mcp-") else _known(each) for key, each in policy.items()}
+    if lease.KEY in known:  # whose name may be an expression
+        known[lease.KEY] = {"name": "later"} | known[lease.KEY]
     try:
         settings = respell({key: each for key, each in known.items() if each is not _LATER})
         run = convert(settings, Policy)
@@ -122,19 +125,20 @@ def check(policy: Json) -> Needs:
                 fix = "keep it in a secret, and write ${{ secrets.NAME }}"
                 raise Invalid((key, name), f"the agent can read this file, and this holds a credential; {fix}")
     writes = None if run.safe_outputs is None else outputs.parse(run.safe_outputs)
-    others = {*_providers(run, writes.detection if writes else None)} - {run.llm[0].name}
+    others = {*_providers(run, writes)} - {run.llm[0].name}
     keys = {key: f"${{{{ secrets.{key} }}}}" for key in sorted(PROVIDERS[name].usual_key for name in others)}
     return Needs(dict.fromkeys(writes.permissions if writes else (), "write"), named - {"activation"}, keys)
 
 
-def _providers(run: Policy, detection: Detection | None) -> Iterator[str]:
-    """Those of the detector and of enclaves. Each uses the engine's if it can."""
+def _providers(run: Policy, writes: outputs.Settings | None) -> Iterator[str]:
+    """Those of the detector, of rubrics and of enclaves. Each uses the engine's if it can."""
     choices = [
         [agent.llm.name] if agent.llm else [agent.profile] if agent.profile else [*SPOKEN[agent.engine]]
         for agent in (each.agent for each in run.enclaves)
         if agent
     ]
-    if detection and (detection.llm or detection.chosen.id):
+    choices += [[each.llm.name] for each in writes.general.checks.values() if each.llm] if writes else []
+    if (detection := writes and writes.detection) and (detection.llm or detection.chosen.id):
         choices.append([detection.llm.name] if detection.llm else [*ENGINES[detection.chosen.id or ""]])
     return (names[0] for names in choices if run.llm[0].name not in names)
 

@@ -135,6 +135,7 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
         runs_on=runs_on,
         runs_on_slim=_runner(given, "runs-on-slim") or runs_on,
         timeout_minutes=policy.timeout_minutes(given),
+        takes_lease=given.get("lease") is not False,
         engine=replace(engine, secrets=needs.keys | engine.secrets),
         memories=memories,
         policy=settings,

@@ -7,6 +7,7 @@ import msgspec
 from sandboxd.outputs.settings import General
 from sandboxd.outputs.types import TYPES
 from sandboxd.policy.enclave_model import Enclave
+from sandboxd.policy.lease_model import Lease
 from sandboxd.policy.network_model import Network
 from sandboxd.policy.tool_file import FLOWS
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools
@@ -42,6 +43,7 @@ def json_schema() -> Json:
             "anyOf": [{"enum": ["read-all", "read", "none"]}, _object(scopes) | {"additionalProperties": level}]
         },
         "network": {"anyOf": [{"const": "defaults"}, network]},
+        "lease": {"anyOf": [{"enum": ["wait", "skip", True, False]}, _lenient(_of(Lease))]},
         "tools": _tools(),
         "mcp-servers": _named(_lenient(_of(McpServer))),
         "mcp-scripts": _named(_lenient(_of(McpScript))),

@@ -9,6 +9,7 @@ from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows import jobs, reach
 from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.keys import check_known, drop, mapping, result_of
+from sandboxd.workflows.source import texts
 from sandboxd.workflows.tools import reference
 from sandboxd.workflows.variables import Variables, is_jobs_token
 
@@ -162,6 +163,9 @@ def _general(section: Json, warn: Warn) -> None:
         unused = dict.fromkeys(messages.keys() - MESSAGES, f"the only messages are {', '.join(MESSAGES)}")
         drop(messages, (KEY, "messages"), warn, unused, {})
         section["messages"] = messages
+    for at, text in texts(section.get("checks"), (KEY, "checks")):
+        if "${{" in text:
+            raise Invalid(at, "a check is the same for every run, so it takes no expression; write the value")
     if domains := listed(section.get("allowed-domains")):
         section["allowed-domains"] = reach.rules(domains, (KEY, "allowed-domains"), warn)
 

@@ -20,7 +20,7 @@ def preview(item: Item) -> str:
     """All that the agent wrote is code here, so none of it can pass for a heading or a state of ours."""
     parts = [f"### {item.number}. {item.type.name}", heading(item), fields_of(item, _fenced)]
     for commit in item.changes.commits if item.changes else ():
-        parts.append(_fenced("\n".join([commit.message, "", *map(_diff, commit.files)]), "diff"))
+        parts.append(_fenced("\n".join([commit.message, "", *map(diff_of, commit.files)]), "diff"))
     return "\n\n".join(filter(None, parts))
 
 
@@ -78,7 +78,7 @@ def _kind(file: FileChange) -> str:
     return "added" if file.old is None else "deleted" if file.new is None else "changed"
 
 
-def _diff(file: FileChange) -> str:
+def diff_of(file: FileChange) -> str:
     head = f"=== {file.path!r}: {_kind(file)}" + f", mode {file.new_mode:o}" * (file.new is not None)
     old, new = ((content or b"").decode(errors="replace") for content in (file.old, file.new))
     if "\0" in old + new or max(old.count("\n"), new.count("\n")) > MAX_DIFF_LINES:
@@ -87,9 +87,12 @@ def _diff(file: FileChange) -> str:
     return "\n".join([head, *[*lines][2:]])
 
 
-def _fenced(text: str, language: str = "text") -> str:
+def spelled_out(text: str) -> str:
     """Code is not sanitised, so what a terminal would obey or a browser would hide is spelled out."""
-    text = re.sub(r"[^\n\t -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
-    text = re.sub("`{64}(?=`)", r"\g<0> ", text)  # in GitHub's parser, a run of 255 closes any fence
+    return re.sub(r"[^\n\t -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    text = re.sub("`{64}(?=`)", r"\g<0> ", spelled_out(text))  # in GitHub's parser, a run of 255 closes any fence
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{language}\n{text}\n{fence}"

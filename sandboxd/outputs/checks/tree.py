@@ -51,7 +51,7 @@ def pack(changes: Changes, into: Path, objects: str, url: str | None, environmen
         if not packed():
             borrowed.unlink()
             if not (url and git("fetch", "-q", "--no-tags", "--depth=1", "--", url, base) and packed()):
-                fix = "run this at the top of a checkout that has it, or set GITHUB_REPOSITORY and a GITHUB_TOKEN that reads"
+                fix = "run this at the top of a checkout that has it, or set GITHUB_REPOSITORY and GITHUB_TOKEN"
                 raise Refusal(f"its base, {base[:12]}, is not here and cannot be fetched; {fix}")
     with open(into / "commits", "wb") as stream:
         stream.writelines(_for_fast_import(changes))

@@ -1,4 +1,4 @@
-"""`sandboxd outputs detect`: lay out the evidence, run the detector and then the checks, and write down what came of it."""
+"""`sandboxd outputs detect`: run the detector on the evidence, then the checks, and write down what came of it."""
 
 import tempfile
 from collections.abc import Mapping

@@ -1,6 +1,7 @@
 """Arguments, options and checks that several types share."""
 
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from sandboxd.outputs.declaration import Argument, Check, Expiry, Option, choice, names, text
 from sandboxd.outputs.item import Item, Rejected
@@ -16,6 +17,12 @@ NEW_THING = {
     "allowed-labels": names("Those that the agent may add. Default: any"),
     "expires": Option(
         Expiry, False, "Close it after this many days, or `3h`, `2w`, `1m` (months) or `1y`. `true` is 7 days"
+    ),
+    "duplicates": Option(
+        Literal["flag", "skip", "allow"],
+        "flag",
+        "A [copy of an open one](coordination.md#duplicates) is not written, and a likely one is flagged. "
+        "`skip` writes neither; `allow` does not look",
     ),
 }
 CHOICE_OF_NAMES = {

@@ -35,6 +35,11 @@ class Runner:
         text = json.dumps(lock["jobs"]) + json.dumps([lock.get("env"), setting.workflow.policy])
         self.secrets = _from_caller("secrets", text) | {"GITHUB_TOKEN": setting.token}
         self.vars = _from_caller("vars", text)
+        self.keys: Json = {
+            "secrets": self.secrets,
+            "vars": self.vars,
+            "github": {"token": setting.token},
+        }  # as contexts
         # As on a runner, a step has only the secrets that the lock gives it.
         self.inherited = {k: v for k, v in os.environ.items() if _INHERITED.match(k) and k not in self.secrets}
         self.inherited["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{os.path.dirname(own_path())}"

@@ -13,7 +13,8 @@ from typing import Any
 from sandboxd.errors import Refusal
 from sandboxd.policy.github import addresses
 from sandboxd.workflows.basics import Json
-from sandboxd.workflows.contexts import field, read_event
+from sandboxd.workflows.contexts import field
+from sandboxd.workflows.events import load
 from sandboxd.workflows.local.snapshot import Snapshot
 from sandboxd.workflows.model import Workflow
 
@@ -41,7 +42,8 @@ _SIGNS = {
 class Setting:
     workflow: Workflow
     snapshot: Snapshot
-    commit: str  # for the workspace. The workflow itself always comes from the snapshot's
+    source: str  # the commit that holds the workflow
+    commit: str  # for the workspace
     event: Json
     inputs: Json
     variables: dict[str, str]  # GITHUB_* and what jails must not see, the same in every job
@@ -60,7 +62,8 @@ def state_directory(root: Path, environment: Mapping[str, str]) -> Path:
 
 
 def event_of(workflow: Workflow, path: str | None, name: str | None) -> tuple[str, Json]:
-    event, events = read_event(path) if path else {}, workflow.on.events
+    stored_as, event = load(path) if path else (None, {})
+    name, events = name or stored_as, workflow.on.events
     if name and name not in (*events, BY_HAND):
         raise Refusal(f"{workflow.path} does not run on {name}; its events are {', '.join(events)}")
     if name or not path:

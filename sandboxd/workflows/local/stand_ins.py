@@ -71,7 +71,7 @@ def _checkout(call: Call) -> dict[str, str]:
     is_source, is_own = target == call.workspace / lock.SOURCE, repository.lower() == job["GITHUB_REPOSITORY"].lower()
     here = ("", setting.commit, job["GITHUB_REF"], job["GITHUB_REF_NAME"])
     is_here = is_own and ref in (*here, field(setting.event, "pull_request", "base", "sha"))
-    commit = snapshot.commit if is_source else setting.commit if is_here else snapshot.find(ref) if is_own else ""
+    commit = setting.source if is_source else setting.commit if is_here else snapshot.find(ref) if is_own else ""
 
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.outputs import sanitise
@@ -36,7 +38,10 @@ def current(job: Job) -> tuple[Workflow, Path]:
 
 
 def decide(job: Job, workflow: Workflow, occasion: Occasion) -> admission.Decision:
-    decision = admission.decide(workflow.on, occasion, workflow.condition)
+    on = workflow.on
+    if chosen_in(job.environment).is_replay:  # it was admitted in its day, and GitHub would now answer otherwise
+        on = replace(on, roles=["all"], skip_roles=[], searches=[], rate_limit=None, stop_after=None)
+    decision = admission.decide(on, occasion, workflow.condition)
     if decision.refusal:
         say(f"not started: {decision.refusal}")
         job.summarise(f"Not started: {sanitise.literal(decision.refusal)}\n")

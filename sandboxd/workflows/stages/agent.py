@@ -14,15 +14,18 @@ import msgspec
 
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal, own_path
-from sandboxd.outputs.detection.jail import visible_python
+from sandboxd.outputs import sanitise
+from sandboxd.outputs.detection.jail import result_in, visible_python
 from sandboxd.paths import PROPOSALS
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
+from sandboxd.workflows import events, lease
 from sandboxd.workflows.agent import fetching, inside, launching
 from sandboxd.workflows.agent.leftovers import Leftovers
 from sandboxd.workflows.agent.setting_up import engine_of, policy_of, programs_of
 from sandboxd.workflows.agent.settings import LATE, MODEL_VARIABLES, Engine
 from sandboxd.workflows.basics import SHARED, Json, listed
 from sandboxd.workflows.job import POLICY, PROMPT, Job, seal
+from sandboxd.workflows.learning import recorder_of
 from sandboxd.workflows.memory import keeping
 from sandboxd.workflows.memory.files import remove
 from sandboxd.workflows.prompt import WORKSPACE
@@ -48,6 +51,7 @@ def run(job: Job) -> int:
     mounts += [*programs.mounts, f"{given}:{launching.INSIDE}", f"{job.shared}:{SHARED}:rw", f"{job.shared}:rw"]
     variables = programs.variables | launch.variables | engine.env
     is_kept = _is_workspace_kept(job, pull)
+    policy = _with_lease(policy, job)
     (job.directory / POLICY).write_text(json.dumps(_with_own_directory(policy, job), ensure_ascii=False), "utf-8")
     flags = [f"--policy={job.directory / POLICY}", f"--workspace={job.workspace}", f"--audit-dir={record}"]
     flags += [f"--mount={mount}" for mount in dict.fromkeys(mounts)]
@@ -60,17 +64,30 @@ def run(job: Job) -> int:
     leftovers, arguments = Leftovers(job, is_kept), ["run", *flags, "--", *launching.program(python, "start")]
     try:
         status = _wait_for(arguments, job, environment, given / PROMPT, leftovers.set_aside)
-        if (record / "result.json").exists():
+        if (result := result_in(record)).get("reason") == "skipped":
+            job.summarise(f"Skipped: {sanitise.literal(str(result['message']))}\n")
+            job.set_outputs(skipped="true")
+            return 0
+        if result:
             if not is_kept:
-                _discard(json.loads((record / "result.json").read_bytes()), environment)
+                _discard(result, environment)
             keeping.pack(job)
+            events.add_to_artifact(record, job.environment)
             job.set_outputs(seal=seal(record))
+            if not job.is_preview:  # a run that never comes to write has cost money too
+                recorder_of(job).record_cost()
     finally:
         leftovers.set_aside()
         if job.workflow.post_steps:
             leftovers.hand_back()
             _share_proposals(record / PROPOSALS, job.shared / "safeoutputs")
     return status
+
+
+def _with_lease(policy: Json, job: Job) -> Json:
+    """A preview writes nothing, so it holds up nobody."""
+    taken = job.workflow.takes_lease and not job.is_preview and lease.of_run(policy, job.environment)
+    return {key: value for key, value in policy.items() if key != lease.KEY} | ({lease.KEY: taken} if taken else {})
 
 
 def _is_workspace_kept(job: Job, pull: fetching.Pull | None) -> bool:

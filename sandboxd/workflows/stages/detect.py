@@ -1,4 +1,4 @@
-"""The stage `detect`: gates and a second agent judge the proposals, and what changed in memory."""
+"""The stage `detect`: gates and a second agent judge the proposals, and what changed in memory. Then the checks run."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.changes import FileChange
+from sandboxd.outputs.checks.finding import told
 from sandboxd.outputs.detection.detect import detect
 from sandboxd.outputs.detection.proposed import describe_memory
 from sandboxd.outputs.detection.verdict import objection
@@ -47,6 +48,12 @@ def run(job: Job) -> int:
     is_examined = vetted.policy.settings.detection and (verdict.items or any(vetted.memories.values()))
     say(*(lines := [problem or ("no threat was found" if is_examined else verdict.reasons[0]), *lines[:50]]))
     job.summarise("## Threat detection\n\n" + "".join(f"- {sanitise.literal(line)}\n" for line in lines))
+    if checked := [*told(verdict.findings)]:
+        say(*checked)
+        job.summarise(
+            "\n## Checks\n\n"
+            + "".join(f"- item {each.item}: {sanitise.literal(each.headline)}\n" for each in verdict.findings)
+        )
     return 1 if problem else 0
 
 
