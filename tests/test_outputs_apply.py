@@ -373,7 +373,7 @@ def test_staged_items_are_previewed_with_no_token_and_no_request(job):
 def test_a_person_decides_before_anything_is_written(job):
     def approve(asked):
         assert job.hub.writes == []
-        return "Yes" in applying.preview(asked)
+        return {each.number: "no" for each in asked if "Yes" not in applying.preview(each)}
 
     outcomes = job.apply({"add-comment": {"max": 2}}, comment("Yes."), comment("No."), approve=approve)
     assert ([each.state for each in outcomes], len(job.issue["_comments"])) == (["applied", "rejected"], 1)
@@ -720,7 +720,12 @@ def test_another_run_of_the_workflow_does_not_pass_for_a_refused_dispatch(job):
 def test_an_alert_that_is_approved_later_joins_the_others(job):
     alerts = (item("create_code_scanning_alert", file="a b.py", line=n, severity="note", message="Hm.") for n in (1, 2))
     journal = str(job.directory / "journal")
-    job.apply({"create-code-scanning-alert": None}, *alerts, approve=lambda each: each.number == 1, journal=journal)
+    job.apply(
+        {"create-code-scanning-alert": None},
+        *alerts,
+        approve=lambda asked: {each.number: "no" for each in asked[1:]},
+        journal=journal,
+    )
     job.again(journal=journal), job.again()
     assert [len(each["_results"]) for each in job.app.analyses] == [1, 2]
     assert "a%20b.py" in str(job.app.analyses)

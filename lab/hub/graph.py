@@ -10,6 +10,8 @@ from lab.hub.state import Json, Refused, Repository, World
 
 def _connection(items: list[Json], view):
     def page(_, first, after=None, **__):
+        if not 1 <= first <= 100:
+            raise published.Violation("`first` must be from 1 to 100")
         end = (start := int(after or 0)) + first
         more = {"hasNextPage": end < len(items), "endCursor": str(end)}
         return {
@@ -20,6 +22,34 @@ def _connection(items: list[Json], view):
         }
 
     return page
+
+
+def _actor(user: Json | None) -> Json | None:
+    return user and user | {"__typename": user["type"]}
+
+
+def _reviews(pull: Json) -> list[Json]:
+    """A comment on a line that came with no review has one of its own, with no body."""
+    lines, reviews = pull.get("_lines", []), pull.get("_reviews", [])
+    own = {"_kind": "PullRequestReview", "body": "", "state": "COMMENTED"}
+    return [
+        *reviews,
+        *(
+            each | own | {"node_id": f"PullRequestReview_{each['id']}", "_comments": [each]}
+            for each in lines
+            if "pull_request_review_id" not in each
+        ),
+    ]
+
+
+def _commits(pull: Json) -> list[Json]:
+    git = pull["_repository"].git
+    base = set(git.history(pull["base"]["ref"]))
+    return [
+        {"commit": {"oid": sha, "message": git.message(sha)}}
+        for sha in git.history(pull["head"]["ref"])
+        if sha not in base
+    ]
 
 
 class Graph:
@@ -87,9 +117,16 @@ class Graph:
         if node is None or node["_kind"] == "Repository":
             return node and self._repository(node["_repository"])
         renamed = {"id": "node_id", "url": "html_url", "createdAt": "created_at", "closedAt": "closed_at"}
-        lists = {"comments": "_comments", "replies": "_replies", "labels": "labels"}
-        links = {"category": "category", "replyTo": "_under"}
+        renamed |= {"mergedAt": "merged_at", "lastEditedAt": "_edited_at"}
+        lists = {"comments": "_comments", "replies": "_replies", "labels": "labels", "reactions": "_reacted"}
+        links = {"category": "category", "replyTo": "_under", "source": "_source", "review": "_review"}
         links |= dict.fromkeys(("issue", "pullRequest", "discussion"), "_thread")
+        people = {"author": "user", "user": "user", "editor": "_editor", "actor": "_actor"}
+
+        def timeline(info, itemTypes, **page):
+            kinds = {each.title().replace("_", "") for each in itemTypes}
+            return _connection([each for each in node["_events"] if each["_kind"] in kinds], self._view)(info, **page)
+
         return {
             **node,
             **{name: node.get(key) for name, key in renamed.items()},
@@ -97,7 +134,16 @@ class Graph:
             **{name: lambda _, key=key: self._view(node.get(key)) for name, key in links.items()},
             "__typename": node["_kind"],
             "state": node.get("state", "").upper(),
-            "author": node.get("user") and node["user"] | {"__typename": node["user"]["type"]},
+            **{name: _actor(node.get(key)) for name, key in people.items()},
+            "closed": node.get("state") == "closed",
+            "stateReason": (node.get("state_reason") or "").upper() or None,
+            "baseRefName": node.get("base", {}).get("ref"),
+            "mergeCommit": node.get("merge_commit_sha") and {"oid": node["merge_commit_sha"]},
+            "commits": lambda info, **page: _connection(_commits(node), dict)(info, **page),
+            "reviews": _connection(_reviews(node), self._view),
+            "timelineItems": timeline,
+            "isAnswer": False,
+            "minimizedReason": (node.get("_hidden") or "").lower().replace("_", "-") or None,
             "repository": lambda _: self._repository(node["_repository"]),
             "viewerDidAuthor": node.get("user", {}).get("login") == self._login,
             "isMinimized": bool(node.get("_hidden")),
@@ -134,7 +180,7 @@ class Graph:
 
     def _close(self, given: Json) -> None:
         discussion = self._world.nodes[given["discussionId"]]
-        discussion["_repository"].set_state(discussion, "closed", given["reason"])
+        discussion["_repository"].set_state(discussion, "closed", given["reason"], self._login)
 
     def _label(self, given: Json) -> None:
         self._world.nodes[given["labelableId"]]["labels"] += [self._world.nodes[each] for each in given["labelIds"]]
@@ -144,11 +190,12 @@ class Graph:
         thread["labels"] = [each for each in thread["labels"] if each["node_id"] not in given["labelIds"]]
 
     def _react(self, given: Json) -> None:
-        self._world.nodes[given["subjectId"]].setdefault("_reactions", []).append(given["content"])
+        post = self._world.nodes[given["subjectId"]]
+        post["_repository"].react(post, given["content"], self._login)
 
     def _update(self, given: Json) -> None:
         [node_id] = (value for name, value in given.items() if name.lower().endswith("id"))
-        self._world.nodes[node_id]["body"] = given["body"]
+        (post := self._world.nodes[node_id])["_repository"].edit(post, given["body"], self._login)
 
 
 def _error(error: graphql.GraphQLError) -> Json:

@@ -3,8 +3,10 @@
 import base64
 import difflib
 import gzip
+import hashlib
 import json
 import re
+from datetime import UTC, datetime
 
 from lab.hub import search
 from lab.hub.state import USERS, Json, Refused, Repository, World
@@ -117,7 +119,7 @@ class Rest:
         }
         thread |= {name: form(given[name]) for name, form in forms.items() if name in given}
         if "state" in given:
-            self.repo.set_state(thread, given["state"], given.get("state_reason"))
+            self.repo.set_state(thread, given["state"], given.get("state_reason"), self.login)
         return self._pull(thread) if "pull_number" in given else as_issue(thread)
 
     @serves("issues/list-comments")
@@ -134,15 +136,14 @@ class Rest:
 
     @serves("issues/add-labels")
     def add_labels(self):
-        labels = self._thread()["labels"]
-        labels += [each for each in map(self.repo.label, self.given["labels"]) if each not in labels]
-        return labels
+        for name in self.given["labels"]:
+            self.repo.add_label(self._thread(), name, self.login)
+        return self._thread()["labels"]
 
     @serves("issues/remove-label")
     def remove_label(self):
-        labels = self._thread()["labels"]
-        labels.remove({each["name"]: each for each in labels}[self.given["name"]])
-        return labels
+        self.repo.remove_label(self._thread(), self.given["name"], self.login)
+        return self._thread()["labels"]
 
     @serves("issues/add-assignees")
     def assign(self):
@@ -198,9 +199,13 @@ class Rest:
             sides = (each.get(path, b"").decode(errors="replace").splitlines() for each in (old, new))
             return "\n".join([*difflib.unified_diff(*sides, lineterm="")][2:])
 
-        return [
-            {"filename": path, "patch": patch(path)} for path in sorted(old | new) if old.get(path) != new.get(path)
-        ]
+        def described(path):
+            status = "added" if path not in old else "modified" if path in new else "removed"
+            content = (old | new)[path]
+            sha = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+            return {"filename": path, "patch": patch(path), "status": status, "sha": sha}
+
+        return [described(path) for path in sorted(old | new) if old.get(path) != new.get(path)]
 
     @serves("pulls/request-reviewers")
     def ask(self):
@@ -233,6 +238,7 @@ class Rest:
         if review["state"] not in ("APPROVED", "CHANGES_REQUESTED"):
             raise Refused(422, f"Can not dismiss a {review['state'].lower()} pull request review")
         review["state"] = "DISMISSED"
+        self.repo.note(self._thread(), "ReviewDismissedEvent", self.login, _review=review)
         return review
 
     @serves("pulls/list-review-comments")
@@ -264,15 +270,18 @@ class Rest:
             versions = [self.git.at(each, path) for each in (sha, *(p.decode() for p in self.git[sha].parents))]
             return versions[0] != (versions[1:] or [None])[0]
 
+        def date(sha):
+            return f"{datetime.fromtimestamp(self.git[sha].commit_time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
         path = self.given.get("path")
         return [
             {
                 "sha": sha,
-                "commit": {"message": self.git.message(sha)},
+                "commit": {"message": self.git.message(sha), "committer": {"date": date(sha)}},
                 "author": USERS.get(self.git[sha].author.decode().partition(" <")[0]),
             }
             for sha in self.git.history(self.given.get("sha", "HEAD"))
-            if not path or touches(sha)
+            if (not path or touches(sha)) and date(sha) >= self.given.get("since", "")
         ]
 
     @serves("repos/compare-commits-with-basehead")

@@ -87,7 +87,8 @@ class Repository:
             raise Refused(422, "title is missing or too long")
         number = len(self.threads) + 1
         fields = {"number": number, "html_url": f"{self.url}/{place}/{number}", "user": USERS[author], "_comments": []}
-        fields |= {"state": "open", "closed_at": None, "assignees": [], "milestone": None, "_parts": []}
+        fields |= {"state": "open", "closed_at": None, "assignees": [], "milestone": None, "_parts": [], "_events": []}
+        fields["author_association"] = "COLLABORATOR" if author in self.roles else "NONE"
         labels = [*map(self.label, labels)]
         self.threads[number] = self.world.node(kind, self, title=title, body=body, labels=labels, **fields, **more)
         return self.threads[number]
@@ -121,7 +122,12 @@ class Repository:
         return self._post("PullRequestReview", pull, pull["_reviews"], body, author, state=state)
 
     def line_comment(self, pull: Json, body: str, author: str = PERSON, **place: Any) -> Json:
-        return self._post("PullRequestReviewComment", pull, pull["_lines"], body, author, **place)
+        nodes = self.world.nodes
+        under = nodes.get(f"PullRequestReviewComment_{place.get('in_reply_to_id')}")
+        made = self._post("PullRequestReviewComment", pull, pull["_lines"], body, author, _under=under, **place)
+        if review := nodes.get(f"PullRequestReview_{place.get('pull_request_review_id')}"):
+            review.setdefault("_comments", []).append(made)
+        return made
 
     def review_thread(self, pull: Json) -> Json:
         return self.world.node("PullRequestReviewThread", self, isResolved=False, _thread=pull)
@@ -130,8 +136,41 @@ class Repository:
         self.releases[tag] = self.world.node("Release", self, body=body, html_url=f"{self.url}/releases/tag/{tag}")
         return self.releases[tag]
 
-    def set_state(self, thread: Json, state: str, reason: str | None = None) -> None:
+    def set_state(self, thread: Json, state: str, reason: str | None = None, by: str = PERSON) -> None:
+        if (thread["_kind"], state, reason) == ("Issue", "closed", None):
+            reason = "completed"
         thread |= {"state": state, "state_reason": reason, "closed_at": self.world.now() if state == "closed" else None}
+        self.note(thread, "ClosedEvent" if state == "closed" else "ReopenedEvent", by)
+
+    def note(self, thread: Json, kind: str, by: str, **facts: Any) -> None:
+        """An event in its timeline. The facts have GraphQL's names."""
+        thread["_events"].append(self.world.node(kind, self, _actor=USERS[by], **facts))
+
+    def add_label(self, thread: Json, name: str, by: str = PERSON) -> None:
+        if (label := self.label(name)) not in thread["labels"]:
+            thread["labels"].append(label)
+            self.note(thread, "LabeledEvent", by, label=label)
+
+    def remove_label(self, thread: Json, name: str, by: str = PERSON) -> None:
+        thread["labels"].remove(label := {each["name"]: each for each in thread["labels"]}[name])
+        self.note(thread, "UnlabeledEvent", by, label=label)
+
+    def react(self, post: Json, content: str, by: str = PERSON) -> None:
+        post.setdefault("_reactions", []).append(content)
+        post.setdefault("_reacted", []).append(self.world.node("Reaction", self, content=content, user=USERS[by]))
+
+    def edit(self, post: Json, body: str, by: str = PERSON) -> None:
+        post |= {"body": body, "_editor": USERS[by], "_edited_at": self.world.now()}
+
+    def delete(self, comment: Json) -> None:
+        comment["_thread"]["_comments"].remove(self.world.nodes.pop(comment["node_id"]))
+
+    def merge(self, pull: Json, by: str = PERSON) -> str:
+        """It is squashed. Returns the commit."""
+        sha = self.git.add(pull["base"]["ref"], self.git.files(pull["head"]["ref"]), pull["title"], by)
+        self.set_state(pull, "closed", by=by)
+        pull |= {"merged_at": pull["closed_at"], "merge_commit_sha": sha}
+        return sha
 
     def advance(self, branch: str, sha: str) -> None:
         if branch in self.protected:

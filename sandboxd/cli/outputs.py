@@ -36,6 +36,10 @@ def print_outcomes(*outcomes: Outcome) -> None:
     write_all(1, b"".join(map(inert_json, lines)))
 
 
+def _record_beside(proposals: str) -> str:
+    return proposals if os.path.isdir(proposals) else os.path.dirname(proposals) or "."
+
+
 def _status(vetted: Vetted) -> int:
     return EXIT_REJECTED if any(each.state == "rejected" for each in vetted.outcomes) else 0
 
@@ -56,20 +60,25 @@ def vet(policy: str, proposals: str) -> int:
 @click.option("--task", metavar="FILE", help="What the agent was asked. Default: its command and first request.")
 @click.option("-o", "--output", required=True, metavar="VERDICT", help="Write the verdict here.")
 def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
-    """Have a second agent judge a run and its proposals. The status is 1 unless it finds them clear."""
+    """Have a second agent judge a run and its proposals, then run the policy's checks.
+
+    The status is 1 unless the agent finds them clear.
+    """
+    from sandboxd.outputs.checks.finding import told
     from sandboxd.outputs.detection.detect import detect
     from sandboxd.outputs.detection.verdict import objection
 
     if os.path.isfile(output):
         os.truncate(output, 0)  # or a failure here would leave an older verdict standing
     vetted = _vet(policy, audit_dir)
-    evidence = audit_dir if os.path.isdir(audit_dir) else os.path.dirname(audit_dir) or "."
+    evidence = _record_beside(audit_dir)
     verdict = detect(vetted, evidence, task, output, os.environ)
     problem, is_examined = objection(output, vetted), verdict.items and vetted.policy.settings.detection
     for name in ("events.jsonl", "transcripts.jsonl") if is_examined else ():
         if not os.path.isfile(f"{evidence}/{name}"):
             say(f"the detector has not seen {name}, which is missing; give it the run's whole --audit-dir")
     say(problem or ("no threat was found" if is_examined else verdict.reasons[0]))
+    say(*told(verdict.findings))
     return EXIT_REJECTED if problem else 0
 
 
@@ -82,6 +91,8 @@ def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
 @click.option("--approve", metavar="N,...", help="In place of asking: the items that a person has approved.")
 @click.option("--journal", metavar="FILE", help="Append each item's states here.")
 @click.option("--output", metavar="FILE", help="Write the applied items here, for custom jobs.")
+@click.option("--engine", default="", metavar="NAME", help="For `sandboxd outcomes`. Default: the run's command.")
+@click.option("--prompt-version", default="", metavar="TEXT", help="For `sandboxd outcomes`.")
 def apply(
     policy: str,
     proposals: str,
@@ -91,11 +102,14 @@ def apply(
     approve: str | None,
     journal: str | None,
     output: str | None,
+    engine: str,
+    prompt_version: str,
 ) -> int:
     """Vet again, and write each item once. The status is 1 if any is rejected or fails."""
-    from sandboxd.cli.approving import approver
+    from sandboxd.cli.approving import approval
+    from sandboxd.feedback.recording import Recorder
     from sandboxd.outputs import applying
-    from sandboxd.outputs.detection.verdict import objection
+    from sandboxd.outputs.detection.verdict import enforce
 
     vetted = _vet(policy, proposals)
     general = vetted.policy.settings.general
@@ -104,13 +118,25 @@ def apply(
         say(f"messages.{unused[0]} is for a comment on the run's progress, and this command posts none")
     if general.jobs and not output and not is_preview:
         raise Refusal("the policy has custom jobs, which read their items from a file; name it with --output")
-    if (verdict or not is_preview) and (problem := objection(verdict, vetted)):
+    if general.checks and is_preview and not verdict:
+        say("the checks are not in this preview; give it the --verdict of `sandboxd outputs detect`")
+    if (verdict or not is_preview) and (problem := enforce(verdict, vetted)):
         for each in vetted.outcomes:
             each.reject(problem if each.state == "approved" else each.reason)
             each.item = None  # a job's log is public too
-    asks = approver(approve) if approve is not None or ((ask or general.approval) and not is_preview) else None
+    must_ask = approve is not None or ((ask or general.approval) and not is_preview)
+    asks = approval(approve, vetted, os.environ) if must_ask else None
+    recorder = Recorder(vetted.context, _record_beside(proposals), engine=engine, prompt=prompt_version)
     with open(output or os.devnull, "w", encoding="utf-8") as file:  # first, so that a bad path stops every write
-        applying.apply(vetted, os.environ, staged=staged, approve=asks, journal=journal, report=print_outcomes)
+        applying.apply(
+            vetted,
+            os.environ,
+            staged=staged,
+            approve=asks,
+            journal=journal,
+            report=print_outcomes,
+            record=recorder.record,
+        )
         json.dump(vetted.handed_on, file, ensure_ascii=False)
     return _status(vetted)
 

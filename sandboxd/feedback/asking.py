@@ -7,6 +7,9 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from sandboxd.cli.client import DEFAULT_STATE_DIR, Daemon
+from sandboxd.cli.output import printable
+from sandboxd.outputs.context import Context
+from sandboxd.store.feedback_types import MAX_NAME
 
 T = TypeVar("T")
 
@@ -16,7 +19,7 @@ class Asker(Protocol):
 
 
 def fetch(daemon: Asker, path: str, reply: type[T], **query: object) -> T:
-    given = {name: value for name, value in query.items() if value is not None}
+    given = {key: value for key, value in query.items() if value is not None}
     return msgspec.convert(daemon.call("GET", f"{path}?{urlencode(given, errors='replace')}"), reply)
 
 
@@ -29,3 +32,12 @@ def repository_key(server_url: str, repository: str) -> str:
     """Two servers may each have an acme/app, and GitHub ignores case."""
     host = urlsplit(server_url).netloc.lower()
     return (repository if host == "github.com" else f"{host}/{repository}").lower()
+
+
+def names_of(context: Context) -> tuple[str, str]:
+    """The job's repository and workflow, as the store knows them."""
+    return name(repository_key(context.server_url, context.repository or "")), name(context.workflow_id)
+
+
+def name(text: str) -> str:
+    return printable(text)[:MAX_NAME]

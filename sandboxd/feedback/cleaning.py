@@ -16,6 +16,7 @@ COPIED_LETTERS = 24  # in a row, that someone else wrote first
 _FOLDED = re.compile(r"(?is)<(blockquote|details|pre|q)\b.*(?:</\1\s*>)|<(?:blockquote|details|pre|q)\b.*")
 _MAIL_HISTORY = re.compile(r"(?ms)^(?:On [^\n]{1,200}\s?[^\n]{0,200}wrote:|-+ ?Original Message ?-+|_{20,}|From: ).*")
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|(?<=[\u3002\uff01\uff1f])|\n")
+_QUOTED = re.compile(r'["\u201c`]([^"\u201d`]*)["\u201d`]')
 _TAG = re.compile(r"<(?=\s*/|[A-Za-z!?|])")
 
 
@@ -33,13 +34,13 @@ def letters(text: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
 
 
-def own_words(markdown: str, others: Iterable[str] = ()) -> str:
+def own_words(markdown: str, others: Iterable[str] = (), shortest: int = MIN_LETTERS) -> str:
     """Without what it quotes, or repeats from `others`, which are given as `letters`. Empty if too little is left."""
     theirs, kept = " ".join(others), ""
     for sentence in _SENTENCE_END.split("\n".join(_prose(markdown[:MAX_READ]))):
         if len(kept) <= MAX_LESSON and not holds_a_secret(sentence) and not _is_copied(sentence, theirs):
             kept = plain(f"{kept} {sentence}")
-    if len(letters(kept)) < MIN_LETTERS or kept.startswith("/"):  # a command for some bot
+    if len(letters(kept)) < shortest or kept.startswith("/"):  # a command for some bot
         return ""
     return kept if len(kept) <= MAX_LESSON else kept[: MAX_LESSON - 1] + "…"
 
@@ -47,7 +48,8 @@ def own_words(markdown: str, others: Iterable[str] = ()) -> str:
 def _is_copied(sentence: str, theirs: str) -> bool:
     ours = letters(sentence[: 2 * MAX_LESSON])
     starts = range(max(1, len(ours) - COPIED_LETTERS + 1))
-    quoted = map(letters, re.findall(r'["\u201c`]([^"\u201d`]*)["\u201d`]', sentence[: 2 * MAX_LESSON]))
+    # Between quotation marks less is enough, but not the mere name of a function or a label.
+    quoted = (letters(each) for each in _QUOTED.findall(sentence[: 2 * MAX_LESSON]) if len(each.split()) > 2)
     pieces = [*quoted, *(ours[start : start + COPIED_LETTERS] for start in starts)]
     return any(len(piece) >= MIN_LETTERS and piece in theirs for piece in pieces)
 

@@ -26,7 +26,18 @@ from sqlalchemy import (
 
 from sandboxd.errors import NotFound, Refusal
 from sandboxd.store.database import Database
-from sandboxd.store.feedback_types import DAY, KEPT_DAYS, RUN, Delivery, Finding, Output, Listing, Period, Tally, Variant
+from sandboxd.store.feedback_types import (
+    DAY,
+    KEPT_DAYS,
+    RUN,
+    Delivery,
+    Finding,
+    Listing,
+    Output,
+    Period,
+    Tally,
+    Variant,
+)
 from sandboxd.store.lessons import TURN, Lessons, chosen_by
 from sandboxd.store.schema import metadata
 

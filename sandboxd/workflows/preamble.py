@@ -27,8 +27,8 @@ _FACTS = {
 }
 
 
-def preamble(workflow: Workflow, policy: Json, github: Json) -> str:
-    sections = [_SETTING, _event(github), _memories(workflow), _outputs(workflow, policy)]
+def preamble(workflow: Workflow, policy: Json, github: Json, lessons: str) -> str:
+    sections = [_SETTING, _event(github), _memories(workflow), _outputs(workflow, policy), lessons]
     return "\n\n".join(["<preamble>", *filter(None, sections), "</preamble>"])
 
 

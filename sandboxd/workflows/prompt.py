@@ -1,8 +1,10 @@
 """The prompt and the policy of one run, with their expressions worked out."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ from sandboxd.workflows.contexts import cleaned, event_text, field, github_conte
 if TYPE_CHECKING:
     from sandboxd.workflows.model import Workflow
 
-__all__ = ["WORKSPACE", "check", "contexts_of", "event_text", "prepare"]
+__all__ = ["WORKSPACE", "check", "contexts_of", "event_text", "prepare", "version"]
 
 MAX_CHARACTERS = 1 << 20
 MAX_IMPORTS = 100
@@ -35,7 +37,7 @@ def check(passages: Iterable[Passage]) -> list[str]:
 
 
 def prepare(
-    workflow: "Workflow", root: Path, environment: Mapping[str, str], admitted: dict[str, str]
+    workflow: "Workflow", root: Path, environment: Mapping[str, str], admitted: dict[str, str], lessons: str = ""
 ) -> tuple[Json, str]:
     from sandboxd.workflows.preamble import preamble  # slow to import
 
@@ -47,7 +49,21 @@ def prepare(
     if environment.get("SANDBOXD_LOCAL") and not environment.get("GITHUB_TOKEN"):
         (policy.get("tools") or {}).pop("github", None)
     task = _Renderer(root, contexts).render(workflow.prompt, (workflow.path,))
-    return policy, f"{preamble(workflow, policy, contexts['github'])}\n\n{task.strip()}\n"
+    return policy, f"{preamble(workflow, policy, contexts['github'], lessons)}\n\n{task.strip()}\n"
+
+
+def version(workflow: "Workflow", root: Path) -> str:
+    """Of what the author wrote, and of the files that it imports. The event and the lessons have no part in it."""
+    passages, named = [*workflow.prompt], set[str]()
+    for passage in passages:  # which grows
+        with suppress(Refusal):  # in a branch that no run has taken
+            for mark in template.split([passage]):
+                is_new = mark.text not in named and len(named) < MAX_IMPORTS
+                if mark.kind.startswith("import") and "://" not in mark.text and is_new:
+                    named.add(mark.text)
+                    passages += filter(None, [runtime_imports.load(mark, root)])
+    words = " ".join(each.text for each in passages).split()
+    return hashlib.sha256(" ".join(words).encode(errors="replace")).hexdigest()[:8]
 
 
 def contexts_of(workflow: "Workflow", environment: Mapping[str, str], admitted: dict[str, str]) -> Json:

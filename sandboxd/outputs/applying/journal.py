@@ -6,12 +6,14 @@ from contextlib import ExitStack, suppress
 
 from sandboxd.errors import Refusal, explain
 from sandboxd.outputs.applying import marks
+from sandboxd.outputs.applying.trail import Post
 from sandboxd.outputs.proposals import Outcome
 
 
 class Journal:
     def __init__(self, path: str | None, run: str, stack: ExitStack) -> None:
         self.applied: dict[int, str] = {}  # by earlier attempts, with the reason
+        self.posts: dict[int, Post] = {}
         self._run, self._file = run, None
         if path is None:
             return
@@ -27,12 +29,14 @@ class Journal:
             with suppress(ValueError, LookupError, TypeError):
                 if (entry := json.loads(line))["run"] == run and entry["state"] == "applied":
                     self.applied[entry["item"]] = str(entry["reason"])
+                    self.posts[entry["item"]] = Post(**entry["post"])
 
-    def record(self, *outcomes: Outcome) -> None:
+    def record(self, *outcomes: Outcome, post: Post | None = None) -> None:
         if self._file:
             start = {"time": marks.time_in(0), "run": self._run}
+            end = {"post": post._asdict()} if post else {}
             entries = (
-                start | {"item": e.number, "type": e.type, "state": e.state, "reason": e.reason} for e in outcomes
+                start | {"item": e.number, "type": e.type, "state": e.state, "reason": e.reason} | end for e in outcomes
             )
             try:
                 self._file.write("".join(f"{json.dumps(entry)}\n" for entry in entries).encode())

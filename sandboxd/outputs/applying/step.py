@@ -1,30 +1,21 @@
 """Takes each approved item to `applied` or `rejected`. One that fails stops only those that need it."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.outputs.applying import text
+from sandboxd.outputs.applying import marks, text
 from sandboxd.outputs.applying.journal import Journal
 from sandboxd.outputs.applying.order import in_order, is_named
 from sandboxd.outputs.applying.task import Run, Task, Written
+from sandboxd.outputs.applying.trail import Declined, Post, Trail
 from sandboxd.outputs.applying.writers import WRITERS
-from sandboxd.outputs.item import Item, Rejected, State
+from sandboxd.outputs.item import Item, Json, Rejected, State
 from sandboxd.outputs.proposals import Outcome, Vetted
 from sandboxd.outputs.types import SYSTEM
 
-
-class Declined(str):
-    """An item's reason, when a person rejected it. `words` are their own."""
-
-    words: str
-    by: str
-
-    def __new__(cls, reason: str, words: str = "", by: str = "") -> "Declined":
-        self = super().__new__(cls, reason)
-        self.words, self.by = words, by
-        return self
+Approver = Callable[[list[Item]], Mapping[int, str]]  # gives the reason for each that is not approved
 
 
 class Step:
@@ -32,8 +23,9 @@ class Step:
         self._vetted, self._run, self._journal, self._report = vetted, run, journal, report
         self._unreported, self._unsettled = deque(vetted.outcomes), {item.number for item in vetted.approved}
         self._later: deque[tuple[Item, Callable[[], Written]]] = deque()
+        self.trail = Trail(run.key, {each.number for each in vetted.outcomes if each.state == "rejected"})
 
-    def take(self, staged: bool, approve: Callable[[Item], bool] | None) -> None:
+    def take(self, staged: bool, approve: Approver | None) -> None:
         self._journal.record(*self._vetted.outcomes)
         # Every question comes before the first write, so that a person can still walk away.
         for item in self._chosen(staged, approve):
@@ -42,8 +34,8 @@ class Step:
             self._attempt(*self._later.popleft())
         self._flush()
 
-    def _chosen(self, staged: bool, approve: Callable[[Item], bool] | None) -> list[Item]:
-        chosen, staged_ids = [], set[str | None]()
+    def _chosen(self, staged: bool, approve: Approver | None) -> list[Item]:
+        asked, staged_ids = [], set[str | None]()
         for item in in_order(self._vetted.approved):
             if staged or self._vetted.policy.settings.is_staged(item.options) or item.needs & staged_ids:
                 staged_ids.add(item.fields.get("temporary_id"))
@@ -54,9 +46,17 @@ class Step:
                 self._settle(item, "applied", "there is no change, so nothing was written")
             elif item.number in self._journal.applied and not _is_needed_by_others(item):
                 item.notes.clear()
+                if post := self._journal.posts.get(item.number):
+                    self.trail.posts[item.number] = post
                 self._settle(item, "applied", self._journal.applied[item.number])
-            elif approve and not approve(item):
-                self._settle(item, "rejected", "the person who was asked did not approve it")
+            else:
+                asked.append(item)
+        chosen, refused = [], approve(asked) if approve and asked else {}
+        for item in asked:
+            if (reason := refused.get(item.number)) is not None:
+                if isinstance(reason, Declined):
+                    self.trail.declined[item.number] = reason
+                self._settle(item, "rejected", str(reason))
             elif item.type.name not in WRITERS:
                 self._settle(item, "applied", "handed on to the workflow's job")
             else:
@@ -77,18 +77,23 @@ class Step:
             if callable(written := write()):
                 self._later.append((item, written))
                 return
-            url = written["html_url"]
+            post = self._post(item, written)
         except (Rejected, Refusal) as error:
             self._settle(item, "rejected", str(error))
         except Exception as error:  # an answer of a form that GitHub does not describe
             self._settle(item, "rejected", explain(error))
         else:
-            self._settle(item, "applied", url)
+            self.trail.posts[item.number] = post
+            self._settle(item, "applied", post.url)
+
+    def _post(self, item: Item, written: Json) -> Post:
+        is_own = "body" in written and marks.has(written, marks.KEY, f"{self._run.key}-{item.number}")
+        return Post(written["html_url"], written.get("node_id") or "", is_own)
 
     def _settle(self, item: Item, state: State, reason: str) -> None:
         outcome = self._vetted.outcomes[item.number - 1]
         outcome.state, outcome.reason = state, reason if state == "rejected" else "; ".join([reason, *item.notes])
-        self._journal.record(outcome)
+        self._journal.record(outcome, post=self.trail.posts.get(item.number))
         self._unsettled.remove(item.number)
         self._flush()
 

@@ -4,15 +4,16 @@ import json
 
 import msgspec
 
-from sandboxd.cli.approving import approver
+from sandboxd.cli.approving import approval
 from sandboxd.cli.output import say
 from sandboxd.cli.outputs import print_outcomes
 from sandboxd.errors import Refusal
 from sandboxd.outputs import applying, sanitise
-from sandboxd.outputs.detection.verdict import Verdict, objection, writes
+from sandboxd.outputs.detection.verdict import Verdict, enforce, writes
 from sandboxd.outputs.item import Rejected
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.workflows.job import Job, seal
+from sandboxd.workflows.learning import recorder_of
 from sandboxd.workflows.memory import saving
 from sandboxd.workflows.memory.files import lay, remove
 from sandboxd.workflows.memory.vetting import Offer
@@ -37,8 +38,11 @@ def run(job: Job) -> int:
     is_preview = job.is_preview or general.staged
     if vetted.outcomes:
         unlock_for_writes(job)
-        asks = approver(None) if general.approval and not is_preview else None
-        applying.apply(vetted, job.environment, staged=is_preview, approve=asks, journal=None, report=print_outcomes)
+        asks = approval(None, vetted, job.environment) if general.approval and not is_preview else None
+        record = recorder_of(job).record
+        applying.apply(
+            vetted, job.environment, staged=is_preview, approve=asks, journal=None, report=print_outcomes, record=record
+        )
     if general.jobs:
         _hand_on(job, vetted)
     is_all_saved = _save_memories(job, proposed, verdict)
@@ -51,7 +55,7 @@ def _verdict(job: Job, vetted: Vetted) -> Verdict:
         verdict = msgspec.json.decode(path.read_bytes(), type=Verdict)
     except ValueError:
         raise Refusal("SANDBOXD_VERDICT holds no verdict of this version of sandboxd; run `detection` again") from None
-    if problem := objection(str(path), vetted):
+    if problem := enforce(str(path), vetted):
         raise Refusal(f"nothing is written: {problem}")
     return verdict
 

@@ -49,4 +49,6 @@ def _failure(results: dict[str, str]) -> str | None:
         return "was cancelled"
     if failed := [name for name, result in results.items() if result == "failure"]:
         return _FAILURES.get(failed[0], "failed")
+    if (results.get("agent"), results.get("detection")) == ("success", "skipped"):
+        return "was skipped, since another run holds its lease"
     return None if results.get("agent") == "success" else "did not start its agent"
