@@ -186,6 +186,15 @@ def test_an_agent_can_neither_read_nor_forge_logs_in_a_place_that_it_writes_to(r
     assert not [*victim.iterdir()]
 
 
+def test_logs_in_the_workspace_itself_are_out_of_the_agents_reach(alice):
+    (log := alice.workspace / "access.log").write_text(AWFS_LOG)
+    os.chown(log, ALICE, ALICE)
+    script = f"cd {alice.workspace}; touch control; cat access.log; echo forged > access.log; rm audit.jsonl; true"
+    assert printed(alice, "--proxy-logs-dir", ".", "--audit-dir", ".", "--", script) == ""
+    assert (alice.workspace / "control").exists()
+    assert log.read_text() == AWFS_LOG
+
+
 def test_a_refused_run_leaves_logs_for_whoever_typed_sudo(root):
     sudo = {"SUDO_UID": str(ALICE), "SUDO_GID": str(BOB), "TMPDIR": str(root.top)}
     done = awf(root, "--proxy-logs-dir", root.top / "fw/logs", "--dns-servers", "nonsense", "--", "true", env=sudo)

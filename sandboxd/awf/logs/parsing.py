@@ -10,7 +10,9 @@ import msgspec
 from sandboxd.awf.logs.access import LLM_PROXY, NOWHERE, Request, seconds_of, split_port
 from sandboxd.awf.logs.manifest import LLM_RULE
 
-_SQUID = re.compile(r'(\d{1,11}\.\d+) +(\S+) +(\S+) +(\S+) +(\S+) +(\S+) +(\d{1,3}) +(\S+) +(\S+) +"(.*)"', re.ASCII)
+_SQUID = re.compile(
+    r'(\d{1,11}\.\d+) +(\S+) +(\S+) +(\S+) +(\S+) +(\S+) +(\d{1,3}) +(\S+) +(\S+) +"([^\r]*)"', re.ASCII
+)
 _LAST_SECOND = 10**11
 _REGEX_MARKS = frozenset("\\^$*+?{}()[]|")
 
@@ -28,8 +30,13 @@ class _Audited(msgspec.Struct):
     sandboxd_reason: str = ""
 
 
-def from_squid(line: str) -> Request | None:
-    if not (found := _SQUID.match(line)):
+def parse_request(line: str) -> Request | None:
+    """A line of either log."""
+    return _from_audit(line) if line.startswith("{") else _from_squid(line)
+
+
+def _from_squid(line: str) -> Request | None:
+    if not (found := _SQUID.fullmatch(line)):
         return None
     time, client, host, destination, protocol, method, status, decision, url, agent = found.groups()
     address, port = split_port(client)
@@ -38,7 +45,7 @@ def from_squid(line: str) -> Request | None:
     return request
 
 
-def from_audit(line: str) -> Request | None:
+def _from_audit(line: str) -> Request | None:
     try:
         entry = msgspec.json.decode(line, type=_Audited)
         time = seconds_of(entry.timestamp) if entry.ts is None else entry.ts

@@ -3,7 +3,7 @@
 import glob
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ import msgspec
 
 from sandboxd.awf.logs.access import Request, requests_in, timestamp_of
 from sandboxd.awf.logs.manifest import manifest_of
-from sandboxd.awf.logs.parsing import Manifest, from_audit, from_squid
+from sandboxd.awf.logs.parsing import Manifest, parse_request
 from sandboxd.awf.logs.places import behind_sudo, temporary_directory
 from sandboxd.awf.logs.writing import ACCESS, AUDIT, AUDIT_PREFIX, LOGS_PREFIX, MANIFEST
 from sandboxd.cli.client import Daemon
@@ -46,13 +46,13 @@ class Saved:
         return _lines(self.path, follow)
 
     def requests(self, follow: bool = False) -> Iterator[Request]:
-        return _parsed(self.path, from_audit if self.path.endswith(".jsonl") else from_squid, follow)
+        return _parsed(self.path, follow)
 
     def audited(self) -> Iterator[Request]:
         """audit.jsonl has the firewall's reasons, so reports prefer it."""
         is_empty, path = True, f"{self.directory}/{AUDIT}"
         if os.path.basename(self.path) == ACCESS and os.path.lexists(path):
-            for request in _parsed(path, from_audit, False):
+            for request in _parsed(path, False):
                 is_empty = False
                 yield request
         if is_empty:
@@ -157,10 +157,10 @@ def _saved_in(directory: str) -> Saved | None:
     return next((Saved(path) for path in paths if os.path.lexists(path)), None)
 
 
-def _parsed(path: str, parse: Callable[[str], Request | None], follow: bool) -> Iterator[Request]:
+def _parsed(path: str, follow: bool) -> Iterator[Request]:
     first = unreadable = 0
     for number, line in enumerate(_lines(path, follow), 1):
-        if request := parse(line):
+        if request := parse_request(line):
             yield request
         elif line:
             first, unreadable = first or number, unreadable + 1
