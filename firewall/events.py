@@ -52,6 +52,7 @@ class ConnectionClosed(Witnessed, tag="network.closed", frozen=True):
     sent: int
     received: int
     error: str | None = None
+    statuses: list[int] = []  # of the replies to its plain HTTP requests, in order
 
 
 FirewallEvent = NetworkVerdict | NameLookedUp | HostAsked | ConnectionClosed | Alert

@@ -3,8 +3,9 @@
 import errno
 import itertools
 import os
+import select
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from msgspec import Struct
@@ -46,12 +47,13 @@ class Route(Struct, frozen=True):
 class Upstream:
     """A connection outwards and its byte counts."""
 
-    __slots__ = ("address", "early", "error", "number", "received", "sent", "stream", "to")
+    __slots__ = ("address", "early", "error", "number", "received", "sent", "statuses", "stream", "to")
 
     def __init__(self, number: int, to: Destination, address: str, stream: Stream) -> None:
         self.number, self.to, self.address, self.stream = number, to, address, stream
         self.sent = self.received = 0
         self.error: str | None = None
+        self.statuses: list[int] = []
         self.early = b""  # what the far side said along with an upstream proxy's answer
 
 
@@ -61,8 +63,16 @@ class Unreachable(OSError):
 
 class Gate:
     def __init__(
-        self, reactor: Reactor, policy: FirewallPolicy, sink: Sink, askers: Askers, secure: Secure | None
+        self,
+        reactor: Reactor,
+        policy: FirewallPolicy,
+        sink: Sink,
+        askers: Askers,
+        secure: Secure | None,
+        lives: Mapping[str, int],
     ) -> None:
+        """`lives` has, for each container, a descriptor that becomes readable when it ends."""
+        self._lives = lives
         self.reactor, self.askers = reactor, askers
         self.holding = Holding()
         self.canaries = CanaryWatch(policy.canaries, sink)
@@ -84,6 +94,8 @@ class Gate:
             if verdict.fix and is_address(to.host) and not verdict.rule and self._guard.objection(to.host):
                 verdict = Verdict(False, verdict.reason, fix=f"{verdict.fix} --allow-addresses {to.host}")
             return Route(to, verdict)
+        if addresses := self.rules.nearby(to):
+            return Route(to, verdict, addresses)
         if to not in self._resolving:
             self.canaries.check(to.host.encode(), "a host name")
             self._sink(NameLookedUp(to.host))
@@ -139,6 +151,7 @@ class Gate:
         for address in tuple(route.addresses):
             is_last = address == route.addresses[-1]
             try:
+                self._check_alive(to.host)
                 stream = await self._connect(address, (route.through or to).port, is_last)
             except OSError as error:
                 problem = f"cannot connect to {route.through or address}: {error.strerror}"
@@ -148,6 +161,7 @@ class Gate:
             if address != route.addresses[0]:
                 route.addresses.sort(key=address.__ne__)
             try:
+                self._check_alive(to.host)
                 if route.through and route.through.is_secure:
                     stream = await self._secured(stream, route.through)
                 upstream = Upstream(number, to, address, stream)
@@ -160,6 +174,14 @@ class Gate:
                 break
         self._sink(ConnectionClosed(number, to.host, to.port, None, 0, 0, problem))
         raise Unreachable(problem)
+
+    def _check_alive(self, host: str) -> None:
+        """The engine gives a stopped container's address to the next one."""
+        if host in self._lives:
+            life = select.poll()
+            life.register(self._lives[host], select.POLLIN)
+            if life.poll(0):
+                raise OSError(errno.EHOSTDOWN, f"the container {host} has stopped")
 
     async def _connect(self, address: str, port: int, is_last: bool) -> Stream:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -190,8 +212,8 @@ class Gate:
 
     def hang_up(self, upstream: Upstream) -> None:
         upstream.stream.close()
-        counts = upstream.sent, upstream.received
-        self._sink(ConnectionClosed(upstream.number, *upstream.to, upstream.address, *counts, upstream.error))
+        outcome = upstream.sent, upstream.received, upstream.error, upstream.statuses
+        self._sink(ConnectionClosed(upstream.number, *upstream.to, upstream.address, *outcome))
 
 
 async def _open_tunnel(stream: Stream, proxy: UpstreamProxy, to: Destination) -> bytes:

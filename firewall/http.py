@@ -18,6 +18,7 @@ from firewall.tunnel import Tunnels
 from firewall.upstream_proxy import UpstreamProxy, is_proxys_own
 
 LINGER_SECONDS = 2
+MAX_STATUSES = 10_000  # recorded for one connection
 
 _ABSOLUTE_URL = re.compile(r"http://([^/?#@]*)([/?].*)?", re.IGNORECASE)
 _DROPPED = (b"host", b"proxy-authorization", b"proxy-connection", b"upgrade")
@@ -217,6 +218,9 @@ class HttpSession:
                 if proxy and is_proxys_own(event.status_code, event.headers):
                     upstream.error = proxy.refusal(event.status_code)
                     raise Unreachable(upstream.error)
+                is_final = isinstance(event, h11.Response) or event.status_code == HTTPStatus.SWITCHING_PROTOCOLS
+                if is_final and len(upstream.statuses) < MAX_STATUSES:
+                    upstream.statuses.append(event.status_code)
                 if event.status_code < HTTPStatus.OK and client.http.their_http_version == b"1.0":
                     continue
                 # h11 sends only HTTP/1.1, whatever the server spoke.

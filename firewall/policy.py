@@ -5,6 +5,7 @@ from msgspec import Struct
 from firewall.upstream_proxy import UpstreamProxy
 
 AUTHORITY_NAME = "sandboxd run authority"
+HOST_GATEWAY = "host.docker.internal"  # the host, as programs written for containers call it
 
 
 class Credential(Struct, frozen=True):
@@ -38,6 +39,9 @@ class FirewallPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     proxy_only: dict[str, str] = {}
     allow_addresses: list[str] = []
     mirrors: list[str] = []  # each HOST:PORT may have a private address
+    host_ports: list[tuple[int, int]] = []  # the first and last of each range that HOST_GATEWAY leads to
+    containers: dict[str, str] = {}  # each one's address, by its name
+    proxy_alias: tuple[str, int] | None = None  # an address at which the CONNECT proxy answers too
     canaries: dict[str, str] = {}
     dns_servers: list[str] = []
     upstream_proxy: UpstreamProxy | None = None

@@ -18,7 +18,7 @@ from firewall.names import Destination, parse_authority
 from firewall.policy import FirewallPolicy
 from firewall.reactor import Reactor, Stream
 from firewall.resolver import MAX_QUERY_BYTES, Resolver
-from firewall.rules import HTTP_PORT, TLS_PORT, Verdict, decide_claim
+from firewall.rules import HTTP_PORT, LOOPBACK, TLS_PORT, Verdict, decide_claim
 from firewall.tunnel import Tunnels
 
 MAX_CONNECTIONS = 2048
@@ -38,6 +38,7 @@ class Listeners(NamedTuple):
     dns: socket.socket
     askers: socket.socket  # to whoever can say which program holds a port
     host_ports: list[socket.socket]  # each leads to the same port of this process's own localhost
+    lives: dict[str, int]  # for each container, a descriptor that becomes readable when it ends
 
 
 class Inspector(Protocol):
@@ -56,12 +57,12 @@ class Extras(NamedTuple):
 class Firewall:
     def __init__(self, listeners: Listeners, policy: FirewallPolicy, sink: Sink, extras: Extras) -> None:
         self._reactor = Reactor()
-        self._gate = Gate(self._reactor, policy, sink, Askers(listeners.askers, sink), extras.secure)
+        self._gate = Gate(self._reactor, policy, sink, Askers(listeners.askers, sink), extras.secure, listeners.lives)
         self.inspector = extras.inspector and extras.inspector(self._gate)
         self._resolver = Resolver(self._gate)
         self._tunnels = Tunnels(self._reactor)
         self._open = 0
-        self._listeners = listeners
+        self._listeners, self._proxy_alias = listeners, policy.proxy_alias
         for listener in (*listeners[:3], *listeners.host_ports):
             listener.setblocking(False)
 
@@ -113,6 +114,8 @@ class Firewall:
         address, port = client.socket.getsockname()
         if port == DNS_PORT and self._resolver.name_at(address) == address:
             return await self._answer_stream(client)
+        if (address, port) == self._proxy_alias:
+            return await self._serve_proxy(client)
         to = Destination(self._resolver.name_at(address), port)
         if port == HTTP_PORT:
             return await HttpSession(self._gate, self._tunnels, client, to).serve(b"")
@@ -130,9 +133,7 @@ class Firewall:
     async def _serve_host_port(self, client: Stream) -> None:
         port = client.socket.getsockname()[1]
         verdict = Verdict(True, "the policy opens this port of the host", f"host port {port}")
-        await self._tunnel(
-            "host-port", client, Route(Destination("localhost", port), verdict, ["127.0.0.1", "::1"]), b""
-        )
+        await self._tunnel("host-port", client, Route(Destination("localhost", port), verdict, [*LOOPBACK]), b"")
 
     async def _serve_proxy(self, client: Stream) -> None:
         head = b""

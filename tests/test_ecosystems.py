@@ -93,8 +93,8 @@ def test_an_unknown_word_is_an_error_that_helps(root, word, said):
 
 
 def test_a_mistake_in_a_files_rules_gives_its_line_and_one_in_a_flag_does_not(root):
-    (policy := root.workspace / "p.yaml").write_text("network:\n  allowed:\n    - go\n    - https://b.test")
-    assert "p.yaml:4: network.allowed: 'https://b.test' has a scheme" in root.run("true", "--policy=p.yaml").stderr
+    (policy := root.workspace / "p.yaml").write_text("network:\n  allowed:\n    - go\n    - b.test/path")
+    assert "p.yaml:4: network.allowed: 'b.test/path' has a path" in root.run("true", "--policy=p.yaml").stderr
     policy.write_text("network:\n  allowed: go")
     assert "--allow-domains: 'rsut'" in root.run("true", "--policy=p.yaml", "--allow-domains=rsut").stderr
 

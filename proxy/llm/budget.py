@@ -5,6 +5,7 @@ is in flight, and then takes all that is left for its output. So only that one c
 """
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Protocol
@@ -13,6 +14,8 @@ from proxy.llm.events import BudgetName, Usage
 from proxy.llm.money import UNBOUNDED, from_credits
 from proxy.llm.policy import Budgets
 from proxy.llm.refusal import Refused
+
+MAX_MODELS_COUNTED = 100
 
 
 class SharedBudget(Protocol):
@@ -53,7 +56,8 @@ class Budget:
     def __init__(self, limits: Budgets, daily: SharedBudget | None) -> None:
         self._limits, self._daily = limits, daily
         self._cap = UNBOUNDED if limits.credits is None else from_credits(limits.credits)
-        self._spent = self._turns = 0
+        self.spent = self.turns = self.cache_misses = self.denials = 0
+        self.spent_on: Counter[str] = Counter()  # by model
         self.tokens_left = limits.tokens
         self._in_flight: dict[int, int] = {}  # what each call holds
         self._turns_in_flight = 0
@@ -68,11 +72,15 @@ class Budget:
             while self._in_flight and not self._fits(wanted, need.is_turn):
                 self._settled.clear()
                 await self._settled.wait()
-            if need.is_turn and self._limits.turns is not None and self._turns >= self._limits.turns:
+            if need.is_turn and self._limits.turns is not None and self.turns >= self._limits.turns:
                 raise self.exhausted("max-turns")
+            if self._limits.cache_misses and self.cache_misses >= self._limits.cache_misses:
+                raise self.exhausted("max-cache-misses")
+            if self._limits.denials and self.denials >= self._limits.denials:
+                raise self.exhausted("max-permission-denied")
             if self.tokens_left is not None and self.tokens_left <= 0:
                 raise Refused(HTTPStatus.PAYMENT_REQUIRED, f"the budget of {self._limits.tokens:,} tokens is used up")
-            left: dict[BudgetName, int] = {"max-ai-credits": self._cap - self._spent}
+            left: dict[BudgetName, int] = {"max-ai-credits": self._cap - self.spent}
             if self._daily and left["max-ai-credits"] > 0:
                 most = need.input + min(need.output, left["max-ai-credits"])
                 given = await self._daily.hold(call, asked := UNBOUNDED if need.is_open_ended else most, most)
@@ -87,18 +95,35 @@ class Budget:
     def settle(self, grant: Grant, charged: int, was_answered: bool, usage: Usage | None = None) -> None:
         """A call that the provider rejected uses no turn."""
         del self._in_flight[grant.call]
-        self._spent += charged
+        self.spent += charged
         if usage and self.tokens_left is not None:
             self.tokens_left -= usage.input + usage.cache_read + usage.cache_write + usage.output
+        if usage and grant.need.is_turn and usage.input + usage.cache_read + usage.cache_write:
+            self.cache_misses = 0 if usage.cache_read else self.cache_misses + 1
         self._turns_in_flight -= grant.need.is_turn
-        self._turns += grant.need.is_turn and was_answered
+        self.turns += grant.need.is_turn and was_answered
         self._settled.set()
         if self._daily:
             self._daily.settle(grant.call, charged)
 
+    def count(self, model: str, status: int | None, charged: int) -> None:
+        self.denials += status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        if charged and (model in self.spent_on or len(self.spent_on) < MAX_MODELS_COUNTED):
+            self.spent_on[model] += charged
+
+    @property
+    def fraction_spent(self) -> float:
+        return self.spent / self._cap if self._limits.credits and self._cap else 0
+
     def exhausted(self, budget: BudgetName) -> Refused:
         limits = self._limits
-        limit = {"max-ai-credits": limits.credits, "max-turns": limits.turns}.get(budget, limits.daily_credits)
+        limit = {
+            "max-ai-credits": limits.credits,
+            "max-daily-ai-credits": limits.daily_credits,
+            "max-turns": limits.turns,
+            "max-cache-misses": limits.cache_misses,
+            "max-permission-denied": limits.denials,
+        }[budget]
         # Never 429 or 403: agents retry the first for minutes, and take the second for a bad key.
         return Refused(HTTPStatus.PAYMENT_REQUIRED, f"the budget is used up: --{budget} {limit:.10g}", budget=budget)
 
@@ -106,6 +131,6 @@ class Budget:
         if self.tokens_left is not None:  # each call may take all that are left
             return False
         turns = self._limits.turns
-        has_turn = not is_turn or turns is None or self._turns + self._turns_in_flight < turns
+        has_turn = not is_turn or turns is None or self.turns + self._turns_in_flight < turns
         is_uncapped = self._limits.credits is None
-        return has_turn and (is_uncapped or self._spent + sum(self._in_flight.values()) + wanted <= self._cap)
+        return has_turn and (is_uncapped or self.spent + sum(self._in_flight.values()) + wanted <= self._cap)

@@ -12,6 +12,7 @@ from firewall.masking import StreamMask
 from proxy.client import Answer, BrokeOff, Client, Unreachable
 from proxy.llm import headers
 from proxy.llm.budget import Budget, Grant, Need
+from proxy.llm.catalogue import Catalogue
 from proxy.llm.credentials import Credential
 from proxy.llm.dialects.base import Report
 from proxy.llm.errors import error_body, error_reply, error_shape
@@ -39,6 +40,8 @@ class Route:
     provider: Provider
     client: Client
     credential: Credential
+    catalogue: Catalogue
+    place: str  # the upstream's HOST:PORT
     is_salted: bool
     hides_key_usage: bool
     hidden_tokens: int = 0  # the most input that this server has counted beyond what a request could explain
@@ -66,7 +69,7 @@ class Call:
         self._reply: web.StreamResponse | None = None
         self._heard: list[bytes] = []
         self._heard_bytes = self._token_cost = 0
-        self._is_waiting = True
+        self._is_waiting, self._is_streamed = True, False
         self._giving_up: asyncio.TimerHandle | None = None
 
     def abandon(self, patience: float = ABANDONED_SECONDS) -> None:
@@ -146,6 +149,7 @@ class Call:
         shown, mask = self._shown_headers(answer), StreamMask(secrets)
         if question:
             is_aws = any(AWS_EVENTS in value for _, value in shown)
+            self._is_streamed = is_aws or any("text/event-stream" in value for _, value in shown)
             self._meter = Meter(question.dialect, is_aws, question.adds_usage_event, self._route.hides_key_usage)
         meter = self._meter
 
@@ -189,9 +193,9 @@ class Call:
         return headers.without_key_usage(shown) if self._route.hides_key_usage else shown
 
     def _hear(self, data: bytes) -> bytes:
+        self._heard_bytes += len(data)
         if self._accounts.transcripts:
             self._heard.append(data)
-            self._heard_bytes += len(data)
             if self._heard_bytes > MAX_BUFFERED_BYTES:
                 raise ValueError(f"the reply is over {MAX_BUFFERED_BYTES >> 20} MiB, too long for a transcript")
         return data
@@ -228,8 +232,9 @@ class Call:
         charged, is_unpriced = 0, False
         if question and grant and is_billed:
             usage, charged, is_unpriced = self._charge(question, report)
-        if grant:
+        if question and grant:
             self._grant = None
+            accounts.budget.count(question.model, self._status, charged)
             accounts.budget.settle(grant, charged, was_answered=is_billed, usage=usage)
         ended = ModelCallEnded(
             self._number,
@@ -246,6 +251,9 @@ class Call:
             transcript=accounts.transcripts.write(self._number, body, b"".join(self._heard))
             if accounts.transcripts
             else None,
+            upstream=self._route.place,
+            streamed=self._is_streamed,
+            response_bytes=self._heard_bytes,
         )
         accounts.sink(ended)
 

@@ -60,6 +60,8 @@ class Credential:
         header, template = self._provider.keys[variable]
         if settings[variable] == NO_KEY:
             return {}
+        if header and self._upstream.auth_header:
+            header, template = self._upstream.auth_header, "{}"
         if header:
             return {
                 header: template.format(settings[variable]),

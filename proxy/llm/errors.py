@@ -1,6 +1,7 @@
 """The proxy's own answers, in the shape that each provider's clients stop on and print."""
 
 from http import HTTPStatus
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -27,12 +28,14 @@ def error_shape(usual: str, path: str) -> str:
 def error_body(shape: str, refusal: Refused) -> bytes:
     status, message = int(refusal.status), f"sandboxd: {refusal}"
     anthropic, openai, google, _ = _NAMES.get(status, _NAMES[400])
-    bodies = {
+    bodies: dict[str, Any] = {
         "anthropic": {"type": "error", "error": {"type": anthropic, "message": message}},
         "openai": {"error": {"message": message, "type": openai, "code": openai}},
         "google": {"error": {"code": status, "message": message, "status": google}},
         "aws": {"message": message},
     }
+    if refusal.kind and "error" in bodies[shape]:
+        bodies[shape]["error"]["type"] = refusal.kind
     return msgspec.json.encode(bodies[shape])
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from firewall.alerts import Alert
 
-BudgetName = Literal["max-ai-credits", "max-turns", "max-daily-ai-credits"]
+BudgetName = Literal["max-ai-credits", "max-turns", "max-daily-ai-credits", "max-cache-misses", "max-permission-denied"]
 
 
 class Usage(Struct):
@@ -51,6 +51,9 @@ class ModelCallEnded(Struct, tag="llm.call", frozen=True, omit_defaults=True):
     estimated: bool = False  # the provider gave no final count, so what was reserved is charged
     unpriced: bool = False  # the default price was used
     transcript: str | None = None  # the SHA-256 of its line in transcripts.jsonl
+    upstream: str | None = None  # HOST:PORT
+    streamed: bool = False
+    response_bytes: int | None = None
 
 
 class ModelCallRefused(Struct, tag="llm.refused", frozen=True, omit_defaults=True):

@@ -11,6 +11,9 @@ ProviderTool = Literal["web-search", "web-fetch", "mcp", "code", "urls", "other"
 _Dollars = Annotated[float, Meta(ge=0, le=1_000_000)]
 
 MODEL_PLACEHOLDER = "the placeholder for model keys"
+# Where AWF has its proxy.
+SIDECAR_NAME = "api-proxy"
+SIDECAR_PORTS = {"openai": 10000, "anthropic": 10001, "copilot": 10002, "gemini": 10003, "vertex": 10004}
 
 
 class Upstream(Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,6 +23,7 @@ class Upstream(Struct, frozen=True, forbid_unknown_fields=True):
     settings: dict[str, str]  # the provider's variables, credentials among them
     dns_servers: list[str] = []
     proxy: UpstreamProxy | None = None
+    auth_header: str | None = None  # takes the bare key, in place of the provider's own header
 
     def __repr__(self) -> str:  # never the settings
         return f"Upstream({self.name!r})"
@@ -52,6 +56,8 @@ class Budgets(Struct, frozen=True, forbid_unknown_fields=True):
     requests_an_hour: int | None = None
     bytes_a_minute: int | None = None
     tokens: int | None = None  # of every kind, in all
+    cache_misses: int | None = None  # in a row
+    denials: int | None = None  # replies with 401 or 403
 
 
 class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,3 +69,5 @@ class ProxyPolicy(Struct, frozen=True, forbid_unknown_fields=True):
     canaries: dict[str, str] = {}
     salt: str | None = None  # starts every prompt, so that no other holder of the key can find it in a provider's cache
     hides_key_usage: bool = False  # what is left of a key's quota tells what its other holders spent
+    warns_within: float | None = None  # the run's seconds, if the model is to be warned of its limits
+    is_sidecar: bool = False  # it answers at SIDECAR_PORTS too

@@ -10,6 +10,7 @@ from proxy.llm.models import Models
 from proxy.llm.policy import ProviderTool
 from proxy.llm.refusal import malformed
 from proxy.llm.salting import Salt
+from proxy.llm.steering import add_instruction
 from proxy.llm.vetting import Vetting
 
 MAX_MODEL_LENGTH = 300
@@ -69,6 +70,10 @@ class Question:
         """Of all its answers together."""
         if self.output_limit * self.answers > tokens and not self.lower_output(tokens // self.answers):
             raise malformed(f"this call cannot be held to {tokens:,} tokens of output")
+
+    def instruct(self, text: str) -> None:
+        add_instruction(self.dialect, self._body, text)
+        self._is_changed = True
 
     def body(self) -> bytes:
         """The client's own bytes, unless the policy had to change something."""

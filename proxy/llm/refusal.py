@@ -6,6 +6,8 @@ from proxy.llm.events import BudgetName
 
 
 class Refused(Exception):
+    kind: str | None = None  # in place of the provider's own type of error
+
     def __init__(
         self,
         status: HTTPStatus,

@@ -53,7 +53,7 @@ def _narrow(place: Json, kept: str, refused: str = "") -> None:
         del place[key]
 
 
-def _listed(place: Json, key: str, text_type: str | None = None) -> list[Json]:
+def listed(place: Json, key: str, text_type: str | None = None) -> list[Json]:
     """With `text_type`, a string stands for one block of that type."""
     value = place.get(key) or []
     if text_type and isinstance(value, str):
@@ -64,7 +64,7 @@ def _listed(place: Json, key: str, text_type: str | None = None) -> list[Json]:
 
 
 def _salt_tools(place: Json, marker: Json) -> None:
-    if tools := _listed(place, "tools"):
+    if tools := listed(place, "tools"):
         _loosen(tools)
         place["tools"] = [marker, *tools]
 
@@ -93,7 +93,7 @@ def _messages(salt: Salt, body: Json) -> None:
         refused="thread prefill",
     )
     _salt_tools(body, salt.tool | {"input_schema": _NO_ARGUMENTS})
-    system = _listed(body, "system", "text")
+    system = listed(body, "system", "text")
     # Claude Code's attribution may vary by call. Anthropic keeps it out of the cache only while it comes first.
     if system and str(system[0].get("text")).startswith("x-anthropic-billing-header:"):
         del system[0]
@@ -106,7 +106,7 @@ def _converse(salt: Salt, body: Json) -> None:
     _narrow(body, f"system messages toolConfig inferenceConfig guardrailConfig {OWN_FIELDS}", "promptVariables")
     _narrow(own, "anthropic_beta thinking output_config reasoning_config reasoningConfig top_k", "tools system")
     _salt_tools(section(body, "toolConfig"), {"toolSpec": salt.tool | {"inputSchema": {"json": _NO_ARGUMENTS}}})
-    body["system"] = [{"text": salt.text(*schemas)}, *_listed(body, "system")]
+    body["system"] = [{"text": salt.text(*schemas)}, *listed(body, "system")]
 
 
 def _openai(salt: Salt, body: Json, kept: str, refused: str) -> None:
@@ -125,7 +125,7 @@ def _chat(salt: Salt, body: Json) -> None:
         refused="functions suffix",
     )
     _salt_tools(body, {"type": "function", "function": salt.tool | {"parameters": _NO_ARGUMENTS}})
-    messages = _listed(body, "messages")
+    messages = listed(body, "messages")
     opening: Json = {"role": "system", "content": text}
     if messages and messages[0].get("role") == "system":  # some models take only one
         first = messages.pop(0)
@@ -133,7 +133,7 @@ def _chat(salt: Salt, body: Json) -> None:
         if isinstance(first.get("content"), str):
             opening["content"] += first["content"]
         else:
-            opening["content"] = [{"type": "text", "text": text}, *_listed(first, "content")]
+            opening["content"] = [{"type": "text", "text": text}, *listed(first, "content")]
     body["messages"] = [opening, *messages]
 
 
@@ -151,7 +151,7 @@ def _responses(salt: Salt, body: Json) -> None:
             raise malformed("instructions must be text")
         body["instructions"] = salt.text() + instructions
     given = body.get("input")
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else _listed(body, "input")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else listed(body, "input")
     for item in items:  # Codex declares its tools among them
         _loosen(objects_in(item.get("tools")))
     body["input"] = [
@@ -160,9 +160,9 @@ def _responses(salt: Salt, body: Json) -> None:
     ]
 
 
-def _repeated(place: Json, key: str) -> list[Json]:
+def repeated(place: Json, key: str) -> list[Json]:
     """Google takes one object in place of a list."""
-    return [place[key]] if isinstance(place.get(key), dict) else _listed(place, key)
+    return [place[key]] if isinstance(place.get(key), dict) else listed(place, key)
 
 
 def _generate_content(salt: Salt, body: Json) -> None:
@@ -174,16 +174,16 @@ def _generate_content(salt: Salt, body: Json) -> None:
     _narrow(body, f"model contents tools {system} {settings} {others}", spelling(body, "cachedContent"))
     chosen = section(body, settings)
     text = salt.text(*(chosen.pop(key) for key in list(chosen) if key.lower().endswith(("schema", "format"))))
-    if tools := _repeated(body, "tools"):
+    if tools := repeated(body, "tools"):
         declared = [salt.tool]  # in one entry, since Vertex takes no second
         for entry in tools:
-            declared += _repeated(entry, key := spelling(entry, "functionDeclarations"))
+            declared += repeated(entry, key := spelling(entry, "functionDeclarations"))
             entry.pop(key, None)
         body["tools"] = [{"functionDeclarations": declared}, *filter(None, tools)]
     if instruction := section(body, system):
-        body[system] = {"role": "user", "parts": [{"text": text}, *_repeated(instruction, "parts")]}
+        body[system] = {"role": "user", "parts": [{"text": text}, *repeated(instruction, "parts")]}
     else:  # some models, and counting tokens, take no instruction
-        body["contents"] = [{"role": "user", "parts": [{"text": text}]}, *_repeated(body, "contents")]
+        body["contents"] = [{"role": "user", "parts": [{"text": text}]}, *repeated(body, "contents")]
 
 
 _WAYS: dict[Dialect, Callable[[Salt, Json], None]] = {

@@ -4,20 +4,27 @@ import asyncio
 import itertools
 import socket
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from firewall.canaries import CanaryWatch, head_of
+from firewall.inspection.urls import DEFAULT_PORTS
+from firewall.names import Destination
 from proxy.client import Client
+from proxy.llm import sidecar
 from proxy.llm.budget import Budget, SharedBudget
 from proxy.llm.call import Accounts, Call, Route
+from proxy.llm.catalogue import Catalogue
 from proxy.llm.credentials import Credential
 from proxy.llm.errors import error_reply, error_shape
 from proxy.llm.events import ModelCallRefused, Sink
-from proxy.llm.models import Models
+from proxy.llm.models import Models, NeedsList
 from proxy.llm.policy import MODEL_PLACEHOLDER, ProxyPolicy
 from proxy.llm.prices import PriceBook
 from proxy.llm.providers import PROVIDERS
@@ -25,6 +32,7 @@ from proxy.llm.question import Question
 from proxy.llm.rates import RateLimits
 from proxy.llm.refusal import Refused, malformed
 from proxy.llm.salting import Salt
+from proxy.llm.steering import Warnings
 from proxy.llm.transcripts import Transcripts
 
 MAX_BODY_BYTES = 64 << 20
@@ -48,6 +56,7 @@ class LlmProxy(web.Server):
         self._calls: dict[object, Call] = {}  # by connection
         self._canaries = CanaryWatch(policy.canaries, accounts.sink, plain_only=True)
         self._quiet = asyncio.Event()
+        self._warnings, self._began = Warnings("AWF " * policy.is_sidecar), time.monotonic()
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
@@ -70,10 +79,18 @@ class LlmProxy(web.Server):
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         name, _, path = request.rel_url.raw_path.removeprefix("/").partition("/")
+        if ports_provider := self._provider_at_port(request):
+            name, path = ports_provider, request.rel_url.raw_path.removeprefix("/")
+            if request.method in ("GET", "HEAD") and path in ("health", "reflect"):
+                return await self._describe(name, path)
+            if name in self._routes:
+                path = sidecar.full_path(self._routes[name].provider, request.method, f"/{path}")[1:]
         route, chunks = self._routes.get(name), list[bytes]()
         endpoint = f"{request.method} /{path}"[:RECORDED_ENDPOINT_LENGTH].encode(errors="replace").decode()
         self._look_for_canaries(head_of(request.raw_path.encode(errors="replace"), request.raw_headers))
         try:
+            if not route and ports_provider:
+                raise sidecar.absent(name)
             if not route:
                 raise Refused(HTTPStatus.NOT_FOUND, "this run has no such provider", "--llm PROVIDER")
             return await self._serve(request, route, f"/{path}", endpoint, chunks)
@@ -82,11 +99,25 @@ class LlmProxy(web.Server):
             self._accounts.sink(
                 ModelCallRefused(provider, endpoint, refusal.status.value, refusal.reason, refusal.fix, refusal.budget)
             )
+            if ports_provider:
+                sidecar.reword(refusal, self._policy, self._accounts.budget)
             return error_reply(error_shape(route.provider.errors, f"/{path}") if route else "anthropic", refusal)
         finally:
             self._held_bytes -= sum(map(len, chunks))
             if self._calls.pop(request.protocol, None) and not self._calls:
                 self._quiet.set()
+
+    def _provider_at_port(self, request: web.BaseRequest) -> str | None:
+        own = self._policy.is_sidecar and request.get_extra_info("sockname")
+        return sidecar.PROVIDER_AT.get(own[1]) if own else None
+
+    async def _describe(self, name: str, path: str) -> web.Response:
+        if path == "health":
+            status, health = sidecar.health(name, self._policy)
+            return web.json_response(health, status=status)
+        lists = await asyncio.gather(*(route.catalogue.names() for route in self._routes.values()))
+        models = {each: self._models.allowed(each, names) for each, names in zip(self._routes, lists, strict=True)}
+        return web.json_response(sidecar.reflect(self._policy, self._accounts.budget, models))
 
     async def _serve(
         self, request: web.BaseRequest, route: Route, path: str, endpoint: str, chunks: list[bytes]
@@ -109,7 +140,8 @@ class LlmProxy(web.Server):
             await self._read_body(request, chunks)
             chunks[:] = [b"".join(chunks)]
             self._look_for_canaries(chunks[0])
-            question = Question(
+            ask = partial(
+                Question,
                 route.upstream.name,
                 found,
                 chunks[0],
@@ -118,8 +150,25 @@ class LlmProxy(web.Server):
                 self._policy.provider_tools,
                 self._salt,
             )
+            question = await self._with_models(route, ask)
         self._rates.admit(asyncio.get_running_loop().time(), sum(map(len, chunks)))
+        if question and known.kind == "turn" and (seconds := self._policy.warns_within):
+            used = (time.monotonic() - self._began) / seconds, self._accounts.budget.fraction_spent
+            if warning := self._warnings.due(*used):
+                question.instruct(warning)
         return await call.make(path, question, known.kind)
+
+    async def _with_models(self, route: Route, ask: Callable[[], Question]) -> Question:
+        """Only a call that names an alias with patterns waits for the provider's list."""
+        with suppress(NeedsList):
+            return ask()
+        listed, name = self._models.listed, route.upstream.name
+        listed[name] = await route.catalogue.names()
+        try:
+            return ask()
+        finally:
+            if not listed[name]:  # a later call may have better luck
+                del listed[name]
 
     def _look_for_canaries(self, data: bytes) -> None:
         self._canaries.check(data, "a request to a model", at_home=(MODEL_PLACEHOLDER,))
@@ -151,6 +200,7 @@ async def serving(
     sink: Sink,
     daily: SharedBudget | None = None,
     transcripts: int | None = None,
+    sidecars: Sequence[socket.socket] = (),
 ) -> AsyncIterator[None]:
     """Raises Unreachable if a credential cannot be had. On leaving, every call is settled and on record."""
     async with AsyncExitStack() as undo:
@@ -160,16 +210,21 @@ async def serving(
             undo.callback(client.close)
             credential = Credential(upstream, client.fetch)
             await credential.refresh()
+            url = urlsplit(upstream.base_url)
+            port = url.port or DEFAULT_PORTS["https" if url.scheme == "https" else "http"]
             routes[upstream.name] = Route(
                 upstream,
                 PROVIDERS[upstream.provider],
                 client,
                 credential,
+                Catalogue(upstream, client, credential),
+                str(Destination(url.hostname or "", port)),
                 policy.salt is not None,
                 policy.hides_key_usage,
             )
         kept = None if transcripts is None else Transcripts(transcripts)
         proxy = LlmProxy(policy, routes, Accounts(Budget(policy.budgets, daily), PriceBook(policy.prices), sink, kept))
         undo.push_async_callback(proxy.finish_calls)
-        undo.callback((await asyncio.get_running_loop().create_server(proxy, sock=listener, backlog=1024)).close)
+        for each in (listener, *sidecars):
+            undo.callback((await asyncio.get_running_loop().create_server(proxy, sock=each, backlog=1024)).close)
         yield

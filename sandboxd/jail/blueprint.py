@@ -16,13 +16,15 @@ from pyroute2 import IPBatch
 from pyroute2.netlink import NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST
 from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_NFTABLES, nfgen_msg
 from pyroute2.netlink.nfnetlink import nftsocket as nft
-from pyroute2.nftables.expressions import genex, ipv4addr
+from pyroute2.nftables.expressions import genex, ipv4addr, verdict
 
 from sandboxd import linux
 from sandboxd.jail.protocol import OWN_ADDRESS, TRANSPARENT_PORT, Blueprint
+from sandboxd.policy.sidecars import API_ADDRESS
 from sandboxd.processes.channel import Channel, Failed
 
 _LOOPBACK = 1
+_NF_ACCEPT = 1
 _BATCH_BEGIN, _BATCH_END = 0x10, 0x11
 
 _NEVER = """
@@ -75,12 +77,22 @@ def nftables_messages() -> bytes:
         ),
         (nft.nft_rule_msg, nft.NFT_MSG_NEWRULE, {"table": "jail", "chain": "out", "expressions": rule}),
     ]
+    return _batch(requests, NLM_F_APPEND)
+
+
+def sidecar_messages() -> bytes:
+    """Ahead of that rule: ip daddr API_ADDRESS accept"""
+    rule = [*ipv4addr(dst=API_ADDRESS), *verdict(code=_NF_ACCEPT)]
+    return _batch([(nft.nft_rule_msg, nft.NFT_MSG_NEWRULE, {"table": "jail", "chain": "out", "expressions": rule})], 0)
+
+
+def _batch(requests: list[tuple[Any, int, dict[str, Any]]], flags: int) -> bytes:
     encoded = b""
     for kind, number, attributes in requests:
         message = kind()
         message["attrs"] = [(kind.name2nla(name), value) for name, value in attributes.items()]
         message["nfgen_family"] = socket.AF_INET
-        encoded += _encode(message, NFNL_SUBSYS_NFTABLES << 8 | number, NLM_F_CREATE | NLM_F_APPEND | NLM_F_ACK)
+        encoded += _encode(message, NFNL_SUBSYS_NFTABLES << 8 | number, NLM_F_CREATE | NLM_F_ACK | flags)
     return _batch_mark(_BATCH_BEGIN) + encoded + _batch_mark(_BATCH_END)
 
 
@@ -199,7 +211,7 @@ def main() -> None:
     except (RuntimeError, OSError) as error:
         channel.send(Failed(f"cannot build the system call filter ({error}); install libseccomp2"))
     else:
-        channel.send(Blueprint(route_messages(), nftables_messages(), *filters, jails[-1].audited))
+        channel.send(Blueprint(route_messages(), nftables_messages(), sidecar_messages(), *filters, jails[-1].audited))
 
 
 if __name__ == "__main__":

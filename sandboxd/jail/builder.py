@@ -42,7 +42,8 @@ def build(channel: Channel) -> None:
     if isinstance(launch, Furnish):
         return _hand_over(channel, furnish(prepare, launch, *namespaces))
     if isinstance(launch, Listen):
-        _hand_over(channel, network.listen_on_localhost(launch.ports, launch.abstract))
+        sidecar = network.listen_as_sidecar(prepare.blueprint, launch.sidecar)
+        _hand_over(channel, sidecar + network.listen_on_localhost(launch.ports, launch.abstract))
         launch = channel.receive(Launch)[0]
     assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller, launch.copy, launch.scratch_in_memory)
     assembly.enter(launch.steps, kernel_filesystems)

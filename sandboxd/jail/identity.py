@@ -17,14 +17,15 @@ exit $status
 """
 
 
-def system_files(name: str, home: str, uid: int) -> dict[str, str]:
+def system_files(name: str, home: str, uid: int, hosts: dict[str, str]) -> dict[str, str]:
+    others = "".join(f"{address} {host}\n" for host, address in hosts.items())
     shell = "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
     # The run's entry comes first, so that its name leads to its uid.
     return {
         "/etc/passwd": f"{name}:x:{uid}:{uid}:{name}:{home}:{shell}\n" + _host_text("/etc/passwd"),
         "/etc/group": f"{name}:x:{uid}:\n" + _host_text("/etc/group"),
         "/etc/hostname": f"{HOSTNAME}\n",
-        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n{others}",
         "/etc/resolv.conf": f"nameserver {OWN_ADDRESS}\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
         **_explainers(),

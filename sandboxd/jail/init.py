@@ -30,7 +30,10 @@ def supervise(
 ) -> None:
     if not os.access(launch.workspace, os.R_OK | os.W_OK | os.X_OK):
         raise Refusal(f"the jail cannot write to the workspace {launch.workspace}; its owner must be able to")
-    os.chdir(launch.cwd)
+    try:
+        os.chdir(launch.cwd)
+    except OSError as error:
+        raise Refusal(f"cannot start in {launch.cwd}: {error.strerror}; --mount can show it") from None
     os.umask(launch.umask)
     near, far = _open_streams(launch.stdio)
     wakeup, notify = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -22,6 +22,8 @@ def set_up(blueprint: Blueprint) -> list[socket.socket]:
         write_setting("/proc/sys/net/ipv4/tcp_congestion_control", "reno")
     llm, mcp, transparent, proxy = (socket.socket() for _ in range(4))
     transparent.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
+    # Or a connection to some host's port 8080 would keep the jail's own server from listening on 8080.
+    transparent.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     for listener, port in ((transparent, TRANSPARENT_PORT), (proxy, PROXY_PORT), (llm, LLM_PORT), (mcp, MCP_PORT)):
         listener.bind(("127.0.0.1", port))
         listener.listen(_BACKLOG)
@@ -41,6 +43,12 @@ def _send(protocol: int, messages: bytes, attempt: str) -> None:
                 return
             if kind == _NLMSG_ERROR and code:
                 raise OSError(-code, f"cannot {attempt}: {os.strerror(-code)}")
+
+
+def listen_as_sidecar(blueprint: Blueprint, addresses: list[tuple[str, int]]) -> list[socket.socket]:
+    if addresses:
+        _send(_NETLINK_NETFILTER, blueprint.sidecar_messages, "lead AWF's address to the LLM proxy")
+    return [socket.create_server(address, backlog=_BACKLOG) for address in addresses]
 
 
 def listen_on_localhost(ports: list[int], abstract: str | None = None) -> list[socket.socket]:

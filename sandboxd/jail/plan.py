@@ -8,7 +8,7 @@ from proxy.mcp.policy import RESULTS_DIRECTORY
 from sandboxd.errors import Refusal
 from sandboxd.jail import enclosure, host, identity, package_settings, tools
 from sandboxd.jail.devices import devices
-from sandboxd.jail.layout import Grant, Layout
+from sandboxd.jail.layout import Access, Grant, Layout
 from sandboxd.jail.mount_table import read_mounts
 from sandboxd.jail.notes import notes_on
 from sandboxd.jail.repositories import Repositories
@@ -26,6 +26,7 @@ from sandboxd.workspace.types import StagedTree
 TRANSCRIPTS = "transcripts.jsonl"
 RESULTS_LAYER = "results"
 RECORD_FILES = ("events.jsonl", TRANSCRIPTS, PROPOSALS, "result.json")
+_ACCESS: dict[str, Access] = {":ro": "read", ":rw": "direct", ":copy": "copy-on-write"}
 
 
 class Plan(Message, frozen=True):
@@ -59,7 +60,9 @@ def make_plan(site: Site, run_uid: int) -> Plan:
 
     settings = package_settings.for_home(site)
     rewritten, variables = repositories.survey.masked, {}
-    system_files = identity.system_files(site.user_name, site.home, run_uid)
+    system_files = (
+        identity.system_files(site.user_name, site.home, run_uid, site.wishes.hosts) | site.wishes.system_files
+    )
     if site.wishes.authority:
         from sandboxd.jail.trust import Trust  # slow to import, so the errand has done it only if it must
 
@@ -87,13 +90,16 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     repositories.pin(layout)
 
     cwd = host.real_path(site.wishes.cwd)
-    is_cwd_shown = is_within(cwd, site.workspace) and not isinstance(layout.step_for(cwd), Cover)
+    if site.wishes.workdir:
+        cwd = site.place(site.absolute(site.wishes.workdir))
+    elif not is_within(cwd, site.workspace) or isinstance(layout.step_for(cwd), Cover):
+        cwd = site.workspace
     covers = veil(site.wishes.apparent_memory) if site.wishes.apparent_memory else []
     return Plan(
         steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices")), *covers],
         staged=[_staged(site, repositories.survey, overlay) for overlay in layout.staged.values()],
         workspace=site.workspace,
-        cwd=cwd if is_cwd_shown else site.workspace,
+        cwd=cwd,
         home=site.home,
         user_name=site.user_name,
         sources=[*(grant.source for grant in chosen), *enclosed.values()],
@@ -127,7 +133,9 @@ def _chosen_grants(site: Site) -> list[Grant]:
     ]
     for mount in map(Mount, site.wishes.mounts):
         source, at = site.source(mount.source, "a mount"), site.place(site.absolute(mount.target))
-        chosen.append(grant := Grant(source, at, "--mount", "direct" if mount.writable else "read", site.owner(source)))
+        chosen.append(grant := Grant(source, at, "--mount", _ACCESS[mount.mode], site.owner(source)))
+        if mount.mode == ":copy" and not os.path.isdir(source):
+            raise Refusal(f"--mount {source}:copy needs a directory; mount the one that holds it")
         holds_workspace = grant.access == "direct" and not site.wishes.live and is_within(workspace, source)
         if site.wishes.written_by_others is not None and (at == workspace or holds_workspace):
             raise Refusal(f"mounts: {source} is or holds the workspace, of which a tool has only a copy of its own")
@@ -164,22 +172,20 @@ def _check_grant(site: Site, grant: Grant) -> None:
         if is_within(grant.source, top) or is_within(grant.at, top):
             raise Refusal(f"{subject} cannot be shown: a jail has its own {top}")
     for own in site.own_paths:
-        holds_its_own_layer = grant.access == "staged" and is_below(own, grant.source) and os.path.isdir(own)
+        holds_its_own_layer = (
+            grant.access in ("staged", "copy-on-write") and is_below(own, grant.source) and os.path.isdir(own)
+        )
         if is_within(grant.source, own) or holds_its_own_layer:
             raise Refusal(f"{subject} overlaps sandboxd's own {own}; move one of them")
-    is_workspace = grant.why == "the workspace"
+    is_workspace, only_reads = grant.why == "the workspace", grant.access in ("read", "copy-on-write")
     if allowed := site.wishes.ceiling.get("workspace" if is_workspace else "mount"):
-        tops = (
-            each.source
-            for each in map(Mount, allowed.entries)
-            if is_workspace or each.writable or grant.access == "read"
-        )
+        tops = (each.source for each in map(Mount, allowed.entries) if is_workspace or each.writable or only_reads)
         if not any(is_within(grant.source, host.real_path(top)) for top in tops):
-            raise allowed.refusal(subject + ":rw" * (not is_workspace and grant.access != "read"))
+            raise allowed.refusal(subject + ":rw" * (not is_workspace and not only_reads))
     if grant.source in site.chosen_hidden:
         raise Refusal(f"{subject} is also named by --hide; drop one of them")
-    if not os.access(grant.source, os.R_OK if grant.access == "read" else os.R_OK | os.W_OK):
-        raise Refusal(f"{subject} is not {'readable' if grant.access == 'read' else 'writable'} by you")
+    if not os.access(grant.source, os.R_OK if only_reads else os.R_OK | os.W_OK):
+        raise Refusal(f"{subject} is not {'readable' if only_reads else 'writable'} by you")
 
 
 def _hide_record(site: Site, chosen: list[Grant]) -> None:

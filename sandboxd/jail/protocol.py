@@ -20,6 +20,7 @@ class Blueprint(Message, frozen=True):
 
     route_messages: bytes
     nftables_messages: bytes
+    sidecar_messages: bytes  # for nftables too, if the jail has AWF's sidecars
     jail_filters: list[bytes]  # at 1 for a jail that writes to the host, plus 2 for one that has apparent memory
     service_filter: bytes
     auditor_filter: bytes
@@ -43,7 +44,8 @@ class Listen(Message, frozen=True):
     """If the policy needs more. Answered by Ready, with their sockets on the jail's localhost."""
 
     ports: list[int]
-    abstract: str | None = None  # the name of a Unix socket, which comes last
+    abstract: str | None  # the name of a Unix socket, which comes last
+    sidecar: list[tuple[str, int]]  # more addresses for the LLM proxy, whose sockets come first
 
 
 class Stdio(Struct, frozen=True):

@@ -46,6 +46,9 @@ class Wishes(Struct, frozen=True):
     enclosed: list[str] = []  # the repositories that only enclaves may see
     withheld: list[str] = []  # the names of the private ones, local or not
     apparent_memory: int = 0  # with this, the machine's counters are covered
+    workdir: str | None = None  # in the jail
+    hosts: dict[str, str] = {}  # more for /etc/hosts: each name's address
+    system_files: dict[str, str] = {}
 
 
 class Site:

@@ -80,7 +80,7 @@ def _enter(scratch: str, root: Step) -> None:
 def tproxy() -> None:
     linux.unshare(linux.CLONE_NEWNET)
     messages = blueprint.route_messages(), blueprint.nftables_messages()
-    listeners = network.set_up(Blueprint(*messages, [], b"", b"", {}))
+    listeners = network.set_up(Blueprint(*messages, b"", [], b"", b"", {}))
     try:
         socket.create_connection((_DOCUMENTATION_ADDRESS, 443), timeout=5).close()
     except OSError:

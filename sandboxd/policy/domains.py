@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from firewall.rules import parse_rule, unusual_rules
+from firewall.rules import MAX_PATTERNS, Rule, parse_rule, unusual_rules
 from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, HOSTS, SHARED_HOSTING
 from sandboxd.policy.model import Invalid, Location, Registry
 from sandboxd.policy.network_model import Network
@@ -43,15 +43,18 @@ def ecosystems(operators: Mapping[str, list[str]], registries: Mapping[str, Regi
 class Domains:
     def __init__(self, network: Network, operators: Mapping[str, list[str]], learnt: Mapping[str, Registry]) -> None:
         self._operators, self._learnt = operators, learnt
+        self._patterns: dict[str, list[Rule]] = {"allowed": [], "blocked": []}
         self.allowed, self.names = self._expand(network.allowed, "allowed")
         self.blocked = self._expand(network.blocked, "blocked")[0]
         excepted = [host for name in self.names for host in EXCEPTIONS.get(name, ())]
         self.blocked += (host for host in excepted if {host, f"={host}"}.isdisjoint(network.allowed))
         families = {FAMILIES[name] for name in self.names if name in FAMILIES}
         self.mirrors = [str(host) for family in families if family in learnt for host in learnt[family].mirrors]
+        wide = _TOO_WIDE.intersection(" ".join(network.allowed).lower().replace(":", " ").replace("/", " ").split())
+        wide |= {rule.text for rule in self._patterns["allowed"] if "." not in rule.host or rule.host in _TOO_WIDE}
         self.notes = [
             f"{text} covers names that anyone can have, and so send your data to; name the exact host if you can"
-            for text in sorted(_TOO_WIDE.intersection(" ".join(network.allowed).lower().replace(":", " ").split()))
+            for text in sorted(wide)
         ]
         self.notes += (
             f"`{family}` opens no registry, since none of its package managers was found"
@@ -69,7 +72,7 @@ class Domains:
                 words[entry] = lists.get(name, [])
             try:
                 if entry not in words:
-                    parse_rule(entry)
+                    self._count_pattern(parse_rule(entry), key)
                 elif name not in lists:
                     raise ValueError(_unknown(name, lists))
             except ValueError as error:
@@ -78,6 +81,12 @@ class Domains:
         if not words:
             return list(entries), []
         return [rule for entry in entries for rule in words.get(entry, (entry,))], [word.lower() for word in words]
+
+    def _count_pattern(self, rule: Rule, key: str) -> None:
+        if rule.pattern:
+            self._patterns[key].append(rule)
+        if len(self._patterns[key]) > MAX_PATTERNS:
+            raise ValueError(f"more than {MAX_PATTERNS:,} rules have a * that is not a leading '*.'")
 
 
 def _unknown(name: str, lists: Mapping[str, object]) -> str:

@@ -37,8 +37,10 @@ class Engines:
         callers: Mapping[str, str],
         canaries: Canaries,
         servers: Mapping[str, str],
+        own_urls: Mapping[str, str] = {},
     ) -> None:
-        """`servers` has the URL of each MCP server."""
+        """`servers` has the URL of each MCP server, and `own_urls` that of each provider with a port to itself."""
+        self._own_urls = own_urls
         self.variables: dict[str, str] = {}
         self.files: dict[str, str] = {}  # in the home
         self._upstreams, self._proxy_url, self._callers = upstreams, proxy_url, callers
@@ -67,13 +69,17 @@ class Engines:
 
     def _first(self, *providers: str) -> Upstream | None:
         """The engine's own provider if the run has it, or else another that speaks its API."""
+        if self._own_urls:  # as in AWF, where none of those stands in for another
+            names = (providers[0], *(name for name in providers if name not in self._own_urls))
+            return next((each for name in names for each in self._upstreams if each.name == name), None)
         return next((each for provider in providers for each in self._upstreams if each.provider == provider), None)
 
     def _url(self, upstream: Upstream) -> str:
-        return f"{self._proxy_url}/{upstream.name}"
+        return self._own_urls.get(upstream.name) or f"{self._proxy_url}/{upstream.name}"
 
     def _openai_url(self, upstream: Upstream) -> str:
-        return self._url(upstream) + ("/openai/v1" if upstream.provider == "azure" else "/v1")
+        path = "/openai/v1" if upstream.provider == "azure" else "/v1"
+        return self._own_urls.get(upstream.name) or self._url(upstream) + path
 
     def _key(self, upstream: Upstream) -> str:
         return _KEY_SHAPES.get(upstream.provider, "") + self._token
@@ -126,7 +132,7 @@ class Engines:
 
     def _copilot(self) -> None:
         own = next((each for each in self._upstreams if each.name == "copilot"), None)
-        if not (each := own or self._first("anthropic", "openai", "azure")):
+        if not (each := own or self._first("copilot", "anthropic", "openai", "azure")):
             return
         model = self._callers.get("COPILOT_MODEL") or _COPILOT_MODELS[each.provider]
         is_anthropic = each.provider == "anthropic"

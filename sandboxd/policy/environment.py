@@ -99,13 +99,17 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
     """`keys` are the secrets that this run's services hold."""
     named = {name: value for name, value in caller.items() if names_a_credential(name)}
     secrets = [*keys, *(value for value in named.values() if _could_be_secret(value))]
+    excluded = set(map(str, policy.exclude_env))
     chosen = {
         variable.name: value
         for variable in policy.env
-        if (value := caller.get(variable.name) if variable.value is None else variable.value) is not None
+        if variable.name not in excluded
+        and (value := caller.get(variable.name) if variable.value is None else variable.value) is not None
     }
     inherited, withheld = {"PATH": DEFAULT_PATH}, []
     for name, value in caller.items():
+        if name in excluded:
+            continue
         if name not in chosen and _NAMES_A_MIRROR.fullmatch(name):
             mirror = without_credentials(value)
             if mirror is None or any(secret in mirror for secret in (secrets if "://" in mirror else keys)):

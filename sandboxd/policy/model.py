@@ -12,12 +12,14 @@ from msgspec import Meta, Struct, field
 from proxy.llm.policy import ProviderTool
 from sandboxd.errors import Refusal
 from sandboxd.policy.enclave_model import Enclave, catalogue
+from sandboxd.policy.lease_model import Lease
 from sandboxd.policy.network_model import Credential, Network
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools, check_script_name, check_server_name
 from sandboxd.policy.values import (
     FEW,
     UNUSABLE,
     Alias,
+    AuthHeader,
     ByteCount,
     DevicePattern,
     DomainRule,
@@ -52,6 +54,8 @@ class Limits(Strict, frozen=True):
     max_ai_credits: _Credits | None = None
     max_daily_ai_credits: _Credits | None = None
     max_turns: Annotated[int, Meta(ge=0, le=1_000_000_000)] | None = None
+    max_cache_misses: _Count | None = None
+    max_permission_denied: _Count | None = None
     rate_limit_rpm: _Count | None = None
     rate_limit_rph: _Count | None = None
     rate_limit_bytes_pm: ByteCount | None = None
@@ -75,11 +79,16 @@ class Policy(Limits, frozen=True):
     network: Network = field(default_factory=Network)
     credentials: Annotated[list[Credential], Meta(max_length=100)] = []
     llm: list[ModelProvider] = []
+    llm_auth_headers: Annotated[list[AuthHeader], FEW] = []
     models: Models = field(default_factory=Models)
     allow_provider_tools: list[ProviderTool] = []
     budget_key: Label | None = None
+    budget_warnings: bool = False
+    awf_sidecars: bool = False
+    lease: Lease | None = None
     transcripts: bool = False
     workspace: HostPath | None = None
+    workdir: HostPath | None = None
     stage: bool = False
     live: bool = False
     mount: Annotated[list[Mount], FEW] = []
@@ -87,6 +96,7 @@ class Policy(Limits, frozen=True):
     devices: Annotated[list[DevicePattern], Meta(max_length=100)] = []
     env: Annotated[list[Variable], FEW] = []
     env_all: bool = False
+    exclude_env: Annotated[list[Label], FEW] = []
     audit_dir: HostPath | None = None
     tools: Tools = field(default_factory=Tools)
     mcp_servers: Annotated[dict[str, McpServer], Meta(max_length=32)] = {}

@@ -8,8 +8,10 @@ from sandboxd.policy.values import (
     FEW,
     Address,
     AddressRange,
+    ContainerName,
     CredentialHost,
     HeaderName,
+    PortRange,
     ProxyUrl,
     Strict,
     Text,
@@ -34,6 +36,8 @@ class Network(WayOut, frozen=True):
     allow_addresses: Annotated[list[AddressRange], FEW] = []
     dns_servers: Annotated[list[Address], Meta(max_length=16)] = []
     allow_host_ports: Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=50)] = []
+    host_gateway_ports: Annotated[list[PortRange], FEW] = []  # reached only as host.docker.internal
+    containers: Annotated[list[ContainerName], Meta(max_length=20)] = []
 
 
 class Credential(Strict, frozen=True):

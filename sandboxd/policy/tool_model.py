@@ -69,7 +69,8 @@ class Confined(Strict, frozen=True):
     @property
     def reaches_out(self) -> bool:
         network = self.network
-        return bool(network.allowed or network.allow_urls or network.allow_host_ports or self.credentials)
+        nearby = network.allow_host_ports or network.host_gateway_ports or network.containers
+        return bool(network.allowed or network.allow_urls or nearby or self.credentials)
 
 
 class McpServer(Confined, frozen=True):

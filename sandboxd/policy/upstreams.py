@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from firewall.policy import HOST_GATEWAY
 from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import NO_KEY, OIDC_VARIABLES, PROVIDERS, Provider, aws_region
@@ -15,13 +16,14 @@ from sandboxd.policy.values import BaseUrl, ModelProvider
 from sandboxd.policy.way_out import operators_proxy
 
 _NOT_A_KEY = "dummy-byok-key-for-offline-mode"  # compiled gh-aw workflows set it
+_AT_THE_GATEWAY = re.compile(rf"(?<=^http://){re.escape(HOST_GATEWAY)}(?=[:/]|$)", re.IGNORECASE)
 
 
 def choose_upstreams(
     policy: Policy, environment: Mapping[str, str], operator: Operator, proxy: UpstreamProxy | None
 ) -> list[Upstream]:
     callers, dns_servers = _tidy(environment), plain(policy.network.dns_servers)
-    return [_choose(chosen, callers, operator, dns_servers, proxy) for chosen in policy.llm]
+    return [_choose(policy, chosen, callers, operator, dns_servers, proxy) for chosen in policy.llm]
 
 
 def _tidy(variables: Mapping[str, str]) -> dict[str, str]:
@@ -30,6 +32,7 @@ def _tidy(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _choose(
+    policy: Policy,
     chosen: ModelProvider,
     callers: dict[str, str],
     operator: Operator,
@@ -40,9 +43,13 @@ def _choose(
     if name == "copilot" and "COPILOT_PROVIDER_BASE_URL" in callers:
         provider, callers = _copilots_own_provider(callers)
     if _has_credential(provider, callers):
-        return replace(_upstream(name, provider, url, callers), dns_servers=dns_servers, proxy=proxy)
+        upstream = _upstream(name, provider, url, callers)
+        header = next((each.header for each in policy.llm_auth_headers if each.provider == name), None)
+        # The proxy runs on the host, which AWF's knows by another name.
+        own = _AT_THE_GATEWAY.sub("localhost", upstream.base_url) if policy.awf_sidecars else upstream.base_url
+        return replace(upstream, base_url=own, dns_servers=dns_servers, proxy=proxy, auth_header=header)
     if entry := operator.settings.providers.get(name):
-        # Nothing of the caller's may steer the operator's key: no URL, no region, no resolver, no proxy.
+        # Nothing of the caller's may steer the operator's key: no URL, region, resolver, proxy or header.
         variables = _tidy(operator.variables_for(name)) | {
             key: callers[key] for key in OIDC_VARIABLES if key in callers
         }

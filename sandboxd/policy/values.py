@@ -9,13 +9,14 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 from firewall.inspection.urls import parse_url_rule
-from firewall.names import parse_authority, parse_host
+from firewall.names import is_address, parse_authority, parse_host
 from firewall.rules import parse_rule
 from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.providers import PROVIDERS
 from sandboxd.policy.credentials import holds_a_credential
 
 MAX_PATH_LENGTH = 4095
+MAX_ALIAS_TARGETS = 200
 UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 FEW = Meta(max_length=1000)
 CallCount = Annotated[int, Meta(ge=0, le=1_000_000_000)]
@@ -111,6 +112,43 @@ class Address(Text):
         ipaddress.ip_address(str(self))
 
 
+class PortRange(Text):
+    """8080 or 8000-8090."""
+
+    schema: ClassVar[dict[str, Any]] = {"type": ["string", "integer"]}
+
+    def check(self) -> None:
+        if not re.fullmatch("[0-9]{1,5}(-[0-9]{1,5})?", self) or not 0 < self.ends[0] <= self.ends[1] < 65536:
+            raise ValueError(f"{self[:30]!r} is not a port from 1 to 65535, or a range such as 8000-8090")
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        first, _, last = self.partition("-")
+        return int(first), int(last or first)
+
+
+class ContainerName(Text):
+    def check(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", self, re.ASCII) or is_address(parse_host(self)):
+            raise ValueError(f"{self[:80]!a} is not a container's name")
+
+
+class AuthHeader(Text):
+    """PROVIDER=HEADER"""
+
+    def check(self) -> None:
+        ModelProvider.parse(self.provider)
+        HeaderName.parse(self.header)
+
+    @property
+    def provider(self) -> str:
+        return self.partition("=")[0].lower()
+
+    @property
+    def header(self) -> str:
+        return self.partition("=")[2]
+
+
 class HostPath(Text):
     """Relative to the caller's directory, unless it starts with / or ~/."""
 
@@ -120,17 +158,17 @@ class HostPath(Text):
 
 
 class Mount(Text):
-    """SRC[:DST][:ro|rw]"""
+    """SRC[:DST][:ro|rw|copy]"""
 
     def check(self) -> None:
         paths = self._paths()
         if len(paths) > 2 or (len(paths) == 2 and not paths[1].startswith(("/", "~/"))):
-            raise ValueError(f"{str(self)!r} is not SRC[:DST][:ro|rw] with an absolute DST")
+            raise ValueError(f"{str(self)!r} is not SRC[:DST][:ro|rw|copy] with an absolute DST")
         for path in paths:
             HostPath.parse(path)
 
     def _paths(self) -> list[str]:
-        return re.sub(r":r[ow]\Z", "", self).split(":")
+        return re.sub(r":(ro|rw|copy)\Z", "", self).split(":")
 
     @property
     def source(self) -> str:
@@ -143,6 +181,11 @@ class Mount(Text):
     @property
     def writable(self) -> bool:
         return self.endswith(":rw")
+
+    @property
+    def mode(self) -> str:
+        """With :copy the jail can write there, and what it writes is thrown away."""
+        return next((mode for mode in (":rw", ":copy") if self.endswith(mode)), ":ro")
 
 
 class Variable(Text):
@@ -205,9 +248,11 @@ class Alias(Text):
     """NAME=MODEL[,MODEL...]"""
 
     def check(self) -> None:
-        for part in (self.name, *self.targets):
-            if not re.fullmatch(r"[\w.:/@-]{1,300}", part, re.ASCII):
-                raise ValueError("expected NAME=MODEL[,MODEL...], with whole names and no patterns")
+        is_named = re.fullmatch(r"[\w.:/@-]{1,300}", self.name, re.ASCII)
+        if not is_named or not all(re.fullmatch(r"[\w.:/@*-]{1,300}", each, re.ASCII) for each in self.targets):
+            raise ValueError("expected NAME=MODEL[,MODEL...], where only a MODEL may have a *")
+        if len(self.targets) > MAX_ALIAS_TARGETS:
+            raise ValueError(f"an alias has up to {MAX_ALIAS_TARGETS} models")
 
     @property
     def name(self) -> str:
@@ -215,7 +260,8 @@ class Alias(Text):
 
     @property
     def targets(self) -> list[str]:
-        return [target.strip() for target in self.partition("=")[2].split(",")]
+        """Without the settings that gh-aw appends, as in opus?effort=high."""
+        return [target.partition("?")[0].strip() for target in self.partition("=")[2].split(",")]
 
 
 class Duration(Text):

@@ -1,5 +1,6 @@
 """What one jail and its firewall are told, be it the agent's or a tool's."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,13 +8,15 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
+from firewall.names import parse_host
 from firewall.upstream_proxy import UpstreamProxy
 from proxy.llm.policy import Upstream
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import PROXY_PORT, Launch, Stdio
 from sandboxd.jail.site import AllowedPaths, Wishes
 from sandboxd.jail.steps import Owner
-from sandboxd.policy import environment, injection, services
+from sandboxd.paths import is_within
+from sandboxd.policy import environment, injection, services, sidecars
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.ceiling import Ceiling
 from sandboxd.policy.domains import Domains
@@ -22,6 +25,7 @@ from sandboxd.policy.model import Policy, Registry, RunRequest, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.processes.privileges import User
 from sandboxd.workers.errands import MakePlan
+from sandboxd.workers.neighbours import USUAL_ENGINE, FindContainers
 
 
 class Caller(Struct, frozen=True):
@@ -76,6 +80,13 @@ class JailOrder:
         is_sudo = self.caller.user.uid == 0 and all(re.fullmatch("[0-9]{1,9}", number) for number in ids)
         return Owner(*map(int, ids)) if is_sudo else None
 
+    @property
+    def container_search(self) -> FindContainers | None:
+        if not (names := {parse_host(name): str(name) for name in self.policy.network.containers}):
+            return None
+        engine = self._common.ceiling.docker_host(self.request.environment, os.environ)
+        return FindContainers(self.caller.user, engine or USUAL_ENGINE, [*names.values()])
+
     def plan_job(self, run_uid: int, own_paths: list[str], is_dry_run: bool, authority: str | None = None) -> MakePlan:
         caller, wishes, umask = self.caller, self._wishes(authority), self.request.umask
         return MakePlan(caller.user, caller.pid, wishes, run_uid, own_paths, umask, is_dry_run, self.behind_sudo)
@@ -83,14 +94,20 @@ class JailOrder:
     def _wishes(self, authority: str | None) -> Wishes:
         policy, request = self.policy, self.request
         callers = {name: value for name in environment.PLANNING_VARIABLES if (value := request.environment.get(name))}
+        variables = self.variables.inherited | self.variables.chosen | callers
+        # gh-aw gives its agent a summary file of its own, which is then no file of the runner's.
+        summary, runners = self.variables.chosen.get("GITHUB_STEP_SUMMARY"), callers.get("RUNNER_TEMP")
+        if summary and runners and not is_within(os.path.normpath(summary), os.path.normpath(runners)):
+            variables.pop("GITHUB_STEP_SUMMARY")
         return Wishes(
             cwd=request.cwd,
             workspace=plain(policy.workspace),
+            workdir=plain(policy.workdir),
             live=policy.live,
             mounts=plain(policy.mount),
             hide=plain(policy.hide),
             audit_dir=plain(policy.audit_dir),
-            environment=self.variables.inherited | self.variables.chosen | callers,
+            environment=variables,
             home_files={},
             devices=plain(policy.devices),
             decoys={},
@@ -110,10 +127,13 @@ class JailOrder:
         }
 
     def environment(self, plan: Plan) -> dict[str, str]:
+        url, unproxied = f"http://127.0.0.1:{PROXY_PORT}", plain(self.policy.network.containers)
+        if self.policy.awf_sidecars:
+            url, unproxied = sidecars.SQUID_URL, [*sidecars.UNPROXIED, *unproxied]
         return (
             self.variables.inherited
             | {"HOME": plan.home, "USER": plan.user_name, "LOGNAME": plan.user_name, "PWD": plan.cwd}
-            | services.proxy_variables(f"http://127.0.0.1:{PROXY_PORT}")
+            | services.proxy_variables(url, unproxied)
             | self._own_variables
             | self._placeholders
             | self.variables.chosen

@@ -12,7 +12,7 @@ from sandboxd.errors import Refusal
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import LLM_PORT, MCP_PORT, Launch, Stdio
 from sandboxd.jail.site import Wishes
-from sandboxd.policy import environment, services, tool_access
+from sandboxd.policy import environment, services, sidecars, tool_access
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.ceiling import Ceiling
 from sandboxd.policy.credentials import mask_credentials, names_a_credential
@@ -76,14 +76,22 @@ class Order(JailOrder):
         self.tools, self.gateway = order_tools(common, policy, toolbox, self.firewall.blocked)
         servers = tool_access.urls([server.name for server in toolbox.servers], MCP_PORT)
         self._tool_files = tool_access.files(servers, toolbox.commands, MCP_PORT) if toolbox else {}
-        self._engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", callers, self.canaries, servers)
+        own_urls = sidecars.URLS if policy.awf_sidecars else {}
+        self._engines = Engines(upstreams, f"http://127.0.0.1:{LLM_PORT}", callers, self.canaries, servers, own_urls)
         self._own_variables = self._engines.variables | toolbox.variables
+        if policy.awf_sidecars:
+            self._own_variables |= sidecars.more_variables(self._engines.variables)
 
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
         cap, self._daily_line = operator.daily_cap(caller.user.uid)
         self.daily = daily_budget(caller.user.uid, policy, callers, cap)
         self.proxy = replace(services.proxy_policy(policy, upstreams, operator, cap), canaries=self.canaries.minted)
-        self.proxy = replace(self.proxy, hides_key_usage=any(each.agent for each in policy.enclaves))
+        self.proxy = replace(
+            self.proxy,
+            hides_key_usage=any(each.agent for each in policy.enclaves),
+            warns_within=self.timeout.seconds if policy.budget_warnings else None,
+            is_sidecar=policy.awf_sidecars,
+        )
         self.variables = environment.select(policy, callers, [*common.held])
         self._keep_out(common.held)
         self.secrets_in_the_jail = self._passed_secrets()
@@ -122,6 +130,8 @@ class Order(JailOrder):
     def _wishes(self, authority: str | None) -> Wishes:
         home_files = self._engines.files | self._toolbox.home_files
         wishes = super()._wishes(authority)
+        if self.policy.awf_sidecars:
+            wishes = replace(wishes, hosts=sidecars.HOSTS, system_files=sidecars.files(self._engines.variables))
         return replace(wishes, home_files=home_files, decoys=self._decoys, tool_files=self._tool_files)
 
     def environment(self, plan: Plan) -> dict[str, str]:
@@ -153,6 +163,8 @@ class Order(JailOrder):
             variables=sorted(launch.environment),
             withheld_variables=[name for name in self.variables.withheld if name not in self._placeholders],
             notes=[*self.notes, *plan.notes],
+            repository=self.request.environment.get("GITHUB_REPOSITORY", "")[:200],
+            workflow=self.request.environment.get("GITHUB_WORKFLOW", "")[:200],
         )
 
 

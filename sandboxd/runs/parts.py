@@ -3,8 +3,9 @@
 import asyncio
 import os
 import socket
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sandboxd.jail.cgroups import Cgroup, Parents
 from sandboxd.jail.protocol import Blueprint, Furnish, Listen, Prepare
@@ -36,6 +37,7 @@ class Jail(Part):
     cgroup: Cgroup
     listeners: list[int]  # the LLM proxy's, the gateway's, then the firewall's
     auditor: Child
+    sidecar: list[int] = field(default_factory=list)  # more listeners for the LLM proxy
 
     @property
     def is_idle(self) -> bool:
@@ -45,10 +47,15 @@ class Jail(Part):
     def firewall_listeners(self) -> list[int]:
         return self.listeners[2:]
 
-    async def listen(self, ports: list[int], abstract: str | None = None) -> None:
-        if ports or abstract:
-            await self.process.send(Listen(sorted(set(ports)), abstract))
-            self.listeners.extend((await self.process.receive(Ready))[1])
+    async def listen(
+        self, ports: list[int], abstract: str | None = None, sidecar: Sequence[tuple[str, int]] = ()
+    ) -> None:
+        if ports or abstract or sidecar:
+            await self.process.send(Listen(sorted(set(ports)), abstract, [*sidecar]))
+            fds = (await self.process.receive(Ready))[1]
+            self.sidecar = fds[: len(sidecar)]
+            self.listeners.extend(fds[len(sidecar) :])
+            self.undo.callback(_close_all, self.sidecar)
 
     async def furnish(self, order: Furnish, namespaces: list[int]) -> None:
         """Its listeners are then those in the container."""
@@ -58,6 +65,7 @@ class Jail(Part):
 
     def close_listeners(self) -> None:
         _close_all(self.listeners)
+        _close_all(self.sidecar)
 
 
 async def prepare_jail(

@@ -53,8 +53,9 @@ class ToolOrder(JailOrder):
                 raise Refusal("mounts: say where the container sees each, as in ./data:/data")
             places = (os.path.normpath(mount.target) for mount in mounts)
             self.targets = {f"{_STAGE}/{number}": at for number, at in enumerate(places)}
-            mounts = [Mount(f"{m.source}:{at}{':rw' * m.writable}") for m, at in zip(mounts, self.targets, strict=True)]
+            mounts = [Mount(f"{m.source}:{at}{m.mode}") for m, at in zip(mounts, self.targets, strict=True)]
         policy = replace(run, network=network, credentials=job.asked.credentials, mount=mounts, devices=[], env=[])
+        policy = replace(policy, workdir=None, awf_sidecars=False)
         # Of a container's plan only the mounts are used, and one of them may be the live workspace.
         super().__init__(common, replace(policy, env_all=False, stage=False, live=run.live and bool(job.image)))
         self._apparent_memory *= not job.image  # Docker makes its /proc
@@ -120,7 +121,7 @@ def order_tools(
         common.ceiling.check_remote(url)
         parts = urlsplit(url)
         for rule in RuleSet(blocked).covering(host := parse_host(parts.hostname or "")):
-            if rule.port in (None, parts.port or (TLS_PORT if parts.scheme == "https" else 80)):
+            if (rule.port or rule.only) in (None, parts.port or (TLS_PORT if parts.scheme == "https" else 80)):
                 raise Refusal(f"a tool is at {host}, which network.blocked has as {rule.text}")
     servers = sum(not isinstance(job.asked, McpScript) for job in toolbox.jobs.values()) + bool(run.enclaves)
     return orders, GatewayPolicy(

@@ -22,6 +22,7 @@ from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import HOSTNAME, OWN_ADDRESS, Exited
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.privileges import become
+from sandboxd.workers.neighbours import USUAL_ENGINE
 from sandboxd.workers.tooling import STREAMS, RunContainer, Waiting
 
 _GATE = "/.sandboxd"
@@ -33,7 +34,7 @@ def run(channel: Channel, job: RunContainer) -> None:
     gate = _make_gate(job.gate, job.uid)
     become(job.user)
     os.environ.update(job.settings)
-    address = job.settings.get("DOCKER_HOST", "unix:///var/run/docker.sock")
+    address = job.settings.get("DOCKER_HOST", USUAL_ENGINE)
     if not address.startswith("unix://"):
         raise Refusal("DOCKER_HOST must be a unix:// socket, since a container is confined on this machine")
     try:

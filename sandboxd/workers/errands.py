@@ -16,12 +16,11 @@ from sandboxd.paths import ancestors
 from sandboxd.policy.environment import DEFAULT_PATH
 from sandboxd.policy.registries import Runner
 from sandboxd.processes.channel import Channel, Message, Ready
-from sandboxd.processes.privileges import User, become
+from sandboxd.processes.privileges import NOBODY, User, become
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.applying import Apply, apply
+from sandboxd.workers.neighbours import FindContainers, find
 from sandboxd.workers.tool_errands import ToolErrand, run_tool_errand
-
-_NOBODY = User(65534, 65534)
 
 
 class MakePlan(Message, frozen=True):
@@ -58,7 +57,7 @@ class Learnt(Message, frozen=True):
 
 
 def run_errand(channel: Channel) -> None:
-    job, fds = channel.receive(MakePlan | Apply | Export | Learn | Examine | Stocking | ToolErrand)
+    job, fds = channel.receive(MakePlan | Apply | Export | Learn | Examine | Stocking | FindContainers | ToolErrand)
     match job:
         case MakePlan():
             _plan(channel, job)
@@ -69,8 +68,10 @@ def run_errand(channel: Channel) -> None:
             channel.send(Ready())
         case Learn():
             channel.send(_learn(job))
+        case FindContainers():
+            find(channel, job)
         case Examine():
-            become(_NOBODY)
+            become(NOBODY)
             clerk.serve(channel, job)
         case Equip() | CopySeed() | FetchSeed():
             stock(job, fds[0])
@@ -120,7 +121,7 @@ def _open_audit_dir(path: str, owner: Owner | None) -> int:
 def _learn(job: Learn) -> Learnt:
     from sandboxd.policy.registry_probe import learn
 
-    become(_NOBODY)
+    become(NOBODY)
     return Learnt(*learn(Runner(job.family, {"PATH": DEFAULT_PATH}, []))[:2])
 
 

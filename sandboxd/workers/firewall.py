@@ -22,8 +22,9 @@ def serve(equip: Equip | Refusal, channel: Channel) -> None:
         raise equip
     confine(channel, confinement)
     order, (events, *sockets) = channel.receive(ServeFirewall)
+    lives = {name: sockets.pop() for name in reversed(order.policy.containers)}
     transparent, proxy, dns, askers, *host_ports = (socket.socket(fileno=fd) for fd in sockets)
-    listeners = Listeners(transparent, proxy, dns, askers, host_ports)
+    listeners = Listeners(transparent, proxy, dns, askers, host_ports, lives)
     firewall = Firewall(listeners, order.policy, sink_to(events), equip(order.policy))
     channel.send(Serving(firewall.inspector.certificate if firewall.inspector else None))
     firewall.serve(until_readable=channel.fileno())

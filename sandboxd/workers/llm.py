@@ -14,6 +14,7 @@ import uvloop
 from proxy.client import Unreachable
 from proxy.llm import prices
 from proxy.llm.money import UNBOUNDED
+from proxy.llm.policy import SIDECAR_PORTS
 from proxy.llm.server import serving
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, Ready
@@ -63,12 +64,15 @@ def serve(trust: ssl.SSLContext | Refusal, channel: Channel) -> None:
         importlib.import_module("proxy.llm.signing")
     confine(channel, confinement)
     asyncio.set_event_loop(loop := uvloop.new_event_loop())  # once confined, or libuv would rely on io_uring
-    order, (events, listener, *transcripts) = channel.receive(ServeModels)
+    order, (events, *fds) = channel.receive(ServeModels)
+    count = 1 + len(SIDECAR_PORTS) * order.policy.is_sidecar
+    listener, *sidecars = (socket.socket(fileno=fd) for fd in fds[:count])
+    transcripts = next(iter(fds[count:]), None)
     daily = _DailyBudget(channel)
 
     async def until_dismissed() -> None:
         shared = daily if order.has_daily_budget else None
-        async with serving(socket.socket(fileno=listener), order.policy, trust, sink_to(events), shared, *transcripts):
+        async with serving(listener, order.policy, trust, sink_to(events), shared, transcripts, sidecars):
             channel.send(Serving())
             await daily.listen()
 

@@ -24,13 +24,16 @@ class Confine(Message, frozen=True):
 
 
 class ServeFirewall(Message, frozen=True):
-    """With the event pipe and the listeners. Answered by Serving, and by Ready when all is reported."""
+    """With the event pipe, the listeners and each container's process.
+
+    Answered by Serving, and by Ready when all is reported.
+    """
 
     policy: FirewallPolicy
 
 
 class ServeModels(Message, frozen=True):
-    """As ServeFirewall, and then the file for transcripts if they are wanted."""
+    """With the event pipe, its listeners, and the file for transcripts if they are wanted. Answered likewise."""
 
     policy: ProxyPolicy
     has_daily_budget: bool
