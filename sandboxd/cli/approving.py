@@ -8,7 +8,7 @@ from functools import partial
 from sandboxd.cli.output import write_all, write_lines
 from sandboxd.errors import Refusal
 from sandboxd.outputs.applying import preview
-from sandboxd.outputs.applying.step import Declined
+from sandboxd.outputs.applying.trail import Declined
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
 

@@ -13,14 +13,13 @@ from sandboxd.cli.client import Daemon
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.feedback.asking import daemon_in_passing
-from sandboxd.outputs.applying.preview import _diff as diff_of
-from sandboxd.outputs.applying.step import Declined
+from sandboxd.outputs.applying.preview import diff_of, spelled_out
+from sandboxd.outputs.applying.trail import Declined
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.policy.values import Duration
 from sandboxd.records.approvals import MAX_TEXT, MAX_WAIT_SECONDS, Approval, Proposal
 
-spelled_out = str
 WAIT_VARIABLE, USUAL_WAIT = "SANDBOXD_APPROVAL_WAIT", "15m"
 FIRST_POLL_SECONDS, POLL_SECONDS = 0.1, 2
 _NO_TERMINAL = "a person must approve each item, and there is no terminal; list them with --approve"

@@ -49,7 +49,7 @@ class Indexer:
         # Live runs come first, or a backlog would silence them.
         marked = sorted(marks, key=lambda run: (run in live, run[1]), reverse=True)
         due = marked[: BATCH + len(live)]
-        older = self._backlog[: -1 - max(0, BATCH - len(due)) : -1]
+        older = self._backlog[: -1 - max(BATCH // 8, BATCH - len(due)) : -1]
         settled, has_more, stopping = self._index([*dict.fromkeys([*due, *older])], live)
         for run in settled:
             self._records.marks.remove(marks.get(run, []))

@@ -117,9 +117,9 @@ class Queue:
         return and_(approvals.c.state == "waiting", approvals.c.lapses > now, approvals.c.expires > now)
 
     def _renew(self, store: Connection, batch: str, lapses: float) -> None:
-        """Also after a silence, which may have been the store's."""
-        waiting = update(approvals).filter_by(owner=self._owner, batch=batch, state="waiting")
-        store.execute(waiting.where(approvals.c.lapses > 0).values(lapses=lapses))
+        """Also after a silence, which may have been the store's. 0 is for a job that has left, and is final."""
+        items = update(approvals).filter_by(owner=self._owner, batch=batch)
+        store.execute(items.where(approvals.c.lapses > 0).values(lapses=lapses))
 
     def _one(self, store: Connection, approval_id: str) -> Approval:
         if row := store.execute(self._own.filter_by(id=approval_id)).first():

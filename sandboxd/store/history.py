@@ -25,6 +25,7 @@ from sqlalchemy import (
     update,
 )
 
+from sandboxd.errors import Refusal
 from sandboxd.records.history import RunRow, RunState, Show
 from sandboxd.records.record import to_json
 from sandboxd.records.result import Result
@@ -226,7 +227,10 @@ def count(store: Connection, owner: int, now: float, show: Show) -> int:
 
 def result_of(store: Connection, owner: int, run_id: str) -> Result | None:
     content = store.scalar(select(run_results.c.content).filter_by(owner=owner, id=run_id))
-    return msgspec.json.decode(content, type=Result) if content else None
+    try:
+        return msgspec.json.decode(content, type=Result) if content else None
+    except ValueError:
+        raise Refusal(f"run {run_id} was recorded by a newer sandboxd; upgrade this one") from None
 
 
 def copied_events(store: Connection, owner: int, run_id: str, start: int, end: int) -> bytes:
@@ -257,15 +261,15 @@ def forget_old(database: Database) -> bool:
     columns, keys = runs.c, select(runs.c["owner", "id"]).limit(_FORGOTTEN_AT_ONCE)
     with database.reading() as store:
         now = database.now()
-        old = [*store.execute(keys.where(columns.started < now - KEPT_SECONDS)).tuples()]
+        old: list[RunKey] = [*store.execute(keys.where(columns.started < now - KEPT_SECONDS))]
         for owner in store.scalars(select(columns.owner).group_by(columns.owner).having(func.count() > MAX_RUNS)).all():
-            old += store.execute(keys.filter_by(owner=owner).order_by(columns.id.desc()).offset(MAX_RUNS)).tuples()
+            old += store.execute(keys.filter_by(owner=owner).order_by(columns.id.desc()).offset(MAX_RUNS))
         copies: list[RunKey] = []
         if database.is_shared:
             newer = func.sum(columns.copied).over(partition_by=columns.owner, order_by=columns.id.desc()).label("newer")
             held = select(columns["owner", "id", "started"], newer).where(columns.copied > 0).subquery()
             excess = or_(held.c.newer > MAX_COPIES_BYTES, held.c.started < now - COPIES_KEPT_SECONDS)
-            copies += store.execute(select(held.c["owner", "id"]).where(excess).limit(_FORGOTTEN_AT_ONCE)).tuples()
+            copies += store.execute(select(held.c["owner", "id"]).where(excess).limit(_FORGOTTEN_AT_ONCE))
     with database.transaction(_TURN) as store:
         _delete(store, old, runs, run_results, run_events)
         _delete(store, copies, run_events)

@@ -42,7 +42,7 @@ def spending(database: Database, owner: int, days: int, owners_limit: float | No
         series = rollups.spend_series(store, owner, starts)
         recent = select(spend.c.budget_key, func.sum(spend.c.amount)).filter_by(owner=owner)
         used = select(budgets.c["budget_key", "daily_limit"]).filter_by(owner=owner)
-        limits = dict(store.execute(used).tuples().all())
+        limits = {key: limit / NANO for key, limit in store.execute(used) if limit is not None}
         # With the keys named, the primary key's index finds the last day of each without reading the rest.
         recent = recent.where(spend.c.budget_key.in_(series), spend.c.minute >= now // 60 - WINDOW_MINUTES)
         spent = {key: max(0, int(amount)) for key, amount in store.execute(recent.group_by(spend.c.budget_key))}
@@ -51,7 +51,6 @@ def spending(database: Database, owner: int, days: int, owners_limit: float | No
         return Budget(key, limit, amount / NANO, [round(each / NANO, 9) for each in amounts])
 
     keys = sorted(series, key=lambda key: (-sum(series[key]), key))[:MAX_BUDGETS]
-    limits = {key: limit / NANO for key, limit in limits.items() if limit is not None}
     totals = [sum(each[at] for each in series.values()) for at in range(len(starts))]
     return Spending(
         [*map(rollups.moment, starts)],
