@@ -20,6 +20,7 @@ from sandboxd.cli.client import Daemon, Refused
 from sandboxd.cli.output import say, write_lines
 from sandboxd.console import menu
 from sandboxd.console.launches import Launches
+from sandboxd.console.source import NO_ANSWER, Declined
 from sandboxd.errors import Refusal, explain
 from sandboxd.processes.channel import Channel, Ready, encode
 
@@ -91,7 +92,7 @@ def answer_one(sock: socket.socket, daemon: Daemon, launches: Launches) -> None:
         for fd in fds:
             os.close(fd)
         reply = _serve(request, daemon, launches)
-    except Refused as error:
+    except (Refused, Declined) as error:
         channel.send(menu.Answer(str(error), error.status))
     except Exception as error:
         channel.send(menu.Answer(explain(error)))
@@ -105,9 +106,14 @@ def _serve(request: menu.Request, daemon: Daemon, launches: Launches) -> bytes:
         case menu.Ask(method, path, body):
             if not request.is_on_the_menu:
                 raise Refusal("the console may not ask the daemon for that")
-            # A copy, since a client remembers where it was last sent.
-            with copy.copy(daemon).open(method, path, body) as reply:
-                return reply.read(menu.MAX_REPLY_BYTES)
+            try:
+                # A copy, since a client remembers where it was last sent.
+                with copy.copy(daemon).open(method, path, body) as reply:
+                    return reply.read(menu.MAX_REPLY_BYTES)
+            except Refused:
+                raise
+            except (Refusal, OSError):
+                raise Declined(NO_ANSWER, 503) from None
         case menu.ListWorkflows():
             return encode(launches.catalogue())
         case menu.Start():

@@ -10,6 +10,7 @@ from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel, decode
 
 PATIENCE_SECONDS = 300
+NO_ANSWER = "the daemon does not answer; start it, and reload this page"
 _T = TypeVar("_T")
 
 
@@ -51,7 +52,7 @@ class Source:
                 with ours.makefile("rb") as reply:
                     return reply.read()
         except (OSError, EOFError):
-            raise Declined("the daemon did not answer; `sandboxd doctor` may say why", 503) from None
+            raise Declined(NO_ANSWER, 503) from None
 
 
 def address(path: str, **query: object) -> str:
