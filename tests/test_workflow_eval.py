@@ -67,7 +67,8 @@ def test_a_run_is_checked_and_its_event_is_replayed_against_a_new_prompt_and_mod
 def test_only_a_consistent_difference_is_called_one():
     def report(*scores):
         pairs = [Pair("e", [Replay("ran", old, 2)], [Replay("ran", new, 1)]) for old, new in scores]
-        return compare([*pairs, Pair("f", [Replay("ran", 0)], [Replay("not started")])], ["old", "new"])
+        pairs += [Pair("f", [Replay("ran", 0)], [Replay(state)]) for state in ("not started", "not scored")]
+        return compare(pairs, ["old", "new"])
 
     assert lines(report(*[(4, 9)] * 5, (5, 5)))[-2].endswith("same on 1: that could be chance (p = 0.062).")
     assert lines(report(*[(9, 4)] * 6))[-2].endswith("it is worse (p = 0.031).")

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+NOT_RUN = "it could not run"
+
 
 class Finding(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     item: int

@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from sandboxd.outputs.checks.finding import Finding
+from sandboxd.outputs.checks.finding import NOT_RUN, Finding
 from sandboxd.outputs.checks.settings import TOP_SCORE, Check
 from sandboxd.outputs.detection.answer import MAX_LENGTH
 from sandboxd.outputs.detection.brief import PIECE_BYTES, cut
@@ -79,7 +79,7 @@ def score(
     needed = MIN_SCORE if check.min_score is None else check.min_score
     for index, number in enumerate(asked):
         if index >= len(ending.answers):
-            why = f"it met its {ending.reason}" if re.match("timeout|max-", ending.reason) else "it could not run"
+            why = f"it met its {ending.reason}" if re.match("timeout|max-", ending.reason) else NOT_RUN
             findings.append(Finding(number, name, False, why, ending.complaint or ""))
         elif not (grade := _read_grade(ending.answers[index], mark)):
             findings.append(Finding(number, name, False, "its model gave no score that can be read"))

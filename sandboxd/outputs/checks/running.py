@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sandboxd.errors import Refusal, explain
 from sandboxd.outputs.checks.command import run_command
-from sandboxd.outputs.checks.finding import Finding
+from sandboxd.outputs.checks.finding import NOT_RUN, Finding
 from sandboxd.outputs.checks.rubric import score
 from sandboxd.outputs.checks.scope import check_scope
 from sandboxd.outputs.checks.settings import Check
@@ -61,9 +61,7 @@ def run_checks(
             try:
                 checked.findings += run(name, check, batch)
             except _TROUBLE as error:
-                checked.findings += [
-                    Finding(each.number, name, False, "it could not run", explain(error)) for each in batch
-                ]
+                checked.findings += [Finding(each.number, name, False, NOT_RUN, explain(error)) for each in batch]
     checked.findings = _fit_to_show(checked.findings, checks, SecretGate(Gates(), secrets_in(environment)))
     return checked
 

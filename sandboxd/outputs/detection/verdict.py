@@ -62,6 +62,7 @@ def verdict_on(vetted: "Vetted", conclusion: Conclusion, reasons: list[str], thr
         policy=_policy_digest(vetted),
         items=[item.number for item in vetted.approved] if writes(vetted) else [],
         memories=[*vetted.memories],
+        findings=[],
     )
 
 

@@ -14,10 +14,11 @@ from sandboxd.outputs.checks.settings import TOP_SCORE
 
 SIDES = ("baseline", "candidate")
 CHANCE = 0.05
+_LEFT_OUT = ("not started", "not scored")
 
 
 class Replay(Struct):
-    state: Literal["ran", "failed", "not started"]
+    state: Literal["ran", "failed", "not started", "not scored"]
     score: float | None = None
     credits: float = 0  # the agent's
     check_credits: float = 0
@@ -44,7 +45,7 @@ class Side(Struct):
 class Report(Struct):
     baseline: Side
     candidate: Side
-    compared: int  # the events that started both
+    compared: int  # the events that count
     better: int
     worse: int
     p: float  # of so uneven a count, were the versions as good as each other
@@ -61,7 +62,7 @@ def score(findings: list[Finding], rejected: int) -> float:
 
 
 def compare(pairs: list[Pair], versions: list[str]) -> Report:
-    fair = [pair for pair in pairs if all(each.state != "not started" for each in (*pair.baseline, *pair.candidate))]
+    fair = [pair for pair in pairs if all(each.state not in _LEFT_OUT for each in (*pair.baseline, *pair.candidate))]
     changes = [round((_score(pair.candidate) or 0) - (_score(pair.baseline) or 0), 9) for pair in fair]
     better, worse = sum(each > 0 for each in changes), sum(each < 0 for each in changes)
     # The exact sign test, on both tails. It counts events, since an event's repeats are not independent.
@@ -118,7 +119,7 @@ def lines(report: Report) -> list[str]:
 def _cell(replays: list[Replay]) -> str:
     states = dict.fromkeys(each.state for each in replays if each.state != "ran")
     cost = f"{_number(_score(replays), 1)} for {_number(_mean(each.credits for each in replays), 3)} credits"
-    return "not started" if "not started" in states else ", ".join([cost, *states])
+    return ", ".join(states if states.keys() & _LEFT_OUT else [cost, *states])
 
 
 def _number(value: float | None, places: int) -> str:
@@ -127,7 +128,7 @@ def _number(value: float | None, places: int) -> str:
 
 def _conclusion(report: Report) -> str:
     if report.candidate.score is None:
-        return "Nothing was scored." if report.compared else "No event started both versions."
+        return "Nothing was scored." if report.compared else "No event was run and scored for both versions."
     same = report.compared - report.better - report.worse
     counts = f"By event, the candidate is better on {report.better}, worse on {report.worse} and the same on {same}"
     if report.p < CHANCE:

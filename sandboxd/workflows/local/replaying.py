@@ -13,6 +13,7 @@ import msgspec
 
 from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import Refusal
+from sandboxd.outputs.checks.finding import NOT_RUN, told
 from sandboxd.outputs.checks.running import run_checks
 from sandboxd.outputs.checks.settings import Checks, respelled
 from sandboxd.outputs.detection.detect import task_of
@@ -58,7 +59,7 @@ def evaluate(
         for version in versions:  # before any model is paid
             _prepare(bench, version, *stored[0][1:])
         judge, pairs = _Judge(written, _prepare(bench, replace(versions[1], choice=AS_WRITTEN), *stored[0][1:])), []
-        say(f"the agent will run {2 * repeat * len(stored)} times, and nothing is written")
+        say(f"the agent will run up to {2 * repeat * len(stored)} times, and nothing is written")
         shutil.rmtree(kept := bench.state / "last-eval" / written.id, ignore_errors=True)
         try:
             for number, (label, name, event) in enumerate(stored, 1):
@@ -76,7 +77,8 @@ def evaluate(
     say(f"each run's prompt, record and proposals are in {kept}")
     if len(pairs) < len(stored):
         return EXIT_INTERRUPTED
-    return EXIT_JOB_FAILED if not report.compared or report.baseline.failed or report.candidate.failed else 0
+    states = {each.state for pair in pairs for each in (*pair.baseline, *pair.candidate)}
+    return EXIT_JOB_FAILED if not report.compared or states & {"failed", "not scored"} else 0
 
 
 def _events(workflow: Workflow, bench: Bench, places: Sequence[str]) -> list[tuple[str, str, Json]]:
@@ -87,7 +89,7 @@ def _events(workflow: Workflow, bench: Bench, places: Sequence[str]) -> list[tup
         try:
             name, event = settings.event_of(workflow, str(path), None)
         except Refusal as refusal:
-            say(f"{path} is left out: {refusal}")
+            say(f"{path.name} is left out: {refusal}")
             continue
         thread = next(filter(None, map(event.get, ("pull_request", "issue", "discussion"))), None)
         about = f" #{thread.get('number')}" if isinstance(thread, dict) else ""
@@ -156,7 +158,11 @@ class _Judge:
         checked = run_checks(vetted, lambda: task_of(str(agent), str(activation / PROMPT)), environment, objects)
         replay.findings, replay.check_credits = checked.findings, checked.credits
         replay.proposals, rejected = len(vetted.outcomes), len(vetted.outcomes) - len(vetted.approved)
-        replay.score = comparing.score(checked.findings, rejected) if self._checks else None
+        say(*told(checked.findings))
+        if any(each.summary == NOT_RUN for each in checked.findings):  # which says nothing of either version
+            replay.state = "not scored"
+        elif self._checks:
+            replay.score = comparing.score(checked.findings, rejected)
 
     @property
     def is_scoring(self) -> bool:
