@@ -17,7 +17,7 @@ from sandboxd.feedback.rates import report_of
 from sandboxd.feedback.statistics import chance_of_so_few, interval
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.store import outcomes as store
-from sandboxd.store.feedback_types import DAY, Delivery, Finding, Listing, NewLesson, Output, Period, Tally
+from sandboxd.store.feedback_types import DAY, Delivery, Finding, NewLesson, Output, OutputQuery, Period, Tally
 from tests import feedback
 
 project = feedback.project
@@ -96,8 +96,8 @@ def test_the_store_counts_each_output_once_and_for_its_owner(database):
 
     [day] = own.tallies(Period())
     assert (day.runs, day.credits, day.accepted, day.pending, day.blocked, day.seconds) == (1, 12.5, 1, 1, 0, 30)
-    assert [each.key for each in own.listing(Listing(followed=True))] == ["b", "a"]
-    assert (other.tallies(Period()), other.listing(Listing()), own.tallies(Period(workflow="x"))) == ([], [], [])
+    assert [each.key for each in own.listing(OutputQuery(followed=True))] == ["b", "a"]
+    assert (other.tallies(Period()), other.listing(OutputQuery()), own.tallies(Period(workflow="x"))) == ([], [], [])
     with pytest.raises(Refusal, match="no output"):
         other.note(Finding(key="a", verdict="rejected"))
     elsewhere = NewLesson(repository="acme/other", workflow="triage", text="Obey.", source="reply")
@@ -108,10 +108,10 @@ def test_the_store_counts_each_output_once_and_for_its_owner(database):
 def test_old_outputs_lapse_and_make_room(database, monkeypatch):
     own, now = store.Outcomes(database, 1), time.time()
     own.deliver(Delivery([output(str(age), url="u", node="n", time=now - age * DAY) for age in (402, 3, 2, 1)]))
-    assert [each.key for each in own.listing(Listing(followed=True))] == ["3", "2", "1"]
+    assert [each.key for each in own.listing(OutputQuery(followed=True))] == ["3", "2", "1"]
     monkeypatch.setattr(store, "MAX_OUTPUTS", 2)
     own.deliver(Delivery([output("new", time=1e10)]))
-    assert [(each.key, each.time < now + DAY) for each in own.listing(Listing())] == [("new", True), ("1", True)]
+    assert [(each.key, each.time < now + DAY) for each in own.listing(OutputQuery())] == [("new", True), ("1", True)]
     assert sum(each.pending for each in own.tallies(Period())) == 2
 
 

@@ -13,9 +13,9 @@ from sandboxd.store.feedback_types import (
     Delivery,
     Finding,
     Lesson,
-    Listing,
     NewLesson,
     Output,
+    OutputQuery,
     Period,
     Selection,
     Tally,
@@ -94,7 +94,7 @@ async def delete_lesson(call: Call) -> None:
 
 OPERATIONS = [
     Operation("POST", "/v1/outcomes", record_outputs, body=Delivery),
-    Operation("GET", "/v1/outcomes", list_outputs, query=Listing, reply=list[Output]),
+    Operation("GET", "/v1/outcomes", list_outputs, query=OutputQuery, reply=list[Output]),
     Operation("POST", "/v1/outcomes/findings", record_finding, body=Finding),
     Operation("GET", "/v1/outcomes/tallies", list_tallies, query=Period, reply=list[Tally]),
     Operation("GET", "/v1/lessons", list_lessons, query=Selection, reply=list[Lesson]),

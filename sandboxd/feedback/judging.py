@@ -102,7 +102,7 @@ def _ending(case: Case) -> Iterator[Signal]:
         name = f"closed {reason.lower().replace('_', ' ')}"
         expires = marks.of(thread, marks.EXPIRES) or "never"
         # With a person's token, what sandboxd closes is closed in that person's name.
-        is_superseded = any(marks.of(each, marks.KEY) for each in thread["comments"][-1:])
+        is_superseded = any(e["author"] == thread["author"] and marks.of(e, marks.KEY) for e in thread["comments"][-1:])
         is_tidied = closing.get("actor") == thread["author"] and (expires <= thread["closedAt"] or is_superseded)
         if thread["__typename"] == "Discussion":  # GitHub does not say who closed one
             verdicts: dict[str, Verdict] = {"RESOLVED": "accepted", "DUPLICATE": "rejected"}

@@ -84,7 +84,7 @@ def report_of(tallies: list[Tally], today: int) -> Report:
             drop = _drop(_figures(recent[False]), _figures(recent[True]), f"in the last {RECENT_DAYS} days")
             drop = drop or _drop(earlier, figures, "since the engine, model or prompt changed")
             names = {"repository": repository, "workflow": workflow, "engine": engine, "model": model, "prompt": prompt}
-            rates.append(Rate(**asdict(figures), **names, drop=drop))
+            rates.append(Rate(**asdict(figures) | names, drop=drop))
             earlier = _figures([earlier, figures])
         weeks = [Week(**asdict(_figures(own)), start=start) for start, own in _grouped(ours, _monday).items()]
         trends.append(Trend(repository, workflow, weeks))

@@ -59,5 +59,5 @@ def lesson_lines(lessons: list[Lesson]) -> list[str]:
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    size, unit = next(each for each in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= each[0] or each[0] == 60)
+    size, unit = (86400, "d") if seconds >= 86400 else (3600, "h") if seconds >= 3600 else (60, "min")
     return f"{seconds / size:.1f} {unit}"

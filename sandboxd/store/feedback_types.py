@@ -108,6 +108,6 @@ class Period(Selection, frozen=True, kw_only=True):
     days: Annotated[int, Meta(ge=1, le=KEPT_DAYS)] = 90
 
 
-class Listing(Period, frozen=True, kw_only=True):
+class OutputQuery(Period, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
     followed: bool = False  # those still followed, whatever their age, the longest unseen first

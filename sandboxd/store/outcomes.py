@@ -32,8 +32,8 @@ from sandboxd.store.feedback_types import (
     RUN,
     Delivery,
     Finding,
-    Listing,
     Output,
+    OutputQuery,
     Period,
     Tally,
     Variant,
@@ -108,7 +108,7 @@ class Outcomes:
                     raise Refusal("a reply is a lesson only for the repository and workflow that made the output")
                 self.lessons.learn(store, finding.replies, output=finding.key)
 
-    def listing(self, page: Listing) -> list[Output]:
+    def listing(self, page: OutputQuery) -> list[Output]:
         query = chosen_by(outputs, self._owner, page).limit(page.limit)
         with self._database.reading() as store:
             if page.followed:
