@@ -46,9 +46,12 @@ def test_a_likely_duplicate_is_flagged_or_skipped_and_others_are_left_alone(job)
 
 
 def test_a_stranger_cannot_stop_a_write(job):
-    job.app.issue(TITLE, BODY, "mallory")
+    job.app.issue(TITLE, BODY, "stranger")
     assert "may duplicate #2" in propose(job, "create_issue", options={"duplicates": "skip"})
     assert len(job.app.issues) == 3
+    job.app.set_state(job.app.issues[-1], "closed")
+    job.app.issue(TITLE, BODY, "mona")  # a collaborator
+    assert "#4 is open" in propose(job, "create_issue")
 
 
 def test_a_series_goes_on_and_a_runs_own_items_are_not_flagged(job):
@@ -68,3 +71,6 @@ def test_a_pull_request_is_known_by_its_change_or_by_its_issue(job):
     reason = propose(job, "create_pull_request", "Another way", "Closes #1", **job.commits("echo b > new"))
     assert "may duplicate #2, which is also for #1" in reason and "#2" in job.app.pulls[1]["body"]
     assert "duplicate" not in propose(job, "create_pull_request", "Unrelated", "So.", **job.commits("echo c > new"))
+    job.app.git.move("stable", job.app.git.branches["main"])
+    backport = job.commits("echo c > new")
+    assert "#4" not in propose(job, "create_pull_request", "Unrelated", "So.", {"base-branch": "stable"}, **backport)

@@ -93,11 +93,12 @@ def test_runs_end_when_the_store_stays_away(postgres, operate, alice, internet):
 
 
 @heavy
-def test_doctor_tries_the_store(postgres, tmp_path):
+def test_doctor_tries_the_store(postgres, tmp_path, monkeypatch):
     def verdict(url):
         config.write_text(f"store: {url}")
         return next(each for each in doctor.examine(str(tmp_path), str(config)) if each.name == "shared store")
 
+    monkeypatch.setattr(doctor.trials, "apart", lambda trial: None)  # those of the kernel
     (config := tmp_path / "config.yaml").touch(0o600)
     good, bad = verdict(url := postgres.new_database()), verdict(url.replace("made-up", "mistaken"))
     assert (good.verdict, bad.verdict, "password authentication failed" in bad.detail) == ("ok", "FAIL", True)

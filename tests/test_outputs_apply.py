@@ -381,6 +381,7 @@ def test_a_person_decides_before_anything_is_written(job):
 
 def test_a_list_of_numbers_stands_for_a_persons_approval(job):
     job.propose({"approval": True, "add-comment": {"max": 3}}, comment("A"), comment("B"), comment("C"))
+    job.environment["SANDBOXD_APPROVAL_WAIT"] = "0"
     for arguments, advice in (((), "there is no terminal"), (("--approve", "all"), "as in 1,3")):
         status, _, said = job.command(*arguments)
         assert (status, job.hub.requests) == (125, 0) and advice in said
@@ -737,7 +738,7 @@ def test_a_pull_request_is_a_draft_unless_its_author_says_and_never_merges_itsel
     assert "auto-merge stays off" in reason and "did not sign" not in reason
     assert job.hub.writes == ["git/create-ref", "createCommitOnBranch", "pulls/create"]
     job.app.signs = False
-    options = {"draft": False, "branch-prefix": "ai/", "max": 2}
+    options = {"draft": False, "branch-prefix": "ai/", "max": 2, "duplicates": "allow"}
     assert "did not sign" in job.applies({"create-pull-request": options}, change(commits), change(commits))
     assert names(job.app.pulls, "draft") == [True, False, False]
     assert len({each["head"]["ref"] for each in job.app.pulls if each["head"]["ref"].startswith("ai/")}) == 2

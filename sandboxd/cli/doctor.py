@@ -87,9 +87,7 @@ def _as_root(state_dir: str, config: str) -> Iterator[Finding]:
     )
     yield (found := _try("operator's file", partial(_operator, config), "Correct it; see docs/operator.md."))
     if found.verdict == "ok" and (url := read_operator(config).settings.store.url):
-        yield _try(
-            "shared store", partial(_store, url), "Until it answers, budgets and leases are refused; see docs/fleet.md."
-        )
+        yield _try("shared store", partial(_store, url), "Check the server and `store`; see docs/fleet.md.")
     yield (found := _try("state directory", partial(open_state, state_dir), "Or choose another with --state-dir."))
     if found.verdict != "ok":
         return

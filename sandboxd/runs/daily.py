@@ -101,7 +101,8 @@ class DailyAccount:
         self._account = budgets.account_of(budget)
         self._asking: dict[int, asyncio.Task[None]] = {}
         self._settling: set[asyncio.Task[None]] = set()
-        self._in_turn = asyncio.Lock()  # only the latest settlement can be repeated
+        self._next_to_ask = asyncio.Lock()  # or one run's waiting calls could keep a whole fleet's store busy
+        self._next_to_settle = asyncio.Lock()  # only the latest settlement can be repeated
         self._renewing = self._start(self._renew())
         self._given_up = ""
         self._closed: DailySpend | None = None
@@ -140,16 +141,17 @@ class DailyAccount:
             cap = UNBOUNDED if limit is None else limit
             return ledger.try_hold(self._account, cap, *call, hold.wanted, hold.if_lost, owners)
 
-        settled = self._budgets.settled
-        while (amount := await self._persist(attempt)) is None:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(settled.wait(), POLL_SECONDS)
+        async with self._next_to_ask:
             settled = self._budgets.settled
+            while (amount := await self._persist(attempt)) is None:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(settled.wait(), POLL_SECONDS)
+                settled = self._budgets.settled
         with suppress(Died):
             await proxy.send(Held(hold.call, amount))
 
     async def _settle(self, done: Settle) -> None:
-        async with self._in_turn:
+        async with self._next_to_settle:
             await self._persist(lambda ledger: ledger.settle(self._account, self._run_id, done.call, done.charged))
         self._budgets.wake_waiters()
 

@@ -40,6 +40,8 @@ class Tenancy:
         lease, deadline = self._lease, time.monotonic() + self._lease.max_wait.seconds
         try:
             ahead = await self._try()
+            if time.monotonic() > self._asked + self._storage.renewal:  # opening the store used up part of the term
+                ahead = await self._try()
             while ahead and lease.if_held == "wait" and (left := deadline - time.monotonic()) > 0:
                 await asyncio.sleep(min(POLL_SECONDS * len(ahead), self._storage.renewal, left))
                 ahead = await self._storage.persist(self._try)

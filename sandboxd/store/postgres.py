@@ -1,5 +1,6 @@
 """The store as a PostgreSQL database, which a fleet shares."""
 
+import logging
 import os
 import socket
 import threading
@@ -18,6 +19,8 @@ try:
     import psycopg
 except ImportError:
     raise Refusal("`store` needs PostgreSQL's client library here: install libpq5") from None
+
+logging.getLogger("psycopg").setLevel(logging.ERROR)  # its warnings repeat what it raises
 
 CONNECT_SECONDS = 5
 TRANSACTION_SECONDS = 30

@@ -26,7 +26,7 @@ ALIKE, RELATED = 0.6, 0.3  # shares of their words that two texts have in common
 _INSIDERS = ("OWNER", "MEMBER", "COLLABORATOR")
 _SERIES = ("close_older_issues", "close_older_discussions", "group_by_day")
 _FILLER = frozenset("a an and are as at be by for from in is it of on or that the this to was when with".split())
-_CLOSES = re.compile(r"\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?):? `?#(\d+)", re.IGNORECASE)
+_CLOSES = re.compile(r"\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?):? (?:issue )?`?#(\d+)", re.IGNORECASE)
 
 
 class _Match(NamedTuple):
