@@ -305,8 +305,9 @@ def test_a_provider_is_on_for_each_key(translated):
 
 
 def test_a_compiled_step_finds_what_earlier_ones_left(translated, tmp_path):
-    for directory in ("gh-aw", "home/.copilot"):
+    for directory in ("gh-aw/mcp-logs", "home/.copilot"):
         (tmp_path / directory).mkdir(parents=True)
+    (tmp_path / "home/.copilot/config.json").touch()
     assert translated().policy["mount"] == []
     policy = translated(GH_AW_PROMPT="p").policy
     wanted = {"gh-aw": "rw", "home/.copilot": "copy", "home/.copilot/session-state": "rw"}

@@ -41,7 +41,7 @@ def translate(call: Call) -> None:
     call.put("workspace", workspace)
     call.put("live", True)
     call.put("mount", [f"{source}:{at}:{mode}" for at, (source, mode) in mounts.items()])
-    call.put("hide", [f"{GH_AW_DIRECTORY}/mcp-logs"])  # the gateway's, with its secrets
+    _hide(call, f"{GH_AW_DIRECTORY}/mcp-logs")  # the gateway's, with its secrets
     call.put("workdir", _in_the_jail(settings.get("container.containerWorkDir") or "~"))
 
 
@@ -57,9 +57,14 @@ def _share_what_gh_aw_expects(call: Call, mounts: Mounts, home: str) -> None:
         mounts[GH_AW_DIRECTORY] = GH_AW_DIRECTORY, "rw"
     if _is_own_directory(copilot):
         mounts[copilot] = copilot, "copy"
-        call.put("hide", [f"{copilot}/config.json"])  # where it keeps a login
+        _hide(call, f"{copilot}/config.json")  # where it keeps a login
         if not call.settings.get("logging.sessionStateDir") and _is_own_directory(_made(call, sessions)):
             mounts[sessions] = sessions, "rw"
+
+
+def _hide(call: Call, path: str) -> None:
+    if os.path.exists(path):  # or the summary would say that it matched nothing
+        call.put("hide", [path])
 
 
 def _is_own_directory(path: str) -> bool:
