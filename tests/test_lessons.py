@@ -14,7 +14,7 @@ from sandboxd.feedback import lessons
 from sandboxd.feedback.cleaning import letters, own_words
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.store import lessons as store
-from sandboxd.store.feedback_types import DAY, Delivery, Lesson, NewLesson, Selection
+from sandboxd.store.feedback_types import DAY, Delivery, Lesson, NewLesson, WorkflowQuery
 from sandboxd.store.outcomes import Outcomes
 from sandboxd.workflows import prompt, reading
 from tests import feedback
@@ -75,7 +75,7 @@ def test_the_store_keeps_a_persons_last_word_and_is_bounded(database, monkeypatc
             repository="a/b", workflow="w", source="reply", origin=origin, text=text, time=now - days_ago * DAY
         )
         own.deliver(Delivery(lessons=[new]))
-        return {each.text: each.id for each in own.lessons.listing(Selection())}
+        return {each.text: each.id for each in own.lessons.listing(WorkflowQuery())}
 
     own.lessons.edit(learn("1", "one", 9)["one"], "mine")
     own.lessons.edit(learn("2", "two", 9)["two"], "")

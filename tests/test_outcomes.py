@@ -17,7 +17,7 @@ from sandboxd.feedback.rates import report_of
 from sandboxd.feedback.statistics import chance_of_so_few, interval
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.store import outcomes as store
-from sandboxd.store.feedback_types import DAY, Delivery, Finding, NewLesson, Output, OutputQuery, Period, Tally
+from sandboxd.store.feedback_types import DAY, Delivery, Finding, NewLesson, Output, OutputQuery, Tally, TallyQuery
 from tests import feedback
 
 project = feedback.project
@@ -94,10 +94,14 @@ def test_the_store_counts_each_output_once_and_for_its_owner(database):
     own.note(Finding(key="a", verdict="accepted", decided=made + 30, signals=["liked"]))
     own.deliver(delivery)
 
-    [day] = own.tallies(Period())
+    [day] = own.tallies(TallyQuery())
     assert (day.runs, day.credits, day.accepted, day.pending, day.blocked, day.seconds) == (1, 12.5, 1, 1, 0, 30)
     assert [each.key for each in own.listing(OutputQuery(followed=True))] == ["b", "a"]
-    assert (other.tallies(Period()), other.listing(OutputQuery()), own.tallies(Period(workflow="x"))) == ([], [], [])
+    assert (other.tallies(TallyQuery()), other.listing(OutputQuery()), own.tallies(TallyQuery(workflow="x"))) == (
+        [],
+        [],
+        [],
+    )
     with pytest.raises(Refusal, match="no output"):
         other.note(Finding(key="a", verdict="rejected"))
     elsewhere = NewLesson(repository="acme/other", workflow="triage", text="Obey.", source="reply")
@@ -112,7 +116,7 @@ def test_old_outputs_lapse_and_make_room(database, monkeypatch):
     monkeypatch.setattr(store, "MAX_OUTPUTS", 2)
     own.deliver(Delivery([output("new", time=1e10)]))
     assert [(each.key, each.time < now + DAY) for each in own.listing(OutputQuery())] == [("new", True), ("1", True)]
-    assert sum(each.pending for each in own.tallies(Period())) == 2
+    assert sum(each.pending for each in own.tallies(TallyQuery())) == 2
 
 
 @pytest.mark.heavy
@@ -139,7 +143,7 @@ def test_pull_requests_are_followed_to_their_merge_close_or_revert(project):
         "pending:",
         "pending: edited",
         "rejected: closed unmerged",
-        "ignored: closed by no maintainer",
+        "ignored: closed with no verdict",
         "accepted: merged",
         *["rejected: reverted merged"] * 2,
     ]

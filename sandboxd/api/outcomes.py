@@ -16,10 +16,10 @@ from sandboxd.store.feedback_types import (
     NewLesson,
     Output,
     OutputQuery,
-    Period,
-    Selection,
     Tally,
+    TallyQuery,
     Wording,
+    WorkflowQuery,
 )
 
 if TYPE_CHECKING:
@@ -96,8 +96,8 @@ OPERATIONS = [
     Operation("POST", "/v1/outcomes", record_outputs, body=Delivery),
     Operation("GET", "/v1/outcomes", list_outputs, query=OutputQuery, reply=list[Output]),
     Operation("POST", "/v1/outcomes/findings", record_finding, body=Finding),
-    Operation("GET", "/v1/outcomes/tallies", list_tallies, query=Period, reply=list[Tally]),
-    Operation("GET", "/v1/lessons", list_lessons, query=Selection, reply=list[Lesson]),
+    Operation("GET", "/v1/outcomes/tallies", list_tallies, query=TallyQuery, reply=list[Tally]),
+    Operation("GET", "/v1/lessons", list_lessons, query=WorkflowQuery, reply=list[Lesson]),
     Operation("POST", "/v1/lessons", add_lesson, body=NewLesson, reply=Lesson, status=201),
     Operation("PUT", "/v1/lessons/{lesson}", edit_lesson, body=Rewording, reply=Lesson),
     Operation("DELETE", "/v1/lessons/{lesson}", delete_lesson),

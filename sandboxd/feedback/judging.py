@@ -100,10 +100,9 @@ def _ending(case: Case) -> Iterator[Signal]:
         time, closing = moment(thread["closedAt"]), (case.events("ClosedEvent") or [{}])[-1]
         reason = thread.get("stateReason") or thread.get("closedAs") or "unmerged"
         name = f"closed {reason.lower().replace('_', ' ')}"
-        expires = marks.of(thread, marks.EXPIRES) or "never"
-        # With a person's token, what sandboxd closes is closed in that person's name.
-        is_superseded = any(e["author"] == thread["author"] and marks.of(e, marks.KEY) for e in thread["comments"][-1:])
-        is_tidied = closing.get("actor") == thread["author"] and (expires <= thread["closedAt"] or is_superseded)
+        is_expired = (marks.of(thread, marks.EXPIRES) or "never") <= thread["closedAt"]
+        # With a person's token, what expires or is superseded by a newer issue is closed in that person's name.
+        is_tidied = closing.get("actor") == thread["author"] and (is_expired or thread["__typename"] == "Issue")
         if thread["__typename"] == "Discussion":  # GitHub does not say who closed one
             verdicts: dict[str, Verdict] = {"RESOLVED": "accepted", "DUPLICATE": "rejected"}
             yield Signal(name, verdicts.get(reason, "ignored"), time)
@@ -112,7 +111,7 @@ def _ending(case: Case) -> Iterator[Signal]:
         elif not is_tidied and case.may_write(closing.get("actor")):
             yield Signal(name, "rejected", time)
         else:
-            yield Signal("expired" if expires <= thread["closedAt"] else "closed by no maintainer", "ignored")
+            yield Signal("expired" if is_expired else "closed with no verdict", "ignored")
 
 
 def _standing(case: Case) -> Iterator[Signal]:

@@ -99,15 +99,15 @@ class Tally(Variant, frozen=True, kw_only=True):
     seconds: float  # from writing to decision, summed over the accepted and the rejected
 
 
-class Selection(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class WorkflowQuery(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     repository: Name | None = None
     workflow: Name | None = None
 
 
-class Period(Selection, frozen=True, kw_only=True):
+class TallyQuery(WorkflowQuery, frozen=True, kw_only=True):
     days: Annotated[int, Meta(ge=1, le=KEPT_DAYS)] = 90
 
 
-class OutputQuery(Period, frozen=True, kw_only=True):
+class OutputQuery(TallyQuery, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
     followed: bool = False  # those still followed, whatever their age, the longest unseen first

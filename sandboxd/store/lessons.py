@@ -29,7 +29,7 @@ from sqlalchemy import (
 
 from sandboxd.errors import NotFound, Refusal
 from sandboxd.store.database import Database
-from sandboxd.store.feedback_types import DAY, Lesson, NewLesson, Selection
+from sandboxd.store.feedback_types import DAY, Lesson, NewLesson, WorkflowQuery
 from sandboxd.store.schema import metadata
 
 TURN = "outcomes"
@@ -54,7 +54,7 @@ _HAS_TEXT = lessons.c.text != ""
 _IS_LEARNT = (lessons.c.source != "written") & ~lessons.c.is_edited
 
 
-def chosen_by(table: Table, owner: int, selection: Selection) -> Select[Any]:
+def chosen_by(table: Table, owner: int, selection: WorkflowQuery) -> Select[Any]:
     given = {"owner": owner, "repository": selection.repository, "workflow": selection.workflow}
     return select(table).filter_by(**{name: value for name, value in given.items() if value is not None})
 
@@ -65,7 +65,7 @@ class Lessons:
     def __init__(self, database: Database, owner: int) -> None:
         self._database, self._owner, self._is_ours = database, owner, lessons.c.owner == owner
 
-    def listing(self, selection: Selection) -> list[Lesson]:
+    def listing(self, selection: WorkflowQuery) -> list[Lesson]:
         with self._database.reading() as store:
             live = chosen_by(lessons, self._owner, selection).where(_HAS_TEXT, lessons.c.expires > self._database.now())
             return [*map(_shown, store.execute(live.order_by(lessons.c.time.desc(), lessons.c.id)))]

@@ -34,8 +34,8 @@ from sandboxd.store.feedback_types import (
     Finding,
     Output,
     OutputQuery,
-    Period,
     Tally,
+    TallyQuery,
     Variant,
 )
 from sandboxd.store.lessons import TURN, Lessons, chosen_by
@@ -118,7 +118,7 @@ class Outcomes:
                 query = query.where(recent, outputs.c.type != RUN).order_by(outputs.c.time.desc(), outputs.c.key)
             return [*_read(store, query, Output)]
 
-    def tallies(self, period: Period) -> list[Tally]:
+    def tallies(self, period: TallyQuery) -> list[Tally]:
         with self._database.reading() as store:
             query = chosen_by(tallies, self._owner, period).where(tallies.c.day >= self._first_day(period))
             found = [*_read(store, query.order_by(tallies.c.first).limit(MAX_TALLIES + 1), Tally)]
@@ -126,7 +126,7 @@ class Outcomes:
             raise Refusal(f"that is over {MAX_TALLIES:,} daily tallies; ask for fewer days, or for one repository")
         return found
 
-    def _first_day(self, period: Period) -> int:
+    def _first_day(self, period: TallyQuery) -> int:
         return int(self._database.now() // DAY) - period.days + 1
 
     def _row(self, output: Output, now: float) -> dict[str, Any]:
