@@ -6,7 +6,7 @@ from functools import cached_property
 
 from firewall.inspection.urls import DEFAULT_PORTS
 from firewall.names import parse_authority
-from firewall.rules import WEB_PORTS, RuleSet
+from firewall.rules import RuleSet
 
 _ABSOLUTE = re.compile(r"(?:(https?):)?//([^/?#]*)", re.IGNORECASE | re.ASCII)
 # A browser skips white space, and reads a backslash as a slash. An entity could spell a colon or a slash.
@@ -41,7 +41,7 @@ class Rules:
         except ValueError:
             return False
         port = port or DEFAULT_PORTS["http" if (absolute[1] or "").lower() == "http" else "https"]
-        return any(rule.port == port if rule.port else port in WEB_PORTS for rule in self._hosts.covering(host))
+        return any(rule.opens(port) for rule in self._hosts.covering(host))
 
     def may_refer(self, repository: str | None) -> bool:
         if self.references is None:
