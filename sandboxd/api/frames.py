@@ -1,13 +1,16 @@
 """The stream that an attached client reads. A frame is a kind byte, a 4-byte big-endian length, and the data."""
 
 MEDIA_TYPE = "application/vnd.sandboxd.stream"
+WITH_RECORD = f"{MEDIA_TYPE}; record=1"
 HEADER_BYTES = 5
+MAX_RECORD_BYTES = 1 << 18
 
 STARTED = 0  # the run, as JSON; always first
 STDOUT = 1
 STDERR = 2
 TERMINAL = 3
 ENDED = 4  # the run, as JSON; always last
+RECORD = 5  # events.jsonl, just before the end, if it is asked for and is small
 OUTPUT_KINDS = {"stdout": STDOUT, "stderr": STDERR, "terminal": TERMINAL}
 
 

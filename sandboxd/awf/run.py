@@ -6,6 +6,7 @@ import os
 import re
 import signal
 
+from sandboxd.api import frames
 from sandboxd.awf import EXIT_FAILED, signed_off
 from sandboxd.awf.call import Call
 from sandboxd.awf.logs import Logs
@@ -63,9 +64,9 @@ def _carry_out(call: Call, words: list[str]) -> int:
             return 0
         attachment = Attachment(daemon, stdio, stops_on=_STOPPING)
         try:
-            result = attachment.run(request)
+            result = attachment.run(request, frames.WITH_RECORD)
         finally:
-            problems = _write_logs(logs, daemon, attachment.run_id) if attachment.run_id else []
+            problems = _write_logs(logs, daemon, attachment) if attachment.run_id else []
     finally:
         daemon.close()
 
@@ -93,11 +94,14 @@ def _describe_stdio(wants_terminal: bool) -> dict[str, Any]:
     return stdio | {"stdin": is_typed, "terminal": terminal, "window": stdio["window"] or {"rows": 24, "columns": 120}}
 
 
-def _write_logs(logs: Logs, daemon: Daemon, run_id: str) -> list[str]:
+def _write_logs(logs: Logs, daemon: Daemon, attachment: Attachment) -> list[str]:
     """Returns what went wrong."""
     try:
+        if attachment.record:
+            logs.write(attachment.record.splitlines(keepends=True))
+            return []
         try:
-            record = daemon.open("GET", f"/v1/runs/{run_id}/events")
+            record = daemon.open("GET", f"/v1/runs/{attachment.run_id}/events")
         except Refusal:
             logs.write()
             raise

@@ -45,6 +45,7 @@ class Attachment:
     def __init__(self, daemon: Daemon, stdio: dict[str, Any], stops_on: tuple[int, ...] = ()) -> None:
         """A signal in `stops_on` ends the run, whatever the command would make of it."""
         self.stopped_by: int | None = None
+        self.record: bytes | None = None
         self.ends_mid_line = False  # of what shares stderr's screen or file
         self.output_error: str | None = None
         self._daemon, self._stdio, self._stops_on = daemon, stdio, stops_on
@@ -57,9 +58,9 @@ class Attachment:
     def has_changed_stdout(self) -> bool:
         return 1 in self._defusers and self._defusers[1].has_changed
 
-    def run(self, request: dict[str, object]) -> dict[str, Any]:
+    def run(self, request: dict[str, object], accept: str = frames.MEDIA_TYPE) -> dict[str, Any]:
         """Starts a run, and returns it once it has ended."""
-        stream = self._daemon.open("POST", "/v1/runs", request, frames.MEDIA_TYPE)
+        stream = self._daemon.open("POST", "/v1/runs", request, accept)
         self.run_id = json.loads(self._next_frame(stream)[1])["id"]
         self._path = f"/v1/runs/{self.run_id}"
         for number in _FORWARDED:
@@ -73,6 +74,9 @@ class Attachment:
                 _thread.start_new_thread(self._send_stdin, ())
             while (frame := self._next_frame(stream))[0] != frames.ENDED:
                 kind, data = frame
+                if kind == frames.RECORD:
+                    self.record = data
+                    continue
                 fd = self._screen if kind == frames.TERMINAL else kind
                 self._write(fd, self._defusers[fd].feed(data) if fd in self._defusers else data)
             for fd, defuser in self._defusers.items():
