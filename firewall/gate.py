@@ -212,8 +212,8 @@ class Gate:
 
     def hang_up(self, upstream: Upstream) -> None:
         upstream.stream.close()
-        outcome = upstream.sent, upstream.received, upstream.error, upstream.statuses
-        self._sink(ConnectionClosed(upstream.number, *upstream.to, upstream.address, *outcome))
+        outcome = upstream.address, upstream.sent, upstream.received, upstream.error, upstream.statuses
+        self._sink(ConnectionClosed(upstream.number, upstream.to.host, upstream.to.port, *outcome))
 
 
 async def _open_tunnel(stream: Stream, proxy: UpstreamProxy, to: Destination) -> bytes:

@@ -183,6 +183,8 @@ class Rules:
         for other_name in HOSTS_OWN_NAMES if is_host else self.nearby(to):
             if provider := provider_at(self._proxy_only, other_name, to.port):
                 return _only_by_proxy(provider, other_name)
+        if (inspected := self._decide_inspection(to)) is not None:
+            return inspected
         rule = f"host port {to.port}" if is_host else f"container {to.host}"
         return Verdict(True, f"allowed as {rule}", rule, names_port=True)
 

@@ -147,6 +147,7 @@ def test_the_host_is_reached_by_name_at_the_listed_ports_and_localhost_stays_the
     assert [event.get("statuses") for event in alice.events("network.closed")].count([200]) == 1
     done = alice.run(f"curl -s {url}; curl -s --noproxy '*' {url}", f"--host-gateway-ports={host_port - 1}")
     assert "the host " not in done.stdout and f"--host-gateway-ports {host_port}" in done.stdout
+    assert f"host-gateway-ports:\n    - {host_port}" in alice.sandboxd("suggest", alice.last_run()["id"]).stdout
 
 
 def test_neither_the_host_nor_a_container_leads_past_the_llm_proxy_or_a_block():
@@ -156,6 +157,8 @@ def test_neither_the_host_nor_a_container_leads_past_the_llm_proxy_or_a_block():
     for host in ("host.docker.internal", "box"):
         assert [rules.decide(Destination(host, port)).allowed for port in (8000, 8001, 8002)] == [True, False, False]
     assert not rules.decide(Destination("192.0.2.5", 8000)) and not rules.decide(Destination("x.box", 8000))
+    narrowed = Rules(FirewallPolicy(urls=["http://box:8000/api/*"], **nearby))
+    assert [narrowed.decide(Destination("box", port)).inspected for port in (8000, 8001)] == ["http", None]
 
 
 def test_a_container_that_cannot_be_looked_up_keeps_the_command_from_running(alice):
@@ -199,6 +202,14 @@ def test_each_provider_has_awfs_port_variables_health_and_reflection(alice, inte
     assert variables["OPENAI_BASE_URL"] == "http://172.30.0.30:10000" and "COPILOT_API_URL" not in variables
     assert variables["CODEX_API_KEY"] == variables["OPENAI_API_KEY"]
     assert variables["ANTHROPIC_AUTH_TOKEN"] == helped.strip()
+
+
+def test_azure_answers_at_openais_port(alice, internet):
+    site = internet.site("lab.openai.azure.com", ScriptedModel(KEY))
+    azure = {"AZURE_OPENAI_API_KEY": KEY, "AZURE_OPENAI_ENDPOINT": "https://lab.openai.azure.com"}
+    call = 'ask("http://api-proxy:10000/chat/completions", {"model": "gpt-5.4", "messages": []})[0]'
+    assert inside(alice, {"llm": ["azure"]}, call, azure) == 200
+    assert [each.target for each in site.requests] == ["/openai/v1/chat/completions"]
 
 
 def test_with_no_key_the_sidecars_still_answer_and_squids_address_is_the_firewall(alice, internet):
@@ -258,6 +269,12 @@ def test_a_model_that_the_provider_has_wins_over_an_alias_and_only_an_alias_need
         models.choose("openai", "gpt-5")
     models.listed["openai"] = ["gpt-5", "gpt-5.4"]
     assert models.choose("openai", "gpt-5") == "gpt-5"
+
+
+def test_aliases_of_whole_names_nest_only_as_in_awf():
+    aliases = {"a": ["b"], "b": ["openai/c"]}
+    each = (Models(ModelRules(aliases=aliases, always_nest=nests), list(PROVIDERS)) for nests in (False, True))
+    assert [models.choose("openai", "a") for models in each] == ["b", "c"]
 
 
 def test_an_alias_is_resolved_by_one_request_for_the_list_and_the_key_goes_in_the_chosen_header(alice, internet):

@@ -47,7 +47,8 @@ class Models:
             return []
         reached = [*self._expand(alias, {alias}, MAX_ALIAS_DEPTH)]
         if not any("*" in target for group in reached for target in group):
-            return self._own(provider, self._aliases[alias])  # whole names are taken as they are
+            names = [name for group in reached for name in group] if self._rules.always_nest else self._aliases[alias]
+            return self._own(provider, names)
         groups = [own for group in reached if (own := self._own(provider, group))]
         if not groups:
             return []

@@ -46,6 +46,7 @@ class ModelRules(Struct, frozen=True, forbid_unknown_fields=True):
     allowed: list[str] | None = None  # None allows all
     blocked: list[str] = []
     aliases: dict[str, list[str]] = {}
+    always_nest: bool = False  # an alias is followed through others even if no pattern lies behind them
 
 
 class Budgets(Struct, frozen=True, forbid_unknown_fields=True):

@@ -83,7 +83,8 @@ class LlmProxy(web.Server):
             name, path = ports_provider, request.rel_url.raw_path.removeprefix("/")
             if request.method in ("GET", "HEAD") and path in ("health", "reflect"):
                 return await self._describe(name, path)
-            if name in self._routes:
+            if behind := sidecar.upstream_behind(name, self._policy):
+                name = behind
                 path = sidecar.full_path(self._routes[name].provider, request.method, f"/{path}")[1:]
         route, chunks = self._routes.get(name), list[bytes]()
         endpoint = f"{request.method} /{path}"[:RECORDED_ENDPOINT_LENGTH].encode(errors="replace").decode()

@@ -18,9 +18,15 @@ _SERVICE = "awf-api-proxy"
 
 def full_path(provider: Provider, method: str, path: str) -> str:
     """AWF's base URLs have no path, so clients leave out what their own would end in."""
-    paths = (prefix + path for prefix in ("", "/v1", "/openai", "/openai/v1"))
+    paths = (prefix + path for prefix in ("", "/v1", "/openai/v1", "/openai"))
     known = (each for each in paths for end in provider.endpoints if end.pattern.fullmatch(f"{method} {each}"))
     return next(known, path)
+
+
+def upstream_behind(name: str, policy: ProxyPolicy) -> str | None:
+    """Azure has no port, and takes OpenAI's and Copilot's if they are free."""
+    wanted = (name, "azure") if name in ("openai", "copilot") else (name,)
+    return next((each for each in wanted if any(upstream.name == each for upstream in policy.upstreams)), None)
 
 
 def absent(name: str) -> Refused:
@@ -103,4 +109,4 @@ def reflect(policy: ProxyPolicy, budget: Budget, models: Mapping[str, list[str]]
 
 
 def _configured(policy: ProxyPolicy) -> dict[str, bool]:
-    return {name: any(upstream.name == name for upstream in policy.upstreams) for name in SIDECAR_PORTS}
+    return {name: bool(upstream_behind(name, policy)) for name in SIDECAR_PORTS}

@@ -50,6 +50,10 @@ class Attempts:
         rule = event.get("rule", "")
         if event["via"] == "host-port":
             self._want("allow-host-ports", port, "")
+        elif option == "--host-gateway-ports" or rule.startswith("host port "):
+            self._want("host-gateway-ports", port, host)
+        elif rule.startswith("container "):
+            self._want("containers", host, host)
         elif option == "--allow-urls" or (event["allowed"] and "/" in rule):
             self._inspected.add(host)
             if event["via"] != "dns" and (option or "request" in event):
@@ -115,6 +119,8 @@ def policy_lines(run_id: str, attempts: Attempts, ecosystems: Mapping[str, list[
         "allow-urls": urls,
         "allow-addresses": listed("allow-addresses", earlier.get("allow-addresses", ())),
         "allow-host-ports": listed("allow-host-ports"),
+        "host-gateway-ports": listed("host-gateway-ports"),
+        "containers": listed("containers"),
         "dns-servers": listed("dns-servers", earlier.get("dns-servers", ())),
     }
     lines = [f"# What run {run_id} tried to reach. The agent chose these, and its programs' names: read before use."]

@@ -73,7 +73,10 @@ def proxy_policy(policy: Policy, upstreams: list[Upstream], operator: Operator, 
         denials=policy.max_permission_denied,
     )
     rules = ModelRules(
-        plain(models.allowed), plain(models.blocked), {each.name: each.targets for each in models.aliases}
+        plain(models.allowed),
+        plain(models.blocked),
+        {each.name: each.targets for each in models.aliases},
+        policy.awf_sidecars,
     )
     return ProxyPolicy(upstreams, rules, budgets, policy.allow_provider_tools, operator.settings.prices)
 
