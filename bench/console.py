@@ -53,7 +53,7 @@ def _record(state: Path, events: int) -> str:
 
 
 def _fill(state: Path, runs: int) -> None:
-    """A month of records, as an older version would have left them, with spend and outcomes. They share their events."""
+    """A month of records that are not indexed yet, with spend and outcomes. They share their events."""
     records, chance, now = Store(str(state)), random.Random(1), datetime.now(UTC)
     outputs: list[Output] = []
     spent: Counter[tuple[str, int]] = Counter()

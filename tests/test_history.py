@@ -77,8 +77,8 @@ class Machine:
     def ran(self, *events, status=0, **options):
         return self.end(self.begin(*events, **options), status)
 
-    def end(self, record, status=0):
-        record.end(RunEnded("exited", status))
+    def end(self, record, status=0, reason="exited"):
+        record.end(RunEnded(reason, status))
         record.finish()
         record.close()
         return record.result.id
@@ -149,6 +149,13 @@ def test_a_record_that_retention_removes_leaves_the_list_but_not_the_totals(mach
     assert machine.listed() == [run]
     sweep(f"{machine.state}/runs", None, 0)
     assert (machine.listed(), machine.total().runs) == ([], 1)
+
+
+def test_a_run_that_was_skipped_for_its_lease_has_not_failed(machine):
+    run = machine.end(machine.begin(), 75, "skipped")
+    assert (machine.listed("failed"), machine.total().failed) == ([], 0)
+    with machine.database.reading() as store:
+        assert history.shown(history.rows_of(store, [(7, run)])[7, run], 0, True).state == "skipped"
 
 
 def test_damaged_records_do_not_keep_others_out(machine):

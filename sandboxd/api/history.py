@@ -159,28 +159,40 @@ async def stop_anywhere(call: Call) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
-def _overviews() -> Any:
-    from sandboxd.store import overviews
-
-    return overviews
-
-
 async def summarise_history(call: Call) -> Summary:
     """How many of your runs there were, and how they went, by the day or for one day by the hour."""
     unindexed = (await call.runs.history.refresh()).unindexed
-    return await ask_as_caller(call, lambda *asker: _overviews().summary(*asker, call.query.days, unindexed))
+
+    def read(database: Database, owner: int) -> Summary:
+        from sandboxd.store.overviews import summary
+
+        return summary(database, owner, call.query.days, unindexed)
+
+    return await ask_as_caller(call, read)
 
 
 async def list_denials(call: Call) -> list[Denial]:
     """The hosts that most of your runs were refused, each with the rule that would allow it."""
     await call.runs.history.refresh()
-    return await ask_as_caller(call, lambda *asker: _overviews().denials(*asker, call.query.days, call.query.limit))
+
+    def read(database: Database, owner: int) -> list[Denial]:
+        from sandboxd.store.overviews import denials
+
+        return denials(database, owner, call.query.days, call.query.limit)
+
+    return await ask_as_caller(call, read)
 
 
 async def read_spending(call: Call) -> Spending:
     """What your runs spent under each daily budget."""
     cap = call.runs.shared.operator.daily_cap(call.caller.user.uid)[0]
-    return await ask_as_caller(call, lambda *asker: _overviews().spending(*asker, call.query.days, cap))
+
+    def read(database: Database, owner: int) -> Spending:
+        from sandboxd.store.overviews import spending
+
+        return spending(database, owner, call.query.days, cap)
+
+    return await ask_as_caller(call, read)
 
 
 _RUN = "/v1/history/runs/{run}"

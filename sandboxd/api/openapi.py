@@ -25,7 +25,9 @@ def describe_api(operations: list[Operation]) -> dict[str, Any]:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", each.path)
         ]
-        for name, schema in components[each.query.__name__]["properties"].items() if each.query else ():
+        # By its reference, since types that share a name get longer ones.
+        query = components[schemas[each.query]["$ref"].rpartition("/")[2]]["properties"] if each.query else {}
+        for name, schema in query.items():
             parameters.append({"name": name, "in": "query", "schema": schema})
         content = {kind: {"schema": {"type": "string", "description": text}} for kind, text in each.streams.items()}
         content |= as_json(each.reply) if each.reply else {}

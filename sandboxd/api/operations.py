@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -87,7 +88,12 @@ async def _relay(call: Call, run: Run, status: int) -> web.StreamResponse:
         run.end("client-gone", "the client went away")
         raise
     await run.ended.wait()
-    await response.write_eof(frames.frame(frames.ENDED, to_json(run.result)))
+    last = frames.frame(frames.ENDED, to_json(run.result))
+    if frames.WITH_RECORD in call.request.headers.get("Accept", ""):
+        with suppress(Refusal, OSError), open(call.runs.record_file(call.caller, run.id, "events.jsonl"), "rb") as file:
+            if len(record := file.read(frames.MAX_RECORD_BYTES + 1)) <= frames.MAX_RECORD_BYTES:
+                last = frames.frame(frames.RECORD, record) + last
+    await response.write_eof(last)
     return response
 
 
@@ -207,7 +213,8 @@ async def read_description(call: Call) -> dict[str, Any]:
 
 _FRAMES = {
     frames.MEDIA_TYPE: "Frames of a kind byte, a 4-byte big-endian length and the data. Kinds: 0 the run as JSON "
-    "(first), 1 stdout, 2 stderr, 3 the terminal, 4 the ended run as JSON (last)."
+    "(first), 1 stdout, 2 stderr, 3 the terminal, 4 the ended run as JSON (last). With `; record=1` in Accept, 5 is a "
+    "small events.jsonl, before the last."
 }
 _RUN = "/v1/runs/{run}"
 OPERATIONS = [

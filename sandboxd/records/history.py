@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from sandboxd.records.result import Result
 
-# A run is `lost` while its daemon is silent. It `failed` unless its command exited with 0.
-RunState = Literal["running", "lost", "succeeded", "failed"]
+# A run is `lost` while its daemon is silent. One that was not `skipped` for its lease `failed` unless it exited with 0.
+RunState = Literal["running", "lost", "succeeded", "failed", "skipped"]
 Show = Literal["all", "running", "failed", "alerts", "denied", "waiting"]
 
 

@@ -140,7 +140,7 @@ class Queue:
         """The oldest go, but none whose job may still read its decision."""
         now, columns = self._database.now(), approvals.c
         rows = store.execute(
-            select(columns["id", "size", "filed", "state", "lapses", "expires"])
+            select(*columns["id", "size", "filed", "state", "lapses", "expires"])
             .filter_by(owner=self._owner)
             .order_by(columns.id)
         ).all()
@@ -162,6 +162,6 @@ class Queue:
 def forget_old(database: Database) -> None:
     with database.transaction(_TURN) as store:
         is_old = approvals.c.filed < database.now() - KEPT_SECONDS
-        old = select(approvals.c["owner", "id"]).where(is_old)
+        old = select(*approvals.c["owner", "id"]).where(is_old)
         store.execute(delete(approval_texts).where(tuple_(*approval_texts.c["owner", "id"]).in_(old)))
         store.execute(delete(approvals).where(is_old))

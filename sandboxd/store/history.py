@@ -190,7 +190,7 @@ def _bounded(result: Result) -> bytes:
 
 
 def shown(row: Any, now: float, is_local: bool) -> RunRow:
-    state: RunState = "failed" if row.has_failed else "succeeded"
+    state: RunState = "failed" if row.has_failed else "skipped" if row.reason == "skipped" else "succeeded"
     if row.is_running:
         state = "lost" if row.seen < now - SILENCE_SECONDS else "running"
     same = "id", "machine", "reason", "exit_status", "command", "repository", "workflow", "credits", "alerts", "denied"
@@ -234,7 +234,7 @@ def result_of(store: Connection, owner: int, run_id: str) -> Result | None:
 
 
 def copied_events(store: Connection, owner: int, run_id: str, start: int, end: int) -> bytes:
-    chunks = select(run_events.c["stop", "content"]).filter_by(owner=owner, id=run_id).order_by(run_events.c.stop)
+    chunks = select(*run_events.c["stop", "content"]).filter_by(owner=owner, id=run_id).order_by(run_events.c.stop)
     rows = store.execute(chunks.where(run_events.c.stop.between(start + 1, end + CHUNK_BYTES))).all()
     first = rows[0].stop - len(rows[0].content) if rows else 0
     return b"".join(row.content for row in rows)[start - first : end - first]
@@ -247,7 +247,8 @@ def ask_to_stop(database: Database, owner: int, run_id: str) -> None:
 
 def backfill_progress(database: Database, token: str) -> str | None:
     with database.reading() as store:
-        return store.scalar(select(backfills.c.below).filter_by(token=token))
+        below: str | None = store.scalar(select(backfills.c.below).filter_by(token=token))
+    return below
 
 
 def note_backfill(database: Database, token: str, below: str) -> None:
@@ -258,7 +259,7 @@ def note_backfill(database: Database, token: str, below: str) -> None:
 
 def forget_old(database: Database) -> bool:
     """A little at a time, since budgets may wait for the same lock. True if there is more to forget."""
-    columns, keys = runs.c, select(runs.c["owner", "id"]).limit(_FORGOTTEN_AT_ONCE)
+    columns, keys = runs.c, select(*runs.c["owner", "id"]).limit(_FORGOTTEN_AT_ONCE)
     with database.reading() as store:
         now = database.now()
         old: list[RunKey] = [*store.execute(keys.where(columns.started < now - KEPT_SECONDS))]
@@ -267,9 +268,9 @@ def forget_old(database: Database) -> bool:
         copies: list[RunKey] = []
         if database.is_shared:
             newer = func.sum(columns.copied).over(partition_by=columns.owner, order_by=columns.id.desc()).label("newer")
-            held = select(columns["owner", "id", "started"], newer).where(columns.copied > 0).subquery()
+            held = select(*columns["owner", "id", "started"], newer).where(columns.copied > 0).subquery()
             excess = or_(held.c.newer > MAX_COPIES_BYTES, held.c.started < now - COPIES_KEPT_SECONDS)
-            copies += store.execute(select(held.c["owner", "id"]).where(excess).limit(_FORGOTTEN_AT_ONCE))
+            copies += store.execute(select(*held.c["owner", "id"]).where(excess).limit(_FORGOTTEN_AT_ONCE))
     with database.transaction(_TURN) as store:
         _delete(store, old, runs, run_results, run_events)
         _delete(store, copies, run_events)

@@ -41,7 +41,7 @@ def spending(database: Database, owner: int, days: int, owners_limit: float | No
         starts = rollups.starts(days, now := database.now())
         series = rollups.spend_series(store, owner, starts)
         recent = select(spend.c.budget_key, func.sum(spend.c.amount)).filter_by(owner=owner)
-        used = select(budgets.c["budget_key", "daily_limit"]).filter_by(owner=owner)
+        used = select(*budgets.c["budget_key", "daily_limit"]).filter_by(owner=owner)
         limits = {key: limit / NANO for key, limit in store.execute(used) if limit is not None}
         # With the keys named, the primary key's index finds the last day of each without reading the rest.
         recent = recent.where(spend.c.budget_key.in_(series), spend.c.minute >= now // 60 - WINDOW_MINUTES)

@@ -64,7 +64,9 @@ def starts(days: int, now: float) -> range:
 
 
 def has_failed(result: Result) -> bool:
-    return result.state == "ended" and (result.reason, result.exit_status) != ("exited", 0)
+    return (
+        result.state == "ended" and result.reason != "skipped" and (result.reason, result.exit_status) != ("exited", 0)
+    )
 
 
 def denials_in(result: Result) -> Iterator[Denial]:
