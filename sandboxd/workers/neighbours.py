@@ -1,9 +1,8 @@
 """The errand that finds the containers which a policy names. It asks the engine as the caller.
 
-The docker SDK takes several times as long to import as a run takes to start, and this is one GET for each.
+This is one GET for each, and importing the docker SDK, or even http.client, would slow every start.
 """
 
-import http.client
 import os
 import socket
 from ipaddress import ip_address
@@ -75,16 +74,14 @@ def _locate(engine: str, name: str) -> tuple[str, int]:
 def _inspect(engine: str, name: str) -> _Container | None:
     if not (path := engine.removeprefix("unix://")).startswith("/"):
         raise Refusal(f"DOCKER_HOST must be a unix:// socket, since {name} is reached only on this machine")
-    connection = http.client.HTTPConnection("docker")
     try:
-        with socket.socket(socket.AF_UNIX) as connection.sock:
-            connection.sock.settimeout(ASK_SECONDS)
-            connection.sock.connect(path)
-            connection.request("GET", f"/containers/{name}/json")
-            if (reply := connection.getresponse()).status == http.client.NOT_FOUND:
-                return None
-            return msgspec.json.decode(reply.read(MAX_REPLY_BYTES), type=_Container)
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reply:
+            connection.settimeout(ASK_SECONDS)
+            connection.connect(path)
+            connection.sendall(f"GET /containers/{name}/json HTTP/1.0\r\n\r\n".encode())  # so the body has no chunks
+            head, _, body = reply.read(MAX_REPLY_BYTES).partition(b"\r\n\r\n")
+        return None if head.split()[1:2] == [b"404"] else msgspec.json.decode(body, type=_Container)
     except PermissionError:
         raise Refusal(f"you may not use {engine}, which knows where {name} is; join its group") from None
-    except (OSError, http.client.HTTPException, ValueError, RecursionError):
+    except (OSError, ValueError, RecursionError):
         raise Refusal(f"no Docker engine at {engine} says where {name} is; start it, or set DOCKER_HOST") from None
