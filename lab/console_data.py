@@ -161,9 +161,8 @@ def _file_proposals(daemon: Daemon, say: Say) -> None:
 
 def file_proposal(daemon: Daemon, **fields: str) -> str:
     usual = dict.fromkeys(("digest", "type", "title", "repository", "workflow", "preview"), "made-up")
-    return ask(daemon, "POST", "approvals", usual | {"batch": _BATCH, "item": next(_ITEMS), "seconds": 3600} | fields)[
-        "id"
-    ]
+    proposal = usual | {"batch": _BATCH, "item": next(_ITEMS), "seconds": 3600} | fields
+    return ask(daemon, "POST", "approvals", proposal)["id"]
 
 
 def _attend(daemon: Daemon, over: threading.Event) -> None:

@@ -26,7 +26,7 @@ def main() -> None:
         if len(sys.argv) > 1:
             _every_page(browser, console, daemon, Path(sys.argv[1]))
             return
-        page = browser.new_page(viewport={"width": 1280, "height": 790})
+        page = browser.new_page(viewport={"width": 1280, "height": 740})
         page.goto(f"{console.url}&days=30")
         page.screenshot(path=CHECKOUT / "docs/console.png")
 

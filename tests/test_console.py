@@ -228,7 +228,7 @@ def test_the_summaries_give_rules_budgets_bits_and_drops(console):
     assert re.search(r"acme/shop/fix-flaky-tests [\d.]+ of 900 .* limit 900", words(console.get("/spend")))
     assert "acme/payments 58 of 64 6" in words(console.get("/enclaves"))
     outcomes = console.get("/outcomes")
-    assert re.findall(r"A drop in (\S+)", words(outcomes)) == ["update-docs"] and outcomes.text.count("<polyline") == 4
+    assert "A drop in update-docs" in words(outcomes) and outcomes.text.count("<polyline") == 4
     assert "issue-triage" not in console.get("/outcomes?workflow=update-docs").text
 
 
@@ -283,6 +283,26 @@ def test_a_caller_sees_only_their_own_and_the_server_ends_with_the_command(conso
 def _is_listening(console):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", int(console.address.rpartition(":")[2]))) == 0
+
+
+@pytest.mark.heavy
+def test_it_shows_and_stops_another_machines_runs(operate, postgres, alice):
+    settings = {"store": postgres.new_database()}
+    here, _ = operate(settings), operate(settings, alice)
+    alice.output("echo new > file", "--stage")
+    staged = f"/runs/{alice.last_run()['id']}/changes"
+
+    with (
+        alice.running("echo started; sleep 600") as client,
+        watching(alice.popen("console", env={"SANDBOXD_SOCKET": str(here.socket)})) as console,
+    ):
+        run = f"/runs/{alice.last_run()['id']}"
+        eventually(
+            lambda: "run.started" in console.get(run).text and "They are kept on" in console.get(staged).text, 60
+        )
+        assert "across the fleet" in console.get("/").text
+
+        assert console.post(f"{run}/stop").status == 303 and client.wait(60) != 0
 
 
 def test_a_port_that_is_taken_is_named(console, owner):

@@ -62,7 +62,7 @@ def rates(starts: Sequence[datetime], points: Sequence[tuple[float, float, float
     chart = Chart([Mark(0, 100 - level, f"{level}%") for level in range(0, 101, 25)], _dates(labels))
     known = [(100 * (index + 0.5) / len(starts), labels[index], each) for index, each in enumerate(points) if each]
     chart.dots = [Mark(x, 100 - 100 * each[0], f"{label}: {each[3]}", tone=tone) for x, label, each in known]
-    line, low, high = ([f"{x:.2f},{100 - 100 * each[part]:.2f}" for x, _, each in known] for part in (0, 1, 2))
+    line, low, high = ([f"{x:.2f},{100 - 100 * each[:3][part]:.2f}" for x, _, each in known] for part in range(3))
     chart.line, chart.band = " ".join(line), " ".join([*high, *reversed(low)])
     return chart
 

@@ -42,7 +42,7 @@ def keep(address: str, names: Sequence[str], repository: str) -> None:
             # By exec with no environment, so that none of the caller's keys is in its memory.
             command = [sys.executable, "-I", "-X", "utf8", "-m", "sandboxd.console.server"]
             server = subprocess.Popen(
-                command, stdin=theirs, stdout=subprocess.DEVNULL, env={}, cwd="/", process_group=0
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env={}, cwd="/", process_group=0
             )
         undo.callback(server.wait)
         undo.callback(server.kill)

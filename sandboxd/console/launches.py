@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from sandboxd.console.menu import MAX_TASK_LENGTH, Catalogue, Launch, Offered, Start
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal, explain, own_path
 from sandboxd.workflows import reading
 from sandboxd.workflows.agent.settings import EngineId
 from sandboxd.workflows.local import EXIT_INTERRUPTED
@@ -65,7 +64,7 @@ class Launches:
             raise Refusal(f"a task has at most {MAX_TASK_LENGTH:,} characters, and no NUL; shorten it")
         # One argument each, so that a task which starts with a dash is no flag.
         flags = [f"--{name}={value}" for name, value in (("task", order.task), ("engine", order.engine)) if value]
-        command = [sys.executable, sys.argv[0], "workflow", "run", *flags, *["--apply"] * order.apply, str(path)]
+        command = [own_path(), "workflow", "run", *flags, *["--apply"] * order.apply, str(path)]
         with self._lock:
             ended = [number for number, child in self._children.items() if child.launch.state != "running"]
             if len(self._children) - len(ended) >= MAX_RUNNING:
@@ -73,7 +72,6 @@ class Launches:
             # With no terminal, whatever needs a person's approval comes to the console.
             process = subprocess.Popen(
                 command,
-                cwd=self._root,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
