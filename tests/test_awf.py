@@ -465,7 +465,8 @@ def test_the_hosts_ports_open_only_when_asked(alice, host_server):
     port = host_server()
     script = f"curl -sf http://host.docker.internal:{port}/x || echo no"
     assert '"/x"' in output(alice, "-d", "localhost", f"--allow-host-ports={port}", "--", script)
-    assert output(alice, "-d", "host.docker.internal", "--", script) == "no\n"
+    done = awf(alice, "-d", "host.docker.internal", "--", script)
+    assert (done.stdout, f"--enable-host-access --allow-host-ports {port}" in done.stderr) == ("no\n", True)
 
 
 @pytest.mark.heavy

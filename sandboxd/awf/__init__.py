@@ -16,7 +16,7 @@ def main() -> None:
     try:
         status = _dispatch(sys.argv[1:])
     except KeyboardInterrupt:
-        status = 130
+        status = signed_off(130)
     except BrokenPipeError:
         status = 141
     except (Refusal, OSError) as error:

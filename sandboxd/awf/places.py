@@ -76,8 +76,9 @@ def _is_own_directory(path: str) -> bool:
 def _named(call: Call, workspace: str) -> Mounts:
     name = "container.mounts"
     mounts: Mounts = {}
-    for text in call.settings.get(name, ()):
-        source, at, *modes = [*os.path.expandvars(text).split(":"), *[""] * (":" not in text)]
+    for text in map(str, call.settings.get(name, ())):
+        source, _, rest = os.path.expandvars(text).partition(":")
+        at, *modes = rest.split(":")
         if not (source.startswith("/") and at.startswith("/")) or modes not in ([], ["ro"], ["rw"]):
             raise call.settings.refusal(name, f"{text[:200]!r} is not SRC:DST[:ro|rw] with two absolute paths")
         source, at, mode = os.path.realpath(source), _in_the_jail(at), (modes or ["rw"])[0]

@@ -10,6 +10,7 @@ from sandboxd.api import frames
 from sandboxd.awf import EXIT_FAILED, signed_off
 from sandboxd.awf.call import Call
 from sandboxd.awf.logs import Logs
+from sandboxd.awf.models import KEYS
 from sandboxd.awf.table import SETTINGS
 from sandboxd.awf.translation import command, translate
 from sandboxd.cli.attach import Attachment, describe_stdio
@@ -73,7 +74,7 @@ def _carry_out(call: Call, words: list[str]) -> int:
     status = result["exit_status"]
     if attachment.stopped_by:
         status = 128 + attachment.stopped_by
-    elif (status == SANDBOXD_FAILED and result["reason"] != "exited") or (problems and not status):
+    elif (status == SANDBOXD_FAILED and _is_our_failure(result)) or (problems and not status):
         status = EXIT_FAILED
     lines = [*map(_respelled, summarise(result, bool(policy.get("env-all")))), *problems]
     status = conclude(attachment, lines, status, EXIT_FAILED)
@@ -82,6 +83,10 @@ def _carry_out(call: Call, words: list[str]) -> int:
     except OSError:
         pass
     return signed_off(status)
+
+
+def _is_our_failure(result: dict[str, Any]) -> bool:
+    return result["reason"] != "exited" or any(tree["state"] in ("conflict", "failed") for tree in result["changes"])
 
 
 def _describe_stdio(wants_terminal: bool) -> dict[str, Any]:
@@ -133,4 +138,9 @@ def _respelled(advice: str) -> str:
                     return setting.flags[-1] if setting.flags else setting.key
         return found[0]
 
-    return re.sub(r"(?<![\w-])--([a-z-]+)", respell, advice) if "--" in advice else advice
+    if "--" not in advice:
+        return advice
+    for provider, names in KEYS.items():
+        advice = advice.replace(f"it: --llm {provider}", f"it: a key in {names[0]}")
+    advice = advice.replace("--host-gateway-ports", "--enable-host-access --allow-host-ports")
+    return re.sub(r"(?<![\w-])--([a-z-]+)", respell, advice)
