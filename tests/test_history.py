@@ -25,7 +25,7 @@ from sandboxd.records.retention import sweep
 from sandboxd.records.store import Store
 from sandboxd.runs import indexer
 from sandboxd.runs.indexer import Indexer
-from sandboxd.store import history, overviews, rollups
+from sandboxd.store import history, overviews, rollups, schema
 from sandboxd.store.database import Database
 from sandboxd.store.ledger import Ledger
 from tests.caller import eventually
@@ -193,19 +193,22 @@ def test_pages_do_not_read_more_as_runs_accumulate(tmp_path):
     def cost(runs):
         results = [replace(sample, id=f"20200101-000000-{number:08x}") for number in runs]
         history.write(machine.database, "here", [history.Entry(7, each, 0, 0, b"") for each in results], [])
+        with machine.database.transaction() as store:
+            spent = [{"owner": 7, "budget_key": "k", "minute": number, "amount": 1} for number in runs]
+            store.execute(schema.spend.insert(), spent)
         machine.index()
         steps.clear()
         with machine.database.reading() as store:
             for show in ("all", "running", "failed", "alerts", "denied", "waiting"):
                 history.listing(store, 7, time.time(), show, {}, "", "", 50)
             history.listing(store, 7, time.time(), "all", {"workflow": "none"}, "", "", 50)
-        machine.total(), machine.denials()
+        machine.total(), machine.denials(), overviews.spending(machine.database, 7, 7, None)
         return len(steps)
 
     assert 0 < cost(range(100)) * 1.2 > cost(range(100, 3000))
 
 
-def test_spend_is_charted_against_each_budget(database):
+def test_spend_is_charted_against_each_budget(database, monkeypatch):
     (ledger := Ledger(database)).open_run((7, "triage"), 50 * NANO)
     assert ledger.try_charge((7, "triage"), 50 * NANO, None, 3 * NANO)
     assert ledger.try_charge((7, "docs"), None, None, 1 * NANO)
@@ -222,6 +225,15 @@ def test_spend_is_charted_against_each_budget(database):
         4,
         80,
     )
+
+    monkeypatch.setattr(rollups, "MAX_KEYS_A_PERIOD", 1)
+    with database.transaction() as store:
+        for key in "abca":
+            rollups.count_spend(store, 9, key, int(time.time() // 60) - 1440, NANO)
+    assert [(each.key, sum(each.series)) for each in overviews.spending(database, 9, 7, None).budgets] == [
+        ("a", 2),
+        ("other keys", 2),
+    ]
 
 
 @settings(max_examples=60)

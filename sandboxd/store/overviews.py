@@ -1,6 +1,6 @@
 """What a caller's runs add up to, from the roll-ups. Everything here blocks."""
 
-from sqlalchemy import func, select
+from sqlalchemy import func, literal_column, select
 
 from proxy.llm.money import NANO
 from sandboxd.records.history import Budget, Denial, Period, Spending, Summary
@@ -40,12 +40,13 @@ def spending(database: Database, owner: int, days: int, owners_limit: float | No
     with database.reading() as store:
         starts = rollups.starts(days, now := database.now())
         series = rollups.spend_series(store, owner, starts)
-        recent = select(spend.c.budget_key, func.sum(spend.c.amount)).filter_by(owner=owner)
         used = select(*budgets.c["budget_key", "daily_limit"]).filter_by(owner=owner)
         limits = {key: limit / NANO for key, limit in store.execute(used) if limit is not None}
-        # With the keys named, the primary key's index finds the last day of each without reading the rest.
-        recent = recent.where(spend.c.budget_key.in_(series), spend.c.minute >= now // 60 - WINDOW_MINUTES)
-        spent = {key: max(0, int(amount)) for key, amount in store.execute(recent.group_by(spend.c.budget_key))}
+        # An expression, or SQLite would read all of the owner's rows in the order of their keys.
+        name = (spend.c.budget_key + literal_column("''")).label("name")
+        recent = select(name, func.sum(spend.c.amount)).where(spend.c.owner == owner).group_by(name)
+        recent = recent.where(spend.c.minute >= int(now // 60) - WINDOW_MINUTES)
+        spent = {key: max(0, int(amount)) for key, amount in store.execute(recent)}
 
     def budget(key: str, limit: float | None, amount: int, amounts: list[float]) -> Budget:
         return Budget(key, limit, amount / NANO, [round(each / NANO, 9) for each in amounts])

@@ -5,17 +5,31 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Connection, Double, String, Table, and_, delete, func, insert, select, update
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Double,
+    Index,
+    String,
+    Table,
+    and_,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from sandboxd.records.history import Denial, Period
 from sandboxd.records.result import Result
 from sandboxd.store.database import storable
-from sandboxd.store.schema import Key, metadata
+from sandboxd.store.schema import Key, metadata, spend
 
 HOUR, DAY = 3600, 86400
 KEPT_SECONDS = {HOUR: 2 * DAY, DAY: 91 * DAY}
-MAX_HOSTS_A_DAY = 1000  # for each caller
-OTHER_HOSTS = "other hosts"
+MAX_HOSTS_A_DAY, OTHER_HOSTS = 1000, "other hosts"  # for each caller
+MAX_KEYS_A_PERIOD, OTHER_KEYS = 200, "other keys"
 _MAX_TEXT = 300
 
 run_totals = Table(
@@ -34,6 +48,8 @@ spend_totals = Table(
     Column("budget_key", String, primary_key=True),
     Column("amount", Double, nullable=False),
 )
+
+Index("spend_by_minute", spend.c.owner, spend.c.minute)
 
 # By the day.
 denials = Table(
@@ -89,10 +105,13 @@ def merge(into: dict[str, Denial], denial: Denial) -> None:
 
 
 def count_spend(store: Connection, owner: int, key: str, minute: int, amount: int) -> None:
-    for span in KEPT_SECONDS:
-        row = {"owner": owner, "span": span, "start": minute * 60 // span * span, "budget_key": key}
-        if _add(store, spend_totals, row, {"amount": float(amount)}):
-            old = spend_totals.c.start < minute * 60 - KEPT_SECONDS[span]
+    for span, kept in KEPT_SECONDS.items():
+        period = {"owner": owner, "span": span, "start": minute * 60 // span * span}
+        known = store.scalars(select(spend_totals.c.budget_key).filter_by(**period)).all()
+        name = key if key in known or len(known) < MAX_KEYS_A_PERIOD else OTHER_KEYS
+        _add(store, spend_totals, period | {"budget_key": name}, {"amount": float(amount)})
+        if not known:
+            old = spend_totals.c.start < minute * 60 - kept
             store.execute(delete(spend_totals).filter_by(owner=owner, span=span).where(old))
 
 
@@ -138,12 +157,10 @@ def _denial(row: Any) -> Denial:
     )
 
 
-def _add(store: Connection, table: Table, key: dict[str, Any], amounts: Mapping[str, float]) -> bool:
-    """True if the row is new."""
+def _add(store: Connection, table: Table, key: dict[str, Any], amounts: Mapping[str, float]) -> None:
     sums = {name: table.c[name] + amount for name, amount in amounts.items()}
-    if is_new := not store.execute(update(table).filter_by(**key).values(sums)).rowcount:
+    if not store.execute(update(table).filter_by(**key).values(sums)).rowcount:
         store.execute(insert(table), {**key, **amounts})
-    return is_new
 
 
 def periods(store: Connection, owner: int, wanted: range) -> list[Period]:

@@ -59,6 +59,7 @@ def upgrade() -> None:
         Column("budget_key", String, primary_key=True),
         Column("amount", Double, nullable=False),
     )
+    op.create_index("spend_by_minute", "spend", ["owner", "minute"])
     for span in (3600, 86400):
         start = f"minute * 60 / {span} * {span}"
         op.execute(
