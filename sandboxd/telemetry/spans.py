@@ -111,7 +111,7 @@ class RunSpans:
             **{f"sandboxd.{kind}": self._seen[kind] for kind in MOST},
         }
         self._run.set_attributes(_attributes(about))
-        _end(self._run, time, None if result == "success" else result)
+        _end(self._run, time, None if result in ("success", "skipped") else result)
 
     def _trace_call(self, time: datetime, call: ModelCallEnded) -> None:
         operation = next((name for pattern, name in _OPERATIONS.items() if pattern.search(call.endpoint)), "chat")
