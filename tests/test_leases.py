@@ -108,7 +108,11 @@ def test_a_lease_expires_when_its_daemon_is_killed(alice, lease, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [(["--if-held=skip"], "give --lease NAME"), (["--lease=a\nb"], "printable"), (["--lease=a", "--if-held=x"], "wait")],
+    [
+        (["--if-held=skip"], "give --lease NAME"),
+        (["--lease=a\nb"], "printable"),
+        (["--lease=a", "--if-held=x"], "wait"),
+    ],
 )
 def test_a_mistaken_lease_is_refused(alice, flags, said):
     done = alice.run("echo ran", *flags)
