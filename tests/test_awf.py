@@ -236,7 +236,7 @@ def test_files_read_alike_however_they_were_saved(translated, tmp_path, encode, 
 @pytest.mark.parametrize(
     ("flags", "ports"),
     [
-        ("-d host.docker.internal", None),
+        ("-d host.docker.internal,127.0.0.1,::1", None),
         ("-d localhost:3000", [3000]),
         ("-d localhost", [80, 443, 3000, 3001, 4000, 4200, 5000, 5173, 8000, 8080, 8081, 8888, 9000, 9090]),
         ("-d http://localhost --allow-host-ports 81", [80, 443, 81]),

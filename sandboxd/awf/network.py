@@ -13,6 +13,7 @@ DANGEROUS_PORTS = (
 )
 _DEVELOPMENT_PORTS = [3000, 3001, 4000, 4200, 5000, 5173, 8000, 8080, 8081, 8888, 9000, 9090]
 _PORTS, _SERVICE_PORTS = "security.allowHostPorts", "security.allowHostServicePorts"
+_LOOPBACK = ("127.0.0.1", "[::1]", "0.0.0.0")  # gh-aw lists these, and in a jail they are its own
 _CERTIFICATES = "/run/awf/certs"
 
 
@@ -23,7 +24,7 @@ def translate(call: Call) -> None:
     blocked = [*settings.get("network.blockDomains", ()), *_listed(settings.get("--block-domains-file"))]
     rules = [*map(_rule, allowed)]
     local = [rule for rule in rules if _host(rule) == "localhost"]
-    rules = [rule for rule in rules if _host(rule) not in ("localhost", HOST)]
+    rules = [rule for rule in rules if _host(rule) not in ("localhost", HOST) and rule not in _LOOPBACK]
     blocks = [_rule(domain.rpartition("://")[2]) for domain in blocked]
     call.put("network.allowed", _with_inspection(call, rules))
     call.put("network.blocked", blocks)
@@ -55,6 +56,8 @@ def _rule(domain: str) -> str:
     """The daemon checks the rest."""
     scheme, mark, host = domain.strip().lower().removesuffix("/").rpartition("://")
     host = host.removeprefix(".")
+    if host.count(":") > 1 and "[" not in host:
+        host = f"[{host}]"
     if "*" in host and (not host.strip("*.") or re.fullmatch(r"(\*\.){2,}[^.]*", host)):
         raise Refusal(f"{domain[:80]!r} would match nearly every host; name a domain, as in *.example.com")
     is_one_label = "." not in host and not host.startswith(("=", "[")) and "*" not in host  # and so no ecosystem
