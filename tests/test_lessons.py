@@ -133,7 +133,7 @@ def test_only_a_maintainers_answer_to_the_output_is_learnt(project):
     app.edit(
         app.comment(issue, "@github-actions Do less.", "mona"), "@github-actions An app put this in.", "dependabot[bot]"
     )
-    assert project.learns() == []
+    assert (project.fates(), project.lessons()) == (["pending:"], [])
 
     app.react(ours, "THUMBS_DOWN")
     answer = app.comment(issue, f"{ADVICE} {HOSTILE}")

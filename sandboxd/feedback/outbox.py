@@ -10,6 +10,7 @@ import msgspec
 
 from sandboxd.cli.client import Refused
 from sandboxd.cli.output import say
+from sandboxd.cli.state_home import state_home
 from sandboxd.errors import Refusal, explain
 from sandboxd.feedback.asking import Asker, daemon_in_passing
 from sandboxd.store.feedback_types import Delivery
@@ -46,8 +47,7 @@ def flush(daemon: Asker) -> None:
 
 
 def _directory() -> Path:
-    given = Path(os.environ.get("XDG_STATE_HOME", ""))
-    return (given if given.is_absolute() else Path(os.path.expanduser("~/.local/state"))) / "sandboxd/outcomes"
+    return state_home(os.environ) / "outcomes"
 
 
 def _waiting() -> Iterator[Path]:

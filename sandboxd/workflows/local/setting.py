@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sandboxd.cli.state_home import state_home
 from sandboxd.errors import Refusal
 from sandboxd.policy.github import addresses
 from sandboxd.workflows.basics import Json
@@ -54,9 +55,7 @@ class Setting:
 
 
 def state_directory(root: Path, environment: Mapping[str, str]) -> Path:
-    given = Path(environment.get("XDG_STATE_HOME", ""))
-    top = given if given.is_absolute() else Path.home() / ".local/state"
-    path = top / "sandboxd/workflows" / f"{root.name[:100]}-{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
+    path = state_home(environment) / "workflows" / f"{root.name[:100]}-{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
     path.mkdir(0o700, parents=True, exist_ok=True)
     return path
 
