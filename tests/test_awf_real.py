@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -190,11 +190,11 @@ def test_only_the_named_container_is_reached_and_not_one_that_takes_its_address(
     script = (
         f"{health % 'first'}; echo; read address; for host in first $address awmg-mcpg; do {health % '$host'}; done"
     )
-    with container("first") as address, alice.running(script, "--allow-containers=first") as client:
-        subprocess.run(["docker", "rm", "--force", "first"], capture_output=True, check=True)
-        with container("second") as reused:
-            assert reused == address and "in-second" in alice.on_host(health % address)
-            assert client.communicate(f"{address}\n")[0] == ""
+    with ExitStack() as later:
+        with container("first") as address:
+            client = later.enter_context(alice.running(script, "--allow-containers=first"))
+        assert later.enter_context(container("second")) == address and "in-second" in alice.on_host(health % address)
+        assert client.communicate(f"{address}\n")[0] == ""
     first, second = alice.events("network.closed")
     assert first["received"] and "the container first has stopped" in second["error"]
 
