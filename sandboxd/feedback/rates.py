@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from sandboxd.feedback.asking import Asker, fetch
 from sandboxd.feedback.statistics import chance_of_so_few, interval
-from sandboxd.store.feedback_types import DAY, Tally
+from sandboxd.store.feedback_types import DAY, Tally, Variant
 
 K = TypeVar("K", bound=Hashable)
 
@@ -78,12 +78,12 @@ def report_of(tallies: list[Tally], today: int) -> Report:
     in_order = sorted(tallies, key=lambda each: (each.repository, each.workflow, each.first))
     for (repository, workflow), ours in _grouped(in_order, lambda each: (each.repository, each.workflow)).items():
         earlier = _figures([])
-        for (engine, model, prompt), own in _grouped(ours, lambda each: (each.engine, each.model, each.prompt)).items():
+        for own in _grouped(ours, lambda each: (each.engine, each.model, each.prompt)).values():
             figures = _figures(own)
             recent = _grouped(own, lambda each: each.day > today - RECENT_DAYS)
             drop = _drop(_figures(recent[False]), _figures(recent[True]), f"in the last {RECENT_DAYS} days")
             drop = drop or _drop(earlier, figures, "since the engine, model or prompt changed")
-            names = {"repository": repository, "workflow": workflow, "engine": engine, "model": model, "prompt": prompt}
+            names = {name: getattr(own[0], name) for name in Variant.__struct_fields__}
             rates.append(Rate(**asdict(figures) | names, drop=drop))
             earlier = _figures([earlier, figures])
         weeks = [Week(**asdict(_figures(own)), start=start) for start, own in _grouped(ours, _monday).items()]
