@@ -31,7 +31,7 @@ def read_document(path: str) -> object:
         if path.lower().endswith(".json"):
             cause = f":{error.lineno}: {error.msg}" if isinstance(error, json.JSONDecodeError) else ": too deep or long"
             raise Refusal(f"{path}{cause}; this is not valid JSON") from None
-    from sandboxd.policy.file import _parse as parse_yaml
+    from sandboxd.policy.file import parse_yaml
 
     return parse_yaml(_named(path), text.encode(errors="replace"))
 

@@ -30,17 +30,17 @@ def read_policy(path: str) -> dict[str, Any]:
     content = _content(path)
     if (lists := LongLists(content)).runs:
         with suppress(Refusal):  # a mistake is located in the text as it was written
-            settings = respell(_parse(path, lists.text))
+            settings = respell(parse_yaml(path, lists.text))
             convert(settings, Policy)
             for key in {"allowed", "blocked"}.intersection(network := settings.get("network", {})):
                 network[key] = lists.put_back(network[key])
             if not lists.runs:
                 return settings
-    return _read(path, _parse(path, content), respell, lambda settings: convert(settings, Policy))[0]
+    return _read(path, parse_yaml(path, content), respell, lambda settings: convert(settings, Policy))[0]
 
 
 def line_in(path: str, location: Location) -> int:
-    return _line_of(_parse(path, _content(path)), location)
+    return _line_of(parse_yaml(path, _content(path)), location)
 
 
 def read_settings(
@@ -61,7 +61,7 @@ def read_settings(
             settings["ceiling"]["workspace"] = [str(workspace)]
         return settings
 
-    document = _parse(path, _content(path))
+    document = parse_yaml(path, _content(path))
     return *_read(path, document, respell_all, build), lambda location: _line_of(document, location)
 
 
@@ -89,7 +89,7 @@ def _content(path: str) -> bytes:
     return content
 
 
-def _parse(path: str, content: bytes) -> CommentedMap:
+def parse_yaml(path: str, content: bytes) -> CommentedMap:
     try:
         document = YAML().load(content)
     except MarkedYAMLError as error:
