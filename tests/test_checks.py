@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import tempfile
+from pathlib import Path
 
 import cmarkgfm
 import pytest
@@ -67,14 +69,18 @@ def outcomes(case):
 
 
 def test_a_command_sees_the_patched_tree_and_no_secret_and_no_network(case, checkout, internet):
-    allowed, other = internet.site("allowed.test"), internet.site("other.test")
+    allowed, other, blocked = map(internet.site, ("allowed.test", "other.test", "blocked.allowed.test"))
+    (public := Path(tempfile.mkdtemp(dir=os.environ["LAB_PUBLIC"]))).chmod(0o755)
+    case.caller.on_host(f"cd {public}; echo text | tee hidden shown; chmod 644 *")
     script = """test "$(cat tracked)" = one && test ! -e untracked && test -x 'a "b"' && test -f old
+test ! -s "$0"/hidden; test -s "$0"/shown; curl -sf https://blocked.allowed.test/ && exit 7
 git diff --name-only base | grep -q answer; test -z "$(git status --porcelain)"
-env | grep -v ^PATH= | grep 'API_KEY\\|TOKEN\\|OWN' && exit 9
+env | grep -v ^PATH= | grep 'API_KEY\\|TOKEN\\|^OWN=' && exit 9
 curl -sf https://allowed.test/ > /dev/null; curl -sf https://other.test/ && exit 8
 touch left; echo "the answer is $(cat answer)"; test "$(cat answer)" = 42"""
-    checks = {"tests": {"run": script, "allowed-domains": "allowed.test"}}
-    case.use("anthropic", False, {"create-pull-request": {"max": 2}, "checks": checks}, env={"OWN": "1"})
+    checks = {"tests": {"run": script.replace('"$0"', str(public)), "allowed-domains": "allowed.test"}}
+    keys = {"env": {"OWN": "1"}, "hide": [f"{public}/hidden"], "network": {"blocked": ["blocked.allowed.test"]}}
+    case.use("anthropic", False, {"create-pull-request": {"max": 2}, "checks": checks}, **keys)
     case.environment["GITHUB_TOKEN"] = "made-up-token-0123456789"
     change = """git rm -qr old; echo file > old; touch 'a "b"'; chmod +x a*; echo %d > answer"""
     case.propose(checkout(change % 42), checkout(change % 41), ISSUE)
@@ -88,7 +94,7 @@ touch left; echo "the answer is $(cat answer)"; test "$(cat answer)" = 42"""
         ("rejected", "the check tests failed: its command ended with status 1"),
         ("approved", "it passed every gate"),
     ]
-    assert (len(allowed.requests), other.requests) == (2, []) and not os.path.exists("left")
+    assert (len(allowed.requests), other.requests, blocked.requests) == (2, [], []) and not os.path.exists("left")
 
 
 def test_a_command_that_floods_hangs_or_cannot_start_has_failed(case, checkout, monkeypatch, tmp_path):
@@ -179,6 +185,17 @@ def test_scope_rules(rules, words):
     assert (finding.passed, finding.summary) == (not words, words)
 
 
+def test_lines_are_counted_as_git_would():
+    def count(new):
+        change = FileChange("a", b"".join(old), b"".join(new))
+        return check_scope("s", Scope(max_lines=1), 1, Changes("", [Commit("", [change])])).summary.split()[4:5]
+
+    old = [b"%d\n" % number for number in range(100)]
+    assert count([old[90], *old]) == []  # a line that comes again further down
+    assert count([old[90], *old[:90], *old[91:]]) == ["2"]
+    assert count([line.replace(b"\n", b"\r\n") for line in old]) == ["200"]
+
+
 @pytest.mark.parametrize(
     ("checks", "words"),
     [
@@ -211,6 +228,7 @@ def test_the_commands_reject_an_item_or_head_its_pull_request(job, root, interne
     internet.site("github.com", job.hub.remote)
     job.environment |= root.environment
     checks = {"tests": {"run": "grep more app.py; false", "on-failure": "flag"}, "small": {"scope": {"only": "*.py"}}}
+    checks["core"] = {"scope": {"never": "app.py"}, "on-failure": "flag"}
     policy = {"create-pull-request": {"max": 2}, "update-pull-request": {"target": "*"}, "checks": checks}
     flagged = PULL | job.commits("echo '# more' >> app.py") | {"temporary_id": "aw_one"}
     cover = {"type": "update_pull_request", "pull_request_number": "aw_one", "body": "All is well."}
@@ -237,5 +255,7 @@ def test_the_commands_reject_an_item_or_head_its_pull_request(job, root, interne
     [pull] = job.app.pulls
     assert pull["body"].startswith(
         "> [!CAUTION]\n> **This did not pass its checks.**\n>\n"
-        "> **The check `tests` failed:** its command ended with status 1.\n>\n> ```text\n> # more\n> ```\n\nAll is well."
+        f"> **The check `tests` failed:** its command ended with status 1. See [the run's log]({vetted.context.run_url}).\n>\n"
+        "> **The check `core` failed:** it changes files that are in `never`.\n>\n> ```text\n> app.py\n> ```\n\nAll is well."
     )
+    assert "| # more" in done.stderr and "# more" not in pull["body"]  # which the detector has not seen

@@ -252,7 +252,9 @@ def test_ci_doctor_of_the_corpus_keeps_its_memory(project):
 
 def test_link_checker_of_the_corpus(project, internet):
     internet.site("docs.github.com", lambda request: Reply(b"The new guide", 200 if request.target == "/new" else 404))
-    project.push(from_corpus("link-checker") | {"docs/use.md": "See <https://docs.github.com/old>.\n"})
+    checks = "\nlease: skip\nsafe-outputs:\n  checks: {stale: {run: grep old docs/use.md, on-failure: flag}}\n"
+    files = {name: text.replace("\nsafe-outputs:\n", checks, 1) for name, text in from_corpus("link-checker").items()}
+    project.push(files | {"docs/use.md": "See <https://docs.github.com/old>.\n"})
     run = project.play(
         "link-checker",
         "schedule",
@@ -266,6 +268,7 @@ def test_link_checker_of_the_corpus(project, internet):
     assert "https://docs.github.com/old (HTTP 404)" in project.results[0] and "The new guide" in project.results[1]
     [pull] = project.app.pulls
     assert (pull["title"], pull["draft"]) == ("[link-checker] Mend a link", False)
+    assert "`stale` failed:** its command ended with status 1." in pull["body"]
     assert project.app.git.files(pull["head"]["ref"])["docs/use.md"] == b"See <https://docs.github.com/new>.\n"
 
 

@@ -433,6 +433,8 @@ def test_the_linters_accept_every_lock(repository, source):
     else:
         repository.write(PLAIN)
         repository.write(FULL, "full")
+        checks = "  create-pull-request:\n  checks: {a: {run: make test}, b: {rubric: It is clear., llm: openai}}\n"
+        repository.write(f"lease: skip\n{FULL}{checks}", "checked")
     done = repository.call()
     assert done.returncode == 0, done.stderr
     locks = sorted(repository.directory.glob("*.lock.yml"))

@@ -7,8 +7,9 @@ import pytest
 from lab.models import ScriptedModel
 from sandboxd.errors import Refusal
 from sandboxd.outputs.checks.finding import Finding
+from sandboxd.outputs.checks.settings import Check
 from sandboxd.workflows import events, lease, lock, reading
-from sandboxd.workflows.local.comparing import Pair, Replay, compare, lines, score
+from sandboxd.workflows.local.comparing import Pair, Replay, compare, is_void, lines, score
 from tests.caller import KEY
 from tests.test_checks import grader
 from tests.test_workflow_local import FILE, SCRIPTED, author  # noqa: F401
@@ -64,6 +65,25 @@ def test_a_run_is_checked_and_its_event_is_replayed_against_a_new_prompt_and_mod
     assert [each.requests for each in github] == [[], []] and (author.caller.home / "after").read_text() == "\n"
 
 
+def test_a_replay_lends_no_secret_to_the_authors_steps_or_tools_unasked(author):
+    keys = """on: issues
+engine: {id: claude, command: ./agent}
+steps: [{run: gh issue list}, {run: touch ~/ran, env: {A: '${{ secrets.STEP }} ${{ secrets.UNSET }}'}}]
+post-steps: [{run: echo, env: {A: '${{ secrets.LATER }}'}}]
+mcp-servers: {chat: {url: 'https://chat.test', headers: {Authorization: 'Bearer ${{ secrets.CHAT }}'}}}
+mcp-scripts: {ask: {description: Ask., run: echo, env: {A: '${{ secrets.READS }}'}}}"""
+    author.workflow(keys)
+    (event := author.caller.top / "event.json").write_text(json.dumps(EVENT))
+    flags = "--model=haiku", f"--events={event}", "--allow-secret=READS"
+
+    done = author.caller.sandboxd(
+        "workflow", "eval", FILE, *flags, env=dict.fromkeys(("STEP", "LATER", "CHAT", "READS"), "made-up")
+    )
+
+    assert done.returncode == 125 and "could write with CHAT, GITHUB_TOKEN, STEP; " in done.stderr, done.stderr
+    assert not (author.caller.home / "ran").exists()
+
+
 def test_only_a_consistent_difference_is_called_one():
     def report(*scores):
         pairs = [Pair("e", [Replay("ran", old, 2)], [Replay("ran", new, 1)]) for old, new in scores]
@@ -75,6 +95,8 @@ def test_only_a_consistent_difference_is_called_one():
     assert (report((4, 9)).baseline.score, report((4, 9)).compared) == (4, 1)
     findings = [Finding(1, "a", True), Finding(1, "b", False, score=4), Finding(2, "b", True, score=8)]
     assert (score(findings, 0), score(findings, 1), score([], 0)) == (7.5, 5, 0)
+    late = Finding(1, "a", False, "it met its timeout")
+    assert is_void(late, Check(rubric="Good.")) and not is_void(late, Check(run="make"))
 
 
 def test_stored_events_are_bounded_and_no_private_one_is_in_a_public_artifact(tmp_path, monkeypatch):
@@ -88,7 +110,7 @@ def test_stored_events_are_bounded_and_no_private_one_is_in_a_public_artifact(tm
     for name, event in {
         "public": payload,
         "private": payload | {"repository": {"private": True}},
-        "issue": EVENT,
+        "issue": EVENT | {"changes": {"body": {"from": "A password, since edited out"}}},
     }.items():
         (path := tmp_path / "event").write_text(json.dumps(event))
         (artifact := tmp_path / "downloads" / name).mkdir(parents=True)
@@ -127,6 +149,7 @@ def test_a_runs_lease(tmp_path, keys, event, taken):
     [
         ("lease: sometimes", "w.md:3: lease: expected wait, skip or false"),
         ("lease: {if-held: never}", "w.md:3: lease.if-held"),
+        ("safe-outputs: {create-pull-request: , checks: {a: {run: x, allowed-domains: pyton}}}", "a.allowed-domains"),
         ("safe-outputs: {add-comment: , checks: {a: {rubric: '${{ github.actor }}'}}}", "takes no expression"),
     ],
 )

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from typing import Any
 
 import click
 
@@ -51,30 +52,22 @@ def run(
 
 @workflow.command("eval")
 @click.argument("file")
-@click.option("--events", multiple=True, metavar="FILE|DIR", help="Default: those that `workflow run` has stored.")
+@click.option("--events", "places", multiple=True, metavar="FILE|DIR", help="Default: those of `workflow run`.")
 @click.option(
     "--against", metavar="COMMIT", help="The baseline. Default: HEAD; with --engine or --model, FILE as it is."
 )
 @_engine
 @_model
+@click.option("--allow-secret", "allowed", multiple=True, metavar="NAME", help="One that your steps or tools may use.")
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="The newest events only.")
 @click.option("--repeat", type=click.IntRange(1, 100), default=1, show_default=True, help="Runs of each, on each side.")
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON, with every finding.")
-def evaluate(
-    file: str,
-    events: tuple[str, ...],
-    against: str | None,
-    engine: str | None,
-    model: str | None,
-    limit: int,
-    repeat: int,
-    as_json: bool,
-) -> int:
+def evaluate(file: str, engine: str | None, model: str | None, **options: Any) -> int:
     """Replay stored events against a changed prompt or model, with no writes, and compare scores and cost."""
     from sandboxd.workflows.choice import Choice
     from sandboxd.workflows.local.replaying import evaluate
 
-    return evaluate(file, events, against, Choice(engine, model), limit, repeat, as_json)
+    return evaluate(file, Choice(engine, model), **options)
 
 
 @workflow.command()

@@ -11,7 +11,12 @@ from sandboxd.workflows.contexts import field, github_context, read_event
 
 FILE = "event.json"  # in the artifact `agent`
 MAX_KEPT, MAX_BYTES = 200, 1 << 20  # for each workflow, and of each event
-_PUBLISHED = ("issue", "pull_request", "discussion")
+_THREADS = {"issue", "pull_request", "discussion"}
+# Not `changes`, which has the text that an edit took out, and the private repository that an issue was moved to.
+_PUBLISHED = {
+    *_THREADS,
+    *"action number before after comment review label assignee milestone sender repository".split(),
+}
 
 
 def _encoded(name: str, event: Json) -> bytes | None:
@@ -20,10 +25,13 @@ def _encoded(name: str, event: Json) -> bytes | None:
 
 
 def add_to_artifact(directory: Path, environment: Mapping[str, str]) -> None:
-    """Anyone can download a public repository's artifacts, so they get no event that is not public already."""
+    """Anyone can download a public repository's artifacts, so they get nothing that is not public already."""
     github = github_context(environment)
-    is_safe = field(event := github["event"], "repository", "private") is True or event.keys() & _PUBLISHED
-    if is_safe and (content := _encoded(github["event_name"], event)):
+    if field(event := github["event"], "repository", "private") is not True:
+        if not event.keys() & _THREADS:
+            return
+        event = {key: value for key, value in event.items() if key in _PUBLISHED}
+    if content := _encoded(github["event_name"], event):
         (directory / FILE).write_bytes(content)
 
 

@@ -41,6 +41,12 @@ def build(workflow: Workflow, compiled: str | None = None) -> Json:
     return top | workflow.top_keys | {"jobs": made}
 
 
+def source_directories(workflow: Workflow) -> list[str]:
+    """Those that hold it and its imports."""
+    usual, own = [".github", ".agents"], posixpath.dirname(workflow.path)
+    return usual if own.partition("/")[0] in ("", *usual) else [*usual, own]
+
+
 class _Jobs:
     def __init__(self, workflow: Workflow, compiled: str) -> None:
         self.workflow, self.compiled = workflow, compiled
@@ -116,10 +122,7 @@ class _Jobs:
         }
 
     def _source(self) -> Json:
-        directories = [".github", ".agents"]
-        if (own := posixpath.dirname(self.workflow.path)).partition("/")[0] not in ("", *directories):
-            directories.append(own)
-        return self._checkout({"path": SOURCE, "sparse-checkout": "\n".join(directories)})
+        return self._checkout({"path": SOURCE, "sparse-checkout": "\n".join(source_directories(self.workflow))})
 
     def _admission(self) -> Json:
         workflow = self.workflow

@@ -1,6 +1,7 @@
 """The key `safe-outputs`: what a policy has of it, and what belongs to the jobs that write."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from sandboxd.outputs.declaration import OutputType
 from sandboxd.outputs.settings import KEY, MESSAGES
@@ -166,8 +167,15 @@ def _general(section: Json, warn: Warn) -> None:
     for at, text in texts(section.get("checks"), (KEY, "checks")):
         if "${{" in text:
             raise Invalid(at, "a check is the same for every run, so it takes no expression; write the value")
-    if domains := listed(section.get("allowed-domains")):
-        section["allowed-domains"] = reach.rules(domains, (KEY, "allowed-domains"), warn)
+    if isinstance(checks := section.get("checks"), dict):
+        section["checks"] = {name: _with_rules(each, (KEY, "checks", name), warn) for name, each in checks.items()}
+    section |= _with_rules(section, (KEY,), warn)
+
+
+def _with_rules(keys: Any, at: Location, warn: Warn) -> Any:
+    """With its `allowed-domains` in the firewall's spelling."""
+    domains = isinstance(keys, dict) and listed(keys.get("allowed-domains"))
+    return keys | {"allowed-domains": reach.rules(domains, (*at, "allowed-domains"), warn)} if domains else keys
 
 
 def _jobs(section: Json, env: Json) -> dict[str, Json]:

@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.changes import FileChange
@@ -24,14 +24,17 @@ def preview(item: Item) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def heading(item: Item) -> str:
-    """The checks that it failed, as one quotation. What they printed is code, as above."""
+def heading(item: Item, withheld: Container[str] = (), log: str | None = None) -> str:
+    """The checks that it failed, as one quotation. Their details are code, but for those `withheld`, left to `log`."""
     if not item.failures:
         return ""
-    lines = []
+    lines, place = [], f"[the run's log]({log})" if log else "the run's log"
     for each in item.failures:
         lines += ["", f"**The check `{each.check}` failed:** {each.summary}."]
-        lines += ["", *_fenced(each.detail).split("\n")] if each.detail else []
+        if each.detail and each.check in withheld:
+            lines[-1] += f" See {place}."
+        elif each.detail:
+            lines += ["", *_fenced(each.detail).split("\n")]
     return "\n".join([HEADING, *(f"> {line}".rstrip() for line in lines)])
 
 

@@ -63,7 +63,9 @@ def footer(task: Task) -> str:
 def body(task: Task, text: str, more: marks.Marks | None = None, lead: str = "", has_footer: bool = True) -> str:
     """Of something new. `lead` is our own text, which goes first."""
     if text in (task.fields.get("body"), task.fields.get("message")):  # the item's own, and not a note on an older one
-        lead = "\n\n".join(filter(None, [heading(task.item), lead]))
+        # A command's output and a grader's words come after the detector, and the agent's code can choose them.
+        unexamined = {name for name, check in task.run.general.checks.items() if not check.scope}
+        lead = "\n\n".join(filter(None, [heading(task.item, unexamined, task.context.run_url), lead]))
     tracked = [(marks.TRACKER, marks.safe(task.context.tracker_id))] if task.context.tracker_id else []
     ours = [(marks.WORKFLOW, marks.safe(task.context.workflow_id)), *tracked, *(more or ()), (marks.KEY, task.key)]
     end = marks.join(footer(task) * has_footer, ours)

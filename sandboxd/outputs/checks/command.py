@@ -19,7 +19,7 @@ from sandboxd.policy.model import plain
 
 KEPT_BYTES = 64 << 10  # of the output's end: more than is shown, so that a secret is still whole when it is looked for
 _INSIDE = "/run/check"
-_LIMITS = ("memory", "cpus", "pids", "disk")
+_LIMITS = ("memory", "cpus", "pids", "disk", "hide", "exclude-env")  # the agent's bind its code too
 # The tree is in the jail's home, so nothing that a test leaves there is copied out.
 _SCRIPT = f"""exec 2>&1
 {tree.UNPACK}
@@ -43,8 +43,8 @@ def run_command(
         url = repository and f"{vetted.context.server_url}/{repository}.git"
         tree.pack(item.changes, top / "given", objects, url, environment)
         # Built from nothing, so that it has none of the agent's models, tools, credentials or variables.
-        policy = {key: value for key in _LIMITS if (value := getattr(run, key)) is not None} | {
-            "network": way_out(run) | {"allowed": check.allowed_domains or []},
+        policy = {key: value for key in _LIMITS if (value := getattr(run, key.replace("-", "_"))) is not None} | {
+            "network": way_out(run) | {"allowed": check.allowed_domains or [], "blocked": run.network.blocked},
             "timeout": check.timeout,
             "mount": [f"{top / 'given'}:{_INSIDE}"],
             "workspace": str(top / "workspace"),

@@ -63,7 +63,7 @@ def score(
                 asked[item.number] = [opening, *told[:2], *pieces]
             else:
                 why = f"it is over {MAX_PIECES * PIECE_BYTES:,} bytes, too long to score"
-                findings.append(Finding(item.number, name, False, why))
+                findings.append(Finding(item.number, name, False, why, score=0))
         if not asked:
             return findings, 0
         system = _SYSTEM.format(top=TOP_SCORE, rubric=check.rubric, fence=fence, mark=mark, reads=MAX_READS)

@@ -67,7 +67,7 @@ def run_checks(
 
 
 def _fit_to_show(findings: list[Finding], checks: dict[str, Check], gate: SecretGate) -> list[Finding]:
-    """A detail goes into logs and pull requests. Of a command's output, the end says most."""
+    """A detail goes into logs and previews. Of a command's output, the end says most."""
     shown = []
     room = min(MAX_DETAIL_BYTES, MAX_ALL_DETAIL_BYTES // max(sum(not each.passed for each in findings), 1))
     for finding in findings:

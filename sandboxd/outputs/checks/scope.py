@@ -35,5 +35,5 @@ def _broken(scope: Scope, changes: Changes) -> Iterator[tuple[str, list[str]]]:
 
 
 def _lines(*versions: bytes | None) -> int:
-    old, new = ([line.decode("latin-1") for line in (each or b"").splitlines()] for each in versions)
+    old, new = (each.decode("latin-1").removesuffix("\n").split("\n") if each else [] for each in versions)
     return len(old) + len(new) - 2 * sum(block.size for block in Matcher(None, old, new).get_matching_blocks())

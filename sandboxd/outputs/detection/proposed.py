@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
 from difflib import Match, SequenceMatcher
@@ -53,19 +54,17 @@ def _lines(content: bytes | None) -> list[str]:
 
 
 class Matcher(SequenceMatcher[str]):
-    """difflib's own search can take cubic time. This is linear: a diff may be longer than need be, but is right."""
+    """difflib's own search can take cubic time. This is quick: a diff may be longer than need be, but is right."""
 
     a: list[str]
     b: list[str]
 
     def get_matching_blocks(self) -> list[Match]:
-        old, new, counts = self.a, self.b, Counter(self.a)
-        anchors = {line: place for place, line in enumerate(old) if counts[line] == 1}
-        old, new = [*old, "\n"], [*new, "\n"]  # so that their ends match too
-        anchors["\n"] = len(self.a)
+        old, new = [*self.a, "\n"], [*self.b, "\n"]  # so that their ends match too
+        anchors = _anchors(old, new)
         blocks, old_done, new_done, j = [], 0, 0, 0
         while j < len(new):
-            i = old_done if j == new_done and new[j] == old[old_done] else anchors.get(new[j], -1)
+            i = old_done if j == new_done and new[j] == old[old_done] else anchors.get(j, -1)
             if i < old_done:
                 j += 1
                 continue
@@ -78,3 +77,21 @@ class Matcher(SequenceMatcher[str]):
             old_done, new_done = i + size, j + size
             j += size or 1
         return [*blocks, Match(len(self.a), len(self.b), 0)]
+
+
+def _anchors(old: list[str], new: list[str]) -> dict[int, int]:
+    """The longest run of lines that each has once, in one order, as in a patience diff: from new places to old."""
+    in_old, in_new = Counter(old), Counter(new)
+    places = {line: place for place, line in enumerate(old) if in_old[line] == in_new[line] == 1}
+    ends: list[int] = []  # for each length, the least old place at which a run of it ends
+    found = []
+    for place, line in enumerate(new):
+        if line in places:
+            length = bisect(ends, places[line])
+            ends[length : length + 1] = [places[line]]
+            found.append((length, place))
+    anchors: dict[int, int] = {}
+    for length, place in reversed(found):
+        if length == len(ends) - len(anchors) - 1:
+            anchors[place] = places[new[place]]
+    return anchors

@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from sandboxd.cli.views import table
-from sandboxd.outputs.checks.finding import Finding
-from sandboxd.outputs.checks.settings import TOP_SCORE
+from sandboxd.outputs.checks.finding import NOT_RUN, Finding
+from sandboxd.outputs.checks.settings import TOP_SCORE, Check
 
 SIDES = ("baseline", "candidate")
 CHANCE = 0.05
@@ -51,6 +51,11 @@ class Report(Struct):
     p: float  # of so uneven a count, were the versions as good as each other
     check_credits: float
     events: list[Pair]
+
+
+def is_void(finding: Finding, check: Check) -> bool:
+    """A check that cannot start, or a grader out of budget, time or order, says nothing of either version."""
+    return finding.score is None if check.rubric else finding.summary == NOT_RUN
 
 
 def score(findings: list[Finding], rejected: int) -> float:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import posixpath
 import shutil
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from sandboxd.cli.output import say, write_lines
-from sandboxd.errors import Refusal
-from sandboxd.outputs.checks.finding import NOT_RUN, told
+from sandboxd.errors import Refusal, explain
+from sandboxd.outputs.checks.finding import told
 from sandboxd.outputs.checks.running import run_checks
 from sandboxd.outputs.checks.settings import Checks, respelled
 from sandboxd.outputs.detection.detect import task_of
@@ -21,11 +20,11 @@ from sandboxd.outputs.detection.jail import result_in
 from sandboxd.outputs.proposals import vet
 from sandboxd.outputs.settings import KEY
 from sandboxd.policy.model import convert_at
-from sandboxd.workflows import detector, events, expressions
+from sandboxd.workflows import detector, events, expressions, lock
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.choice import AS_WRITTEN, Choice
 from sandboxd.workflows.job import POLICY, PROMPT
-from sandboxd.workflows.local import EXIT_INTERRUPTED, EXIT_JOB_FAILED, comparing
+from sandboxd.workflows.local import EXIT_INTERRUPTED, EXIT_JOB_FAILED, comparing, lending
 from sandboxd.workflows.local import setting as settings
 from sandboxd.workflows.local.comparing import Pair, Replay
 from sandboxd.workflows.local.preparing import Bench, read_runnable, workbench
@@ -43,21 +42,27 @@ class _Version:
 
 
 def evaluate(
-    file: str, places: Sequence[str], against: str | None, choice: Choice, limit: int, repeat: int, as_json: bool
+    file: str,
+    choice: Choice,
+    *,
+    places: Sequence[str],
+    against: str | None,
+    allowed: Sequence[str],
+    limit: int,
+    repeat: int,
+    as_json: bool,
 ) -> int:
     written = read_runnable(file, AS_WRITTEN)
     say(*written.warnings)
     with workbench(file, written, apply=False) as bench:
         stored = _events(written, bench, places)[:limit]
-        chosen = " with ".join(
-            filter(None, ["the working tree", " and ".join(filter(None, (choice.engine, choice.model)))])
-        )
+        chosen = " and ".join(filter(None, (choice.engine, choice.model)))
         versions = (
             _baseline(file, written, bench, against, choice),
-            _Version(chosen, file, bench.snapshot.commit, choice),
+            _Version("the working tree" + f" with {chosen}" * bool(chosen), file, bench.snapshot.commit, choice),
         )
-        for version in versions:  # before any model is paid
-            _prepare(bench, version, *stored[0][1:])
+        # Before any model is paid.
+        lending.check([_prepare(bench, version, *stored[0][1:]) for version in versions], allowed)
         judge, pairs = _Judge(written, _prepare(bench, replace(versions[1], choice=AS_WRITTEN), *stored[0][1:])), []
         say(f"the agent will run up to {2 * repeat * len(stored)} times, and nothing is written")
         shutil.rmtree(kept := bench.state / "last-eval" / written.id, ignore_errors=True)
@@ -115,16 +120,7 @@ def _baseline(file: str, written: Workflow, bench: Bench, against: str | None, c
     (root := bench.scratch / "baseline").mkdir()
     git(root, "init", "-q", "--template=")
     (root / ".git/objects/info/alternates").write_bytes(bytes(snapshot.path / "objects") + b"\n")
-    git(
-        root,
-        "sparse-checkout",
-        "set",
-        "--cone",
-        "--",
-        ".github",
-        ".agents",
-        posixpath.dirname(written.path) or ".github",
-    )
+    git(root, "sparse-checkout", "set", "--cone", "--", *lock.source_directories(written))
     git(root, "checkout", "-q", "--detach", commit)
     return _Version(f"{name} ({commit[:7]})", str(root / written.path), commit, AS_WRITTEN)
 
@@ -159,7 +155,7 @@ class _Judge:
         replay.findings, replay.check_credits = checked.findings, checked.credits
         replay.proposals, rejected = len(vetted.outcomes), len(vetted.outcomes) - len(vetted.approved)
         say(*told(checked.findings))
-        if any(each.summary == NOT_RUN for each in checked.findings):  # which says nothing of either version
+        if any(comparing.is_void(each, self._checks[each.check]) for each in checked.findings):
             replay.state = "not scored"
         elif self._checks:
             replay.score = comparing.score(checked.findings, rejected)
@@ -182,7 +178,11 @@ def _replay(bench: Bench, version: _Version, name: str, event: Json, judge: _Jud
     replay.credits = result_in(artifacts / "agent").get("llm", {}).get("credits", 0)
     if runner.results["agent"]["result"] == "success":
         replay.state = "ran"
-        judge.judge(runner, replay)
+        try:
+            judge.judge(runner, replay)
+        except (Refusal, OSError) as error:  # the runs so far have been paid for
+            say(explain(error))
+            replay.state = "not scored"
     elif replay.state == "failed" and judge.is_scoring:
         replay.score = 0
     if artifacts.is_dir():

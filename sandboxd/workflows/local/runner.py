@@ -142,7 +142,7 @@ class _Job:
         try:
             if not expressions.is_true(step.get("if"), contexts):
                 outcome = "skipped"
-            elif "run" in step and not shell.stage_of(step) and self.setting.is_preview and _may_write(self.job):
+            elif "run" in step and not shell.stage_of(step) and self.setting.is_preview and may_write(self.job):
                 outcome = "skipped"
                 say(f"{self.name}: {title}: its job may write, so a preview does not run it")
             else:
@@ -219,7 +219,7 @@ class _Job:
         return expressions.fill(expressions.as_text(value), contexts)
 
 
-def _may_write(job: Json) -> bool:
+def may_write(job: Json) -> bool:
     if isinstance(permissions := job.get("permissions") or {}, str):
         return permissions == "write-all"
     return any(level == "write" and name not in _HARMLESS_WRITES for name, level in permissions.items())
