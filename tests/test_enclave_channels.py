@@ -148,8 +148,12 @@ def test_no_bit_crosses_through_the_page_cache(alice):
         drop({path!r}); inside('drop'); inside('send'); show(receive({path!r}))
         inside('drop', {other.name!r}); inside('drop'); inside('send'); show(inside('receive', {other.name!r}), inside('receive'))
     """
-    seen = private.drive(code, policy=private.policy(repos=[private.entry, other.entry]))
-    assert seen == [True, False, ok(False), ok(True)]
+    for _ in range(8):  # the kernel may keep or evict a page unasked, and then the controls show no channel
+        own, agents, others, enclaves = private.drive(code, policy=private.policy(repos=[private.entry, other.entry]))
+        assert (agents, others) == (False, ok(False))
+        if (own, enclaves) == (True, ok(True)):
+            break
+    assert (own, enclaves) == (True, ok(True))
 
 
 def test_a_script_moves_no_count_of_packets(alice):
