@@ -1,5 +1,5 @@
 # `make` builds .venv/bin/sandboxd. Every target says what it will install, then installs it.
-.PHONY: all demo test test-all test-vm lint bench pins clean
+.PHONY: all demo test test-all test-vm test-tools lint bench pins clean
 .DELETE_ON_ERROR:
 
 BIN := .venv/bin
@@ -33,6 +33,9 @@ include monitoring.mk
 	@$(PIP) install -r $<
 	@touch $@
 
+# Or two pips could write to .venv at once.
+.venv/all.done: .venv/test.done
+
 .tools/%/done: lab/tools/%/package.json
 	@scripts/need npm=npm
 	@echo "Installing into $(@D): the npm packages in $<"
@@ -59,9 +62,11 @@ lint: .venv/all.done
 	$(BIN)/mypy installer/setup.py installer/bundle.py
 	$(BIN)/lint-imports
 
-# What `make test` and `make test-vm` leave out.
-test-all: lint toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
+test-tools: .venv/all.done toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium
+
+# What `make test` and `make test-vm` leave out.
+test-all: lint test-tools
 	@$(LAB) $(if $(ARGS),,--halves) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
 bench: .venv/test.done .tools/peers/done .tools/mcp/done

@@ -14,10 +14,10 @@ def find_bundle() -> Path:
     return bundle
 
 
-def unpack(bundle: Path, directory: Path) -> Path:
+def unpack(bundle: Path, directory: Path, *options: str) -> Path:
     """As someone whose umask shares nothing."""
     directory.mkdir()
-    command = ["tar", "-xf", bundle, "-C", directory, "--strip-components=1", "--no-same-permissions"]
+    command = ["tar", "-xf", bundle, "-C", directory, "--strip-components=1", "--no-same-permissions", *options]
     subprocess.run(command, check=True, umask=0o077)
     return directory
 

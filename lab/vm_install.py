@@ -73,7 +73,8 @@ def live_run(user: Caller) -> str:
 
 @pytest.fixture(scope="module")
 def member() -> Account:
-    unpack(Path("/root/bundle.tar.gz"), BUNDLE)
+    # Half of its files, which nothing here reads, and which an emulator takes a minute to copy.
+    unpack(Path("/root/bundle.tar.gz"), BUNDLE, "--exclude=githubkit_schemas", "--exclude=botocore/data")
     DROP_INS.mkdir()
     # Unless the daemon extends systemd's timeout, it is killed before its runs' time is up.
     (DROP_INS / "stop.conf").write_text("[Service]\nEnvironment=SANDBOXD_DRAIN=10s\nTimeoutStopSec=5\n")

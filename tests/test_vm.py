@@ -26,19 +26,22 @@ KERNEL_TESTS = {
     """,
     "workspace": """
         odd_names_modes_and_sparse_files the_host_sees_changes_only_at_the_end_unless_live
-        roots_changes_belong_to_the_workspaces_owner git_commit_needs_no_set_up_even_in_a_linked_worktree
+        roots_changes_belong_to_the_workspaces_owner
+        git_commit_needs_no_set_up_even_in_a_linked_worktree[root-staged]
+        git_commit_needs_no_set_up_even_in_a_linked_worktree[alice-live]
         a_moved_submodule_keeps_its_pointer_and_history staged_changes_wait_for_a_decision
     """,
     "host_unchanged": "nothing_outside_the_workspace_is_written a_writable_mount_is_direct_and_takes_no_setuid_file",
     "no_way_out": """
-        only_listed_hosts_are_reached no_lookup_leaves_by_any_server_or_transport no_host_socket_is_reachable
+        only_listed_hosts_are_reached[alice-https-direct] only_listed_hosts_are_reached[root-http-proxy]
+        no_lookup_leaves_by_any_server_or_transport no_host_socket_is_reachable
         no_host_process_is_visible_and_the_jail_has_no_privileges the_system_call_filter
     """,
     "firewall_traffic": "a_raw_tunnel_carries_a_greeting_and_a_half_close",
     "enclave_channels": """
         a_jail_is_frozen_whatever_it_is_doing a_frozen_run_can_be_ended_in_every_way_and_leaves_nothing[sandboxd]
     """,
-    "llm_proxy": "each_call_is_recorded_with_its_usage",
+    "llm_proxy": "each_call_is_recorded_with_its_usage[$ANTHROPIC_BASE_URL/v1/messages-True]",
     "no_secrets": "the_key_works_and_is_nowhere_in_the_jail_or_the_record[alice]",
 }
 _KERNEL_IDS = [f"'tests/test_{file}.py::test_{name}'" for file, names in KERNEL_TESTS.items() for name in names.split()]
