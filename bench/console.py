@@ -30,7 +30,7 @@ from sandboxd.store.feedback_types import MAX_BATCH, RUN, Delivery, Output
 from sandboxd.store.outcomes import Outcomes
 
 FEW, MANY = 1000, 100_000
-PAGES = "/", "/runs", "/runs?show=alerts", "/denied", "/spend", "/outcomes", "/approvals"
+PAGES = "/", "/runs", "/runs?show=alerts", "/runs?workflow=workflow1", "/denied", "/spend", "/outcomes", "/approvals"
 DAYS, WORKFLOWS, HOSTS = 30, 10, 200
 _LINKS_TO_A_FILE = 30_000
 
@@ -119,9 +119,14 @@ def measure(setting: Setting) -> Iterator[Row]:
         for path in PAGES:
             ms = in_turns({str(runs): _opening(console, path) for runs, console in consoles.items()}, 25, rest=0.01)
             yield Row(f"The console's `{path}`, {MANY:,} runs", "ms", ms[str(MANY)], f"{FEW:,} runs", ms[str(FEW)], 2)
-        pages = {str(size): _opening(consoles[MANY], f"/runs/{_record(daemon.state, size)}") for size in (300, MANY)}
-        ms = in_turns(pages, 25, rest=0.01)
-        yield Row(f"Opening a run of {MANY:,} events", "ms", ms[str(MANY)], "300 events", ms["300"], at_most=1.1)
+        ms = in_turns(
+            {str(runs): _opening(each, "/runs?text=nowhere") for runs, each in consoles.items()}, 5, rest=0.01
+        )
+        yield Row(f"A search that reads all {MANY:,} runs", "ms", ms[str(MANY)], f"{FEW:,} runs", ms[str(FEW)])
+        paths = {str(size): f"/runs/{_record(daemon.state, size)}" for size in (300, MANY)}
+        for what, query in (("Opening", ""), ("The end of", "?last=true")):
+            ms = in_turns({size: _opening(consoles[MANY], path + query) for size, path in paths.items()}, 25, rest=0.01)
+            yield Row(f"{what} a run of {MANY:,} events", "ms", ms[str(MANY)], "300 events", ms["300"], at_most=1.1)
 
 
 def _index(setting: Setting, daemon: Daemon, runs: int) -> float:

@@ -26,6 +26,11 @@ class Console:
             raise RuntimeError("the console did not start: " + (process.stderr.read() if process.stderr else ""))
         self.address, self.token = urlsplit(self.url).netloc, self.url.rpartition("=")[2]
 
+    @property
+    def base(self) -> str:
+        """What a browser's addresses start with."""
+        return f"http://{self.address}" + self.request("GET", f"/?token={self.token}", {}).headers["Location"][:-1]
+
     def request(self, method: str, path: str, headers: dict[str, str], body: str | None = None) -> Reply:
         with closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
             connection.request(method, path, body, headers)

@@ -61,7 +61,7 @@ def _every_page(browser: Any, console: Console, daemon: Daemon, directory: Path)
         page = browser.new_page(viewport={"width": width, "height": 700}, color_scheme=scheme)
         page.goto(console.url)
         for name, path in paths.items():
-            page.goto(f"http://{console.address}{path}")
+            page.goto(console.base + path)
             page.screenshot(path=directory / f"{name}-{look}.png", full_page=True)
         page.close()
 

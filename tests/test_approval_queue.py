@@ -1,13 +1,18 @@
 """With no terminal, `outputs apply` waits for a person's decision, which comes through the API."""
 
+import io
 import json
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from sandboxd.cli import queueing
 from sandboxd.cli.client import Daemon, Refused
+from sandboxd.console.text import diff_lines
 from sandboxd.errors import NotFound, Refusal
+from sandboxd.outputs.changes import Changes, Commit, FileChange
+from sandboxd.outputs.item import Item
 from sandboxd.records.approvals import MAX_TEXT, Decision, Proposal
 from sandboxd.store import approvals
 from sandboxd.store.approvals import Queue
@@ -91,10 +96,23 @@ def test_a_job_does_not_wait_if_nobody_could_answer(monkeypatch, tmp_path):
             queueing.Waiter(None, {"SANDBOXD_APPROVAL_WAIT": wait})
 
 
-def test_text_that_does_not_fit_says_so_first():
-    assert queueing._fitted("x" * MAX_TEXT) == "x" * MAX_TEXT
-    for text in ("x" * (MAX_TEXT + 1), "\u202e" * (MAX_TEXT // 2)):
-        assert (len(shown := queueing._fitted(text)), shown[:9]) == (MAX_TEXT, "[Too long")
+def test_no_change_is_hidden_from_the_person_and_nobody_is_asked_about_one_that_does_not_fit(monkeypatch):
+    long = b"".join(b"line %d\n" % number for number in range(30_000))
+    files = [FileChange("long", long, long + b"one\n"), FileChange("nul", None, b"#\0\ntwo\n")]
+    files.append(FileChange("logo", None, b"\xff" * 9))
+    changes = Changes("", [Commit("Fix\n+three", files)])
+    item = Item(1, SimpleNamespace(name="push"), SimpleNamespace(target_repo="acme/other"), {}, changes)
+    monkeypatch.setattr(queueing, "daemon_in_passing", io.BytesIO)  # which cannot be asked
+    context = SimpleNamespace(repository="acme/app", workflow_name="")
+    waiter = queueing.Waiter(SimpleNamespace(digest="", context=context), {})
+
+    shown = waiter._proposal(item)
+    added = [line for tone, line in diff_lines(shown.diff) if tone == "good"]
+    assert (added[:3], shown.repository) == (["+one", "+#\\x00", "+two"], "acme/other")
+    assert shown.preview == "NOT TEXT, so the diff may lack parts of: 'logo'"
+
+    item.fields["body"] = "\u202e" * (MAX_TEXT // 6 + 1)
+    assert "too many for the console" in waiter.objections([item])[1]
 
 
 @pytest.fixture

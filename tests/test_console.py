@@ -1,9 +1,11 @@
 """`sandboxd console`, through the installed command and plain HTTP. test_console_browser.py has the browser."""
 
 import html
+import os
 import re
 import socket
 import tempfile
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -14,10 +16,11 @@ from firewall.events import NameLookedUp
 from lab.console import watching
 from lab.console_data import ask, file_proposal, furnished
 from sandboxd.cli.client import Daemon
-from sandboxd.console import charts, menu, text
+from sandboxd.console import charts, launches, menu, text
 from sandboxd.console.keeper import answer_one
 from sandboxd.console.launches import Launches
 from sandboxd.console.pages import ROUTES
+from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel
 from tests.caller import KEY, Caller, eventually
 from tests.records import write_record
@@ -66,11 +69,13 @@ def test_the_link_is_on_loopback_and_its_token_becomes_a_cookie(console):
     reply = console.request("GET", f"/runs?token={console.token}&show=failed", {})
     cookie, *attributes = reply.headers["Set-Cookie"].split("; ")
 
-    assert (reply.status, reply.headers["Location"]) == (303, "/runs?show=failed")
-    assert {"HttpOnly", "SameSite=Lax"} <= {*attributes} and console.token not in cookie
-    assert console.request("GET", "/runs", {"Cookie": cookie}).status == 200
-    assert console.request("GET", "/runs", {"Cookie": cookie[:-1]}).status == 401
-    assert console.request("GET", f"//a.test/?token={console.token}", {}).headers["Location"] == "/a.test/"
+    base = re.fullmatch(r"(/\w{22})/runs\?show=failed", reply.headers["Location"])[1]
+    assert {"HttpOnly", "SameSite=Lax", f"Path={base}/"} <= {*attributes} and console.token not in cookie
+    page = console.request("GET", f"{base}/runs", {"Cookie": cookie})
+    assert page.status == 200 and not re.search(f'(href|action)="(?!{base}/|/assets/|#)', page.text)
+    assert console.request("GET", f"{base}/runs", {"Cookie": cookie[:-1]}).status == 401
+    assert base not in console.request("GET", "/", {}).text
+    assert console.request("GET", f"//a.test/?token={console.token}", {}).headers["Location"].startswith(f"{base}/")
 
 
 def test_nothing_is_served_or_done_without_the_token(console):
@@ -169,6 +174,24 @@ def test_only_a_listed_workflow_and_engine_can_be_started(console, fields, why):
     assert reply.status == 422 and why in words(reply) and fields.get("task", "what I typed") in reply.text
     assert "good (copilot)" in words(reply) and re.search("broken cannot be started: .*engin", words(reply))
     assert console.get("/start/1").status == 404
+
+
+def test_four_workflows_run_at_once_and_one_that_ends_gives_up_its_place(owner, tmp_path, monkeypatch):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    # Its child outlives it, and keeps its output open until the test closes the FIFO.
+    (command := tmp_path / "sandboxd").write_text(f"#!/bin/sh\nexec 3< {fifo}; cat <&3 & echo $3 ${{4##*/}}; wait\n")
+    command.chmod(0o755)
+    monkeypatch.setattr(launches, "own_path", lambda: str(command))
+    order = menu.Start("good", "--apply", "", apply=False)
+
+    with open(fifo, "r+b", buffering=0), closing(Launches(str(owner.workspace))) as started:
+        assert [started.start(order) for _ in range(4)] == [1, 2, 3, 4]
+        with pytest.raises(Refusal, match="4 workflows are running"):
+            started.start(order)
+        eventually(lambda: started.listing(1)[-1].output == "--task=--apply good.md\n", 30)
+        started.cancel(1)
+        eventually(lambda: started.listing(None)[-1].state == "cancelled", 30)
+        assert started.start(order) == 5
 
 
 def test_a_live_run_is_listed_and_can_be_stopped(console, owner):
@@ -316,7 +339,7 @@ def test_no_line_of_a_diff_is_hidden_or_passes_for_a_heading():
     assert [tone for tone, _ in text.diff_lines(diff)] == ["plain", "dim", "dim", "info", "bad", "good"]
     long = "\n".join(f"+{number}" for number in range(10 * text.MAX_COLOURED_LINES))
     assert "\n".join(line for _, line in text.diff_lines(long)) == long
-    assert text.visible("é\u202e\u200b\r\x1b\t\n") == "é\\u202e\\u200b\\r\\x1b\t\n"
+    assert text.visible("é\u3164\U000e0100\u202e\u200b\r\x1b\t\n") == "é\\u3164\\U000e0100\\u202e\\u200b\\r\\x1b\t\n"
 
 
 def test_a_charts_bars_and_limit_are_to_scale():

@@ -1,13 +1,17 @@
 """The console in headless Chromium, with hostile text in every field."""
 
+import itertools
 import re
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from lab.console import chromium, watching
 from lab.console_data import ask, file_proposal, furnished
+from lab.hub import PERSONAL_TOKEN, Hub
 from sandboxd.console.pages import ROUTES
 from tests.caller import Caller, eventually
 from tests.test_workflow_local import BY_HAND, Author
@@ -44,16 +48,27 @@ def served(_internet):
 @pytest.fixture(scope="module")
 def author(served):
     author = Author(Caller(0, Path(tempfile.mkdtemp()), {"SANDBOXD_SOCKET": str(served.socket)}))
-    keys = f"description: |\n  {MARKUP}\n{BY_HAND}"
-    author.workflow(keys, 'task=$(tail -1); echo "told: $task"; [ "$task" != wait ] || sleep 600')
+    keys = f"description: |\n  {MARKUP}\n{BY_HAND}tools: {{github: false}}\n"
+    keys += "safe-outputs: {approval: true, threat-detection: false, create-issue: }"
+    script = (
+        'task=$(tail -1); [ "$task" != wait ] || sleep 600; safeoutputs create_issue --title Hi --body "Told: $task"'
+    )
+    author.workflow(keys, script)
     (author.root / ".github/workflows/<img data-x src=x>.md").write_text(f"---\n{BY_HAND}---\nGo.\n")
     return author
 
 
 @pytest.fixture(scope="module")
-def console(author):
-    with watching(author.caller.popen("console")) as console:
+def console(author, _internet):
+    variables = {"GH_TOKEN": PERSONAL_TOKEN, "GITHUB_REPOSITORY": "acme/app", "SANDBOXD_WRITE_PAUSE": "0"}
+    with watching(author.caller.popen("console", env=variables | _internet.trust_variables())) as console:
         yield console
+
+
+@pytest.fixture
+def hub(internet, tmp_path):
+    internet.site("api.github.com", hub := Hub(tmp_path))
+    return hub
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +80,7 @@ def browser():
 @pytest.fixture
 def page(browser, console):
     """With a clock that the test can move on. It fails on a script's error, an alert, or a request elsewhere."""
-    page, troubles = browser.new_page(base_url=f"http://{console.address}"), []
+    page, troubles = browser.new_context(base_url=f"{console.base}/").new_page(), []
     page.set_default_timeout(60_000)
     page.on("pageerror", lambda error: troubles.append(error))
     page.on("console", lambda message: "Content Security" in message.text and troubles.append(message.text))
@@ -74,7 +89,7 @@ def page(browser, console):
     page.clock.install()
     page.goto(console.url)
     yield page
-    page.close()
+    page.context.close()
     assert troubles == []
 
 
@@ -120,14 +135,30 @@ def test_hostile_text_stays_text_on_every_page(page, console, served, author):
     paths += [f"/approvals/{each}" for each in (waiting, rejected, ask(served, "GET", "approvals")[-1]["id"])]
     paths += [f"/{name}?workflow={MARKUP}" for name in ("runs", "outcomes", "lessons")]
 
+    widths = itertools.cycle([360, 1280])
     for path in paths:
-        page.set_viewport_size({"width": 1280, "height": 800})
-        assert page.goto(path).status == 200, path
+        assert page.goto(f".{path}").status == 200, path
         typed = "() => [...document.querySelectorAll('input')].map((each) => each.value).join()"
         assert "<img data-x src=x" in page.inner_text("main") + page.evaluate(typed), path
         assert not any((damage := page.evaluate(DAMAGE)).values()), (path, damage)
-        page.set_viewport_size({"width": 360, "height": 800})
+        page.set_viewport_size({"width": next(widths), "height": 800})  # so each page is seen both wide and narrow
         assert not page.evaluate(DAMAGE)["overflow"], path
+
+
+def test_the_cookie_does_not_reach_another_port(page):
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            cookies.append(self.headers["Cookie"])
+            self.send_error(404)
+
+    cookies = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        page.context.add_cookies([{"name": "usual", "value": "1", "domain": "127.0.0.1", "path": "/"}])
+        page.context.new_page().goto(f"http://127.0.0.1:{server.server_port}/runs")
+        server.shutdown()
+
+    assert {*cookies} == {"usual=1"} and page.reload().status == 200
 
 
 def test_the_policy_stops_a_script_even_if_markup_got_through(browser, console):
@@ -156,7 +187,7 @@ def test_it_follows_the_systems_theme_until_told_otherwise_and_both_are_legible(
     assert is_dark()
     tab_to(page, "#theme")
     page.keyboard.press("Enter")
-    page.goto("/outcomes")
+    page.goto("./outcomes")
     assert not is_dark()
 
 
@@ -165,53 +196,61 @@ def test_a_run_appears_by_itself_and_the_keyboard_stops_it(page, author):
         comes_to_show(page, "sleep 654")
         tab_to(page, ".skip")
         page.keyboard.press("Enter")
-        enter(page, f"form[action='/runs/{author.caller.last_run()['id']}/stop'] button")
+        enter(page, f"form[action$='/runs/{author.caller.last_run()['id']}/stop'] button")
 
         assert client.wait(30) != 0
     comes_to_show(page, "Stopped")
 
 
-def test_the_keyboard_approves_rejects_and_deletes(page, served):
-    first, second = file_proposal(served), file_proposal(served)
-    enter(page, "nav a[href='/approvals']")
-    enter(page, f"a[href='/approvals/{second}']")
-    enter(page, "button.good")
-    enter(page, f"a[href='/approvals/{first}']")
+def test_the_keyboard_rejects_and_deletes(page, served):
+    page.goto(f"./approvals/{(proposal := file_proposal(served))}")
     tab_to(page, "textarea")
     page.keyboard.type("Not now.")
     enter(page, "button.bad")
 
-    decided = [ask(served, "GET", f"approvals/{each}")["approval"] for each in (first, second)]
-    assert [(each["state"], each["reason"]) for each in decided] == [("rejected", "Not now."), ("approved", "")]
+    decided = ask(served, "GET", f"approvals/{proposal}")["approval"]
+    assert (decided["state"], decided["reason"]) == ("rejected", "Not now.")
 
     before = len(ask(served, "GET", "lessons"))
-    page.goto("/lessons")
+    page.goto("./lessons")
     tab_to(page, "summary")
     page.keyboard.press("Enter")
     enter(page, "button.bad")
     assert "The lesson is deleted" in page.inner_text("main") and len(ask(served, "GET", "lessons")) == before - 1
 
 
-def test_the_keyboard_starts_a_workflow_with_a_task_and_an_engine(page):
-    task = "--apply $(id) <b>${{ secrets.X }}"
-    page.goto("/start")
+def test_the_keyboard_starts_a_workflow_and_approves_its_write(page, hub):
+    task = "--help $(id) is not for a shell"
+    page.goto("./start")
     tab_to(page, "[name=engine]")
     page.keyboard.type("gemini")
     enter(page, "main button")
     comes_to_show(page, "the engine gemini needs a key")
+    assert "A preview" in page.inner_text("main")
 
-    page.goto("/start")
+    page.goto("./start")
     tab_to(page, "[name=task]")
     page.keyboard.insert_text(task)
+    tab_to(page, "[name=apply]")
+    page.keyboard.press("Space")
     enter(page, "main button")
+    launch = page.url
+    assert comes_to_show(page, "waiting up to|Succeeded|Failed") == "waiting up to", page.inner_text("pre")
+    page.reload()
+    assert "It may be waiting for you" in page.inner_text("main")
 
-    state, output = comes_to_show(page, "Succeeded|Failed"), page.inner_text("pre")
-    assert state == "Succeeded" and "this was a preview" in output, output
-    assert f"told: {task}" in output, output
+    enter(page, "nav a[href$='/approvals']")
+    enter(page, "main td a")
+    assert f"body: Told: {task}" in page.inner_text("pre") and hub.writes == []
+    enter(page, "button.good")
+
+    page.goto(launch)
+    assert comes_to_show(page, "Succeeded|Failed") == "Succeeded", page.inner_text("pre")
+    assert [each["body"].partition("\n")[0] for each in hub.app.issues] == [f"Told: {task}"]
 
 
-def test_a_workflow_can_be_cancelled(page, console):
-    page.goto(console.post("/start", {"workflow": "try", "task": "wait"}).headers["Location"])
+def test_a_workflow_can_be_cancelled(page, console, hub):
+    page.goto("." + console.post("/start", {"workflow": "try", "task": "wait"}).headers["Location"])
 
     enter(page, "main button")
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 
 import msgspec
@@ -13,8 +13,10 @@ from sandboxd.cli.client import Daemon
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.feedback.asking import daemon_in_passing
-from sandboxd.outputs.applying.preview import diff_of, spelled_out
+from sandboxd.outputs.applying.preview import spelled_out
 from sandboxd.outputs.applying.trail import Declined
+from sandboxd.outputs.changes import FileChange
+from sandboxd.outputs.detection.proposed import _diff
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.policy.values import Duration
@@ -23,7 +25,7 @@ from sandboxd.records.approvals import MAX_TEXT, MAX_WAIT_SECONDS, Approval, Pro
 WAIT_VARIABLE, USUAL_WAIT = "SANDBOXD_APPROVAL_WAIT", "15m"
 FIRST_POLL_SECONDS, POLL_SECONDS = 0.1, 2
 _NO_TERMINAL = "a person must approve each item, and there is no terminal; list them with --approve"
-_CUT = "[Too long: only the start is shown here, and an approval covers all of it.]\n"
+_TOO_LONG = f"it has over {MAX_TEXT:,} characters, too many for the console to show; ask for smaller changes"
 
 
 class Waiter:
@@ -45,20 +47,25 @@ class Waiter:
             raise Refusal(f"{_NO_TERMINAL}. The console cannot ask for you, since {error}") from None
 
     def objections(self, items: list[Item]) -> dict[int, str]:
+        """Nobody is asked about what they could not read in full."""
+        proposals = [each for each in map(self._proposal, items) if max(len(each.preview), len(each.diff)) <= MAX_TEXT]
+        decided = self._ask(proposals) if proposals else {}
+        found: dict[int, str | None] = {item.number: _TOO_LONG for item in items}
+        found |= {each.item: self._objection(decided.get(each.item)) for each in proposals}
+        return {number: objection for number, objection in found.items() if objection}
+
+    def _ask(self, proposals: list[Proposal]) -> dict[int, Approval]:
         with closing(daemon_in_passing()) as daemon:
             try:
-                for item in items:
-                    daemon.call("POST", "/v1/approvals", msgspec.to_builtins(self._proposal(item)))
-                say(
-                    f"waiting up to {self._wait} for a decision on {len(items):,} item{'s' * (len(items) != 1)}; "
-                    "open Approvals in `sandboxd console`"
-                )
+                for proposal in proposals:
+                    daemon.call("POST", "/v1/approvals", msgspec.to_builtins(proposal))
+                items = f"{len(proposals):,} item{'s' * (len(proposals) != 1)}"
+                say(f"waiting up to {self._wait} for a decision on {items}; open Approvals in `sandboxd console`")
                 decided = self._await_decisions(daemon)
             finally:
                 with suppress(Refusal):  # a decision that came just now still counts
                     decided = self._attend(daemon, leave=True)
-        found = {item.number: self._objection(decided.get(item.number)) for item in items}
-        return {number: objection for number, objection in found.items() if objection}
+        return decided
 
     def _await_decisions(self, daemon: Daemon) -> dict[int, Approval]:
         deadline, pause = time.monotonic() + self._seconds, FIRST_POLL_SECONDS
@@ -85,8 +92,8 @@ class Waiter:
         return f"nobody decided on it in {self._wait}; run this again, or wait longer with {WAIT_VARIABLE}"
 
     def _proposal(self, item: Item) -> Proposal:
-        context, commits = self._vetted.context, item.changes.commits if item.changes else ()
-        diffs = ("\n".join([commit.message, "", *map(diff_of, commit.files)]) for commit in commits)
+        context = self._vetted.context
+        repository = item.fields.get("repo") or getattr(item.options, "target_repo", None) or context.repository
         gist = next((str(item.fields[name]) for name in ("title", "body", "message") if item.fields.get(name)), "")
         return Proposal(
             batch=self._batch,
@@ -94,10 +101,10 @@ class Waiter:
             item=item.number,
             type=item.type.name,
             title=spelled_out(gist.strip().partition("\n")[0][:200])[:200] or item.type.name,
-            repository=(context.repository or "")[:300],
+            repository=(repository or "")[:300],
             workflow=context.workflow_name[:300],
-            preview=_fitted(_plain(item)),
-            diff=_fitted("\n\n".join(diffs)),
+            preview=spelled_out(_plain(item)),
+            diff=spelled_out("\n".join(_changes(item))),
             seconds=self._seconds,
         )
 
@@ -106,6 +113,10 @@ def _plain(item: Item) -> str:
     """Failed checks come first. The agent's lines are indented, so that none can pass for one of ours."""
     parts = [(f"FAILED CHECK {each.check}", f"{each.summary}\n{each.detail}".strip()) for each in item.failures]
     parts += [("protected files", "\n".join(item.protected))] if item.protected else []
+    files = [*_assets(item), *(item.changes.files if item.changes else ())]
+    binary = dict.fromkeys(repr(file.path) for file in files if not _is_text(file.new or b""))
+    parts += [("NOT TEXT, so the diff may lack parts of", "\n".join(binary))] if binary else []
+    parts += [("note", note) for note in item.notes]
     lines = []
     for name, value in (*parts, *sorted(item.fields.items(), key=lambda field: field[0] == "body")):
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -113,6 +124,24 @@ def _plain(item: Item) -> str:
     return "\n".join(lines)
 
 
-def _fitted(text: str) -> str:
-    text = spelled_out(text[: MAX_TEXT + 1])
-    return text if len(text) <= MAX_TEXT else (_CUT + text)[:MAX_TEXT]
+def _changes(item: Item) -> Iterator[str]:
+    """The detector's diff, which no length or NUL hides a change from. No message can pass for a part of it."""
+
+    def diffs(files: list[FileChange]) -> Iterator[str]:
+        for file in files:
+            yield f"diff {file.path!r}"
+            yield from _diff(file)
+
+    yield from diffs(_assets(item))
+    for number, commit in enumerate(item.changes.commits if item.changes else (), 1):
+        yield f"commit {number}"
+        yield from (f"    {line}" for line in commit.message.rstrip("\n").split("\n"))
+        yield from diffs(commit.files)
+
+
+def _assets(item: Item) -> list[FileChange]:
+    return [] if item.content is None else [FileChange("the file to upload", None, item.content)]
+
+
+def _is_text(content: bytes) -> bool:
+    return content.decode(errors="ignore").encode() == content

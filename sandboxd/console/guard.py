@@ -21,14 +21,16 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
+_COOKIE = "sandboxd"
 
 
 class Guard:
-    def __init__(self, token: str, names: Iterable[str], port: int) -> None:
+    def __init__(self, token: str, names: Iterable[str]) -> None:
         self._token = token
         self._names = {"localhost", *(_name_in(name) for name in names)}
-        self._cookie = f"sandboxd-{port}"  # cookies know no ports, and two consoles may share a host
         self._session, self.csrf = self._derived("session"), self._derived("csrf")
+        # A cookie goes to every port of a host, but only below its path. So a browser's pages lie below a secret one.
+        self.base = "/" + self._derived("base")[:22]
 
     def check_host(self, request: web.Request) -> None:
         """A site can point its own name at this port, but cannot make its name an address."""
@@ -40,14 +42,17 @@ class Guard:
         """Trades the token for a cookie, so that it leaves the address bar."""
         if not _same(request.query["token"], self._token):
             raise web.HTTPUnauthorized(text="This token is wrong or old. Each start of the console prints a new link.")
-        rest = request.rel_url.without_query_params("token")
-        # Two slashes would name another site.
-        response = web.Response(status=303, headers={"Location": "/" + rest.raw_path_qs.lstrip("/\\")})
-        response.set_cookie(self._cookie, self._session, httponly=True, samesite="Lax")
+        rest = request.rel_url.without_query_params("token").raw_path_qs.removeprefix(self.base_of(request))
+        response = web.Response(status=303, headers={"Location": self.base + rest})
+        response.set_cookie(_COOKIE, self._session, path=f"{self.base}/", httponly=True, samesite="Lax")
         return response
 
+    def base_of(self, request: web.Request) -> str:
+        """Only a request that knows the secret path is told of it."""
+        return self.base if _same(request.path[: len(self.base) + 1], f"{self.base}/") else ""
+
     def check_caller(self, request: web.Request) -> None:
-        is_known = _same(request.cookies.get(self._cookie, ""), self._session)
+        is_known = _same(request.cookies.get(_COOKIE, ""), self._session)
         if not (is_known or _same(request.headers.get("Authorization", ""), f"Bearer {self._token}")):
             raise web.HTTPUnauthorized(text="Open the link that `sandboxd console` printed when it started.")
 

@@ -1,6 +1,7 @@
 """The workflows of one checkout, and those runs of them that the console has started."""
 
 import os
+import select
 import subprocess
 import threading
 from contextlib import suppress
@@ -35,13 +36,23 @@ class _Child:
     is_cancelled: bool = False
 
     def follow(self) -> None:
-        assert self.process.stdout
+        """Until the process ends, not the pipe, which something that a step left running may hold."""
+        pipe = self.process.stdout
+        assert pipe
         with self.process:
-            while data := os.read(self.process.stdout.fileno(), 1 << 16):
-                self.output = (self.output + data)[-MAX_OUTPUT_BYTES:]
+            while self.process.poll() is None:
+                if select.select([pipe], [], [], 0.2)[0] and not self._take(pipe.fileno()):
+                    break
+            if select.select([pipe], [], [], 0)[0]:
+                self._take(pipe.fileno())
         status = self.process.returncode
         was_cancelled = self.is_cancelled or status == EXIT_INTERRUPTED
         self.launch.state = "succeeded" if status == 0 else "cancelled" if was_cancelled else "failed"
+
+    def _take(self, pipe: int) -> bool:
+        data = os.read(pipe, 1 << 20)  # all that a pipe holds
+        self.output = (self.output + data)[-MAX_OUTPUT_BYTES:]
+        return bool(data)
 
 
 class Launches:

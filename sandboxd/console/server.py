@@ -32,7 +32,7 @@ async def serve() -> None:
     keeper = socket.socket(fileno=0)
     settings, (fd,) = Channel(keeper).receive(menu.Settings)
     listener = socket.socket(fileno=fd)
-    app = Site(settings, listener.getsockname()[1], Source(keeper)).application()
+    app = Site(settings, Source(keeper)).application()
     quiet = logging.Logger("quiet", logging.CRITICAL)  # or anyone could fill the terminal, with malformed requests
     logging.basicConfig(format="%(message)s")
     await (runner := web.AppRunner(app, access_log=None, logger=quiet, keepalive_timeout=IDLE_SECONDS)).setup()

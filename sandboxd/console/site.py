@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -26,19 +27,20 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 _FILTERS = "amount counted diff_lines dollars duration exact moment percent relative sentence".split()
 # A link cannot put words of its own on a page.
 _DONE = {
-    "approved": "Approved. The job that waits will make the write.",
+    "approved": "Approved. Its job makes the write once all of that job's proposals are decided.",
     "rejected": "Rejected. Nothing of it will be written.",
     "saved": "The lesson is saved, for the workflow's next run.",
     "deleted": "The lesson is deleted.",
 }
+_OWN_LINK = re.compile(r' (?:href|action|formaction)="(?=/(?!assets/))')  # no text matches: its quotes are escaped
 _Respond = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Site:
     """It reads all of its files when it is made, since later it may not be allowed to."""
 
-    def __init__(self, settings: menu.Settings, port: int, source: Source) -> None:
-        self._guard, self._source = guard.Guard(settings.token, settings.names, port), source
+    def __init__(self, settings: menu.Settings, source: Source) -> None:
+        self._guard, self._source = guard.Guard(settings.token, settings.names), source
         self._assets = {f"/assets/{path.name}": path.read_bytes() for path in (_HERE / "assets").iterdir()}
         self._templates = jinja2.Environment(
             loader=jinja2.DictLoader({path.name: path.read_text() for path in _HERE.glob("templates/*.html")}),
@@ -64,7 +66,8 @@ class Site:
         app.on_response_prepare.append(protect)
         for method, path, handler in ROUTES:
             add = app.router.add_get if method == "GET" else app.router.add_post
-            add(path.replace("{id}", f"{{id:{menu.ID}}}"), self._route(handler))
+            for base in ("", self._guard.base):  # a script's, and a browser's
+                add(base + path.replace("{id}", f"{{id:{menu.ID}}}"), self._route(handler, base))
         return app
 
     async def _respond(self, request: web.Request, handler: _Respond) -> web.StreamResponse:
@@ -81,33 +84,35 @@ class Site:
             return await handler(request)
         except web.HTTPException as error:
             said = {404: "There is no such page.", 413: f"A form may hold at most {MAX_FORM_BYTES >> 20} MiB."}
-            return self._html(_trouble("refused", error.status, said.get(error.status) or error.text or ""))
+            page = _trouble("refused", error.status, said.get(error.status) or error.text or "")
+            return self._html(page, self._guard.base_of(request))
 
-    def _route(self, handler: Handler) -> _Respond:
+    def _route(self, handler: Handler, base: str) -> _Respond:
         async def respond(request: web.Request) -> web.StreamResponse:
             given = await request.post() if request.method == "POST" else request.query
             visit = Visit(self._source, request.match_info.get("id", ""), {name: str(given[name]) for name in given})
-            return await asyncio.to_thread(self._serve, handler, visit, request.path)
+            return await asyncio.to_thread(self._serve, handler, visit, base, request.path.removeprefix(base))
 
         return respond
 
-    def _serve(self, handler: Handler, visit: Visit, path: str) -> web.Response:
+    def _serve(self, handler: Handler, visit: Visit, base: str, path: str) -> web.Response:
         frame = {"path": path, "done": _DONE.get(visit.text("done")), "waiting": 0}
         try:
             if isinstance(page := handler(visit), Done):
-                return web.Response(status=303, headers={"Location": page.location})
+                return web.Response(status=303, headers={"Location": base + page.location})
             with suppress(Declined):
                 summary = page.values.get("summary") or self._source.get(Summary, "history/summary", days=1)
                 frame["waiting"] = summary.approvals_waiting + summary.changes_waiting
-            return self._html(page, **frame)
+            return self._html(page, base, **frame)
         except Refusal as error:
-            return self._html(_trouble("trouble", status_of(error), str(error)), **frame)
+            return self._html(_trouble("trouble", status_of(error), str(error)), base, **frame)
         except Exception as error:
             logging.error("sandboxd: console: %s: %s", path, explain(error))
-            return self._html(_trouble("trouble", 500, explain(error)), **frame)
+            return self._html(_trouble("trouble", 500, explain(error)), base, **frame)
 
-    def _html(self, page: Page, **frame: object) -> web.Response:
+    def _html(self, page: Page, base: str, **frame: object) -> web.Response:
         html = self._templates.get_template(f"{page.template}.html").render(page.values | frame)
+        html = _OWN_LINK.sub(rf"\g<0>{base}", html)
         return web.Response(status=page.status, text=html, content_type="text/html")
 
 

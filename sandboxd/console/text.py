@@ -10,6 +10,9 @@ from sandboxd.cli.output import printable
 
 MAX_COLOURED_LINES = 20_000
 _BEYOND_ASCII = re.compile(r"[^\t\n -~]+")
+_BLANK = re.compile(  # Python counts these as printable, and a browser draws nothing
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 _TONES = {"+": "good", "-": "bad", "@": "info"}
 
 
@@ -17,7 +20,8 @@ def visible(value: object) -> object:
     """Everything that a template prints passes here before it is escaped: no character hides or reorders others."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return "" if value is None else value
-    return _BEYOND_ASCII.sub(lambda found: printable(found[0]), value)
+    shown = _BEYOND_ASCII.sub(lambda found: printable(found[0]), value)
+    return _BLANK.sub(lambda found: ascii(found[0])[1:-1], shown)
 
 
 def amount(value: float) -> str:
@@ -50,13 +54,9 @@ def duration(seconds: float) -> str:
         return f"{max(seconds, 0):.{int(seconds < 10)}f} s"
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return (
-        f"{hours / 24:.0f} days"
-        if hours >= 48
-        else f"{hours} h {minutes} min"
-        if hours
-        else f"{minutes} min {seconds} s"
-    )
+    if hours >= 48:
+        return f"{hours / 24:.0f} days"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
 
 
 def moment(seconds: float) -> datetime:
@@ -85,10 +85,11 @@ def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
     is_heading = False
     for number, line in enumerate(diff.removesuffix("\n").split("\n", MAX_COLOURED_LINES)):
         # Within a hunk, `+++` is an added line like any other.
-        is_heading = line.startswith("diff ") or (is_heading and not line.startswith("@@"))
+        is_title = line.startswith(("diff ", "commit "))
+        is_heading = is_title or (is_heading and not line.startswith("@@"))
         if number == MAX_COLOURED_LINES:
             yield "", line
         elif is_heading:
-            yield "plain" if line.startswith("diff ") else "dim", line
+            yield "plain" if is_title else "dim", line
         else:
             yield _TONES.get(line[:1], ""), line

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-MAX_TEXT = 500_000  # characters of a preview, and of a diff
+MAX_TEXT = 2_000_000  # characters of a preview, and of a diff
 MAX_REASON = 2000
 MAX_ITEMS = 1000  # that wait, for each caller
 MAX_WAIT_SECONDS = 24 * 3600
