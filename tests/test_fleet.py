@@ -1,6 +1,10 @@
 """Several daemons on one PostgreSQL."""
 
+import ctypes
 import json
+import os
+import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,7 +15,9 @@ import pytest
 
 from lab.internet import Reply
 from lab.models import ScriptedModel
+from lab.postgres import PASSWORD
 from sandboxd.cli import doctor
+from sandboxd.cli.client import Daemon as Client
 from sandboxd.errors import Refusal
 from sandboxd.policy.operator import StoreSettings, StoreUrl, read_operator
 from sandboxd.runs import storage
@@ -21,9 +27,19 @@ from sandboxd.store.database import Database
 from sandboxd.store.leases import Ticket
 from sandboxd.store.ledger import Ledger
 from tests.caller import ALICE, KEY, eventually
+from tests.enclaves import ERROR, Private, ok
 from tests.test_budgets import KEYS, ONE_INPUT, billed, calls
+from tests.tools import policy_file, program
 
 heavy = pytest.mark.heavy
+SO_ATTACH_FILTER = 26
+
+
+def ask(daemon, *request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANDBOXD_SOCKET", str(daemon.socket))
+        with closing(Client()) as client:
+            return client.call(*request)
 
 
 @heavy
@@ -35,19 +51,19 @@ def test_three_daemons_keep_one_budget_and_one_lease_through_a_crash_of_the_data
     internet.site("turns.test", lambda request: marks.append(request.target) or Reply())
     url, callers = postgres.new_database(), [new_caller(ALICE) for _ in range(3)]
     with ThreadPoolExecutor() as pool:
-        [*pool.map(lambda caller: operate({"store": {"url": url, "expiry": "3m"}}, caller), callers)]
-    budget = "--llm=anthropic", "--max-daily-ai-credits=40.5"
+        daemons = [*pool.map(lambda caller: operate({"store": {"url": url, "expiry": "3m"}}, caller), callers)]
+    budget = "--llm=anthropic", "--max-daily-ai-credits=9.5"
     lease = "--lease=acme/app#1", "--allow-domains=turns.test"
 
     def start(caller, script, flags):
         return caller.popen("run", *flags, "--", "sh", "-c", script, stdin=-1, **KEYS)
 
-    # Each spends, stops until the database is down, and goes on. Together they want 90 credits.
-    spend = f"{calls(5, at_once=True)}; read go; echo again; {calls(25, at_once=True)}"
+    # Each spends, stops until the database is down, and goes on. Together they want 18 credits.
+    spend = f"{calls(1)}; read go; echo again; {calls(5, at_once=True)}"
     spenders = [start(caller, spend, budget) for caller in callers]
     turn = "curl -s turns.test/in/{0}; read go; curl -s turns.test/out/{0}"
     takers = [start(caller, turn.format(number), lease) for number, caller in enumerate(callers)]
-    assert [[client.stdout.readline() for _ in range(5)] for client in spenders] == [["200\n"] * 5] * 3
+    assert [client.stdout.readline() for client in spenders] == ["200\n"] * 3
     eventually(lambda: marks and len(json.loads(callers[0].sandboxd("leases", "--json").stdout)) == 3, 60)
 
     postgres.stop(crash=True)
@@ -60,22 +76,38 @@ def test_three_daemons_keep_one_budget_and_one_lease_through_a_crash_of_the_data
         assert (refused.returncode, refused.stdout) == (125, "")
         assert f"cannot use the store at postgresql://127.0.0.1:{postgres.port}/" in refused.stderr
         assert "made-up" not in refused.stderr
-    assert callers[2].output("echo ran") == "ran\n"  # it needs nothing that is shared
-    assert (len(site.requests), len(marks)) == (15, 2)
+    seen = callers[2].output(f"env; cat {daemons[2].state.with_name('config.yaml')} 2>&1; echo ran")
+    assert seen.endswith("ran\n") and PASSWORD not in seen  # it needs nothing that is shared
+    assert (len(site.requests), len(marks)) == (3, 2)
 
     # Again, while calls are being reserved and settled.
     postgres.start()
-    eventually(lambda: len(site.requests) > 15, 60)
+    eventually(lambda: len(site.requests) > 3, 60)
     postgres.stop(crash=True)
     postgres.start()
     said = [client.communicate(timeout=90) for client in (*spenders, *takers)]
     assert [client.returncode for client in (*spenders, *takers)] == [0] * 6, said
-    assert 40 < billed(model) <= 40.5 + ONE_INPUT
+    assert 9 < billed(model) <= 9.5 + ONE_INPUT
     assert [mark.split("/")[1] for mark in marks] == ["in", "out"] * 3
     assert all(one[-1] == other[-1] for one, other in [*pairwise(marks)][::2])
     last = callers[0].run(calls(1), *budget, **KEYS)
     assert (last.stdout, "across the fleet" in last.stderr) == ("402\n", True)
     assert callers[0].last_run()["llm"]["daily"]["credits"] == pytest.approx(billed(model))
+
+    # What one daemon is told of outcomes, the others know.
+    output = {"repository": "acme/app", "workflow": "w", "key": "k", "type": "add_comment", "verdict": "pending"}
+    ask(daemons[0], "POST", "/v1/outcomes", {"outputs": [output | {"time": time.time()}]})
+    ask(daemons[1], "POST", "/v1/outcomes/findings", {"key": "k", "verdict": "accepted"})
+    assert [(each["accepted"], each["pending"]) for each in ask(daemons[2], "GET", "/v1/outcomes/tallies")] == [(1, 0)]
+
+    # Two daemons' runs ask four questions of 6 bits, and the day has 18.
+    private = Private(callers[0], "internal", **{"max-daily-bits": 18})
+    code = program(private.code("        show(ask(answer(True)), ask(answer(True)))"))
+    policy = policy_file(callers[0], private.policy())
+    with ThreadPoolExecutor() as pool:
+        said = "".join(pool.map(lambda caller: caller.output("python3 -", "--policy", policy, input=code), callers[:2]))
+    assert sorted(map(json.loads, said.splitlines())) == [ERROR] + [ok(True)] * 3
+    assert [each["spent"] for each in json.loads(callers[2].sandboxd("enclave", "ledger", "--json").stdout)] == [18]
 
 
 @heavy
@@ -145,6 +177,22 @@ def test_a_restart_goes_unnoticed_a_silent_server_is_given_up_and_its_clock_coun
                 process.resume()
 
 
+@heavy
+def test_a_half_open_connection_is_replaced_long_before_a_transactions_deadline(postgres, monkeypatch):
+    monkeypatch.setattr("sandboxd.store.postgres.TRANSACTION_SECONDS", 120)
+    with closing(Database(url := postgres.new_database())) as database, database.reading():
+        pass  # the tables are made at leisure
+    monkeypatch.setattr("sandboxd.store.postgres.UNHEARD_SECONDS", 1)
+    with closing(Database(url)) as database:
+        with database.reading() as store:
+            line = socket.socket(fileno=os.dup(store.connection.driver_connection.fileno()))
+        drop_all = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))  # BPF: return 0
+        with line:
+            line.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(drop_all)))
+        began = time.monotonic()
+        assert not Ticket(database, 0, "a", "run", 600).try_take("here") and time.monotonic() < began + 60
+
+
 def test_a_reservation_or_a_settlement_whose_answer_was_lost_counts_once(database):
     ledger, account = Ledger(database), (0, "key")
     for call in (1, 2):
@@ -183,6 +231,15 @@ def test_in_a_fleet_a_caller_is_known_by_name(monkeypatch):
         ("postgresql://db/x?password=hunter2", 0o644, "must be private"),
         ("postgresql://u:a@hunter2@db/x", 0o600, ":1: store: expected postgresql://"),
         ("postgresql://u:hunter2/a@db/x", 0o600, "expected postgresql://"),
+        ("postgresql://u:hunter2%2F@db/x", 0o644, "must be private"),
+        ("postgresql://u:hunter2/x", 0o600, "expected postgresql://"),
+        ("postgresql://db/x&password=hunter2", 0o600, "expected postgresql://"),
+        ("postgresql://db?password=a@hunter2", 0o600, "expected postgresql://"),
+        ("'postgresql://u:hunter2@db/x", 0o600, "config.yaml"),
+        ("{uri: 'postgresql://u:hunter2@db/x'}", 0o600, "url"),
+        ("['postgresql://u:hunter2@db/x']", 0o600, "store"),
+        ("postgresql://u:hunter2@[::1]:5432,db-2.test:6432/x", 0o600, None),
+        ("postgresql:///x?host=/run/postgresql", 0o644, None),
         ("mysql://u:hunter2@db/x", 0o600, "expected postgresql://"),
         ("{expiry: 2h}", 0o600, "from 1s to 1h"),
     ],

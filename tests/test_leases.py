@@ -91,17 +91,16 @@ def test_a_run_that_loses_its_lease_ends(alice, operate, lease):
 
 
 def test_a_lease_expires_when_its_daemon_is_killed(alice, lease, tmp_path):
-    (config := tmp_path / "config.yaml").write_text("store: {expiry: 3s}")
-    daemon = Daemon(tmp_path, flags=["--config", config])
+    daemon = Daemon(tmp_path)
     alice.environment["SANDBOXD_SOCKET"] = str(daemon.socket)
     with alice.running(HOLD, lease):
         daemon.process.kill()
         daemon.process.communicate(timeout=60)
-    with closing(sqlite3.connect(daemon.state / "store.sqlite")) as store:
-        assert store.execute("SELECT is_held FROM leases").fetchall() == [(1,)]
-    daemon = Daemon(tmp_path, flags=["--config", config])
+    with closing(sqlite3.connect(daemon.state / "store.sqlite")) as store, store:
+        assert store.execute("UPDATE leases SET expires = expires - 30 WHERE is_held").rowcount == 1  # time passes
+    daemon = Daemon(tmp_path)
     try:
-        assert alice.output("echo ran", lease, "--max-wait=60s") == "ran\n"
+        assert alice.output("echo ran", lease, "--if-held=skip") == "ran\n"
     finally:
         assert daemon.stop() == ""
 

@@ -47,6 +47,11 @@ DEFAULT_PATH = "/etc/sandboxd/config.yaml"
 MAX_KEY_FILE_BYTES = 1 << 16
 MAX_SETTING_LENGTH = 8192
 _PART_OF_A_URL = ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
+# Stricter than libpq, which would take a mistyped password for a user, host or database. Messages show those.
+_STORE_HOST = r"(?:[\w.%-]*|\[[\w:.%]+\])(?::\d+)?"
+_STORE_URL = re.compile(
+    rf"postgres(?:ql)?://(?:[^@/:?=]*(?::[^@/]*)?@)?{_STORE_HOST}(?:,{_STORE_HOST})*(?:/[^@?=:]*)?(?:\?[^@]*)?"
+)
 _NO_DEFAULT = """
     workspace workdir awf-sidecars audit-dir credentials budget-key stage live env-all tools mcp-servers mcp-scripts
     safe-outputs enclaves private-to-public-flows lease
@@ -105,9 +110,12 @@ class Alerts(Strict, frozen=True):
 
 class StoreUrl(Text):
     def check(self) -> None:
-        # With a bare @ or / in it, part of a password would be taken for the host, and shown in messages.
-        if not re.fullmatch(r"postgres(ql)?://([^@/]*@)?[^@/]*(/[^@]*)?", self) or not re.fullmatch("[!-~]+", self):
+        if not _STORE_URL.fullmatch(self) or not re.fullmatch("[!-~]+", self):
             raise ValueError("expected postgresql://USER:PASSWORD@HOST/DATABASE, with any @, / or space as %XX")
+
+    @property
+    def has_password(self) -> bool:
+        return bool(re.match("[^/]*//[^/]*:[^/]*@", self) or re.search("(password|secret|_key)=", unquote(self)))
 
 
 class StoreSettings(Strict, frozen=True):
@@ -193,7 +201,7 @@ def _has_secrets(settings: Settings) -> bool:
     given = [(each.name, each.value) for each in settings.defaults.env if each.value and each.value[0] != "/"]
     return (
         "@" in (settings.defaults.network.upstream_proxy or "")
-        or bool(re.search("//[^/]*:[^/]*@|password=", unquote(settings.store.url or "")))
+        or bool(settings.store.url and settings.store.url.has_password)
         or any(entry.key or entry.variables for entry in settings.providers.values())
         or any(names_a_credential(name) or holds_a_credential(value) for name, value in given)
     )

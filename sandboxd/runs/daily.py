@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
+import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2  # for calls that other daemons settle
+CATCH_UP_SECONDS = 12 * 3600  # within the day for which the ledger remembers a lapsed call
 
 
 class DailyBudget(NamedTuple):
@@ -54,6 +58,7 @@ class DailyBudgets:
         self.storage, self.settled = storage, asyncio.Event()
         self._thread = ThreadPoolExecutor(1)  # one, so that work is done in the order it was asked for
         self._ledger: Ledger | None = None
+        self._catching_up: set[asyncio.Task[None]] = set()
 
     async def open_account(self, budget: DailyBudget, run_id: str, fail: Callable[[str], None]) -> DailyAccount:
         try:
@@ -82,9 +87,31 @@ class DailyBudgets:
 
         return await self.ask(with_bits)
 
+    async def persist(self, work: Callable[[Ledger], T]) -> T:
+        return await self.storage.persist(lambda: self.ask(work))
+
+    async def pay_bits(self, uid: int, repository: str, amount: int, limit: int) -> None:
+        account, name = (self.storage.owner(uid), repository), secrets.token_hex(16)
+        await self.storage.persist(lambda: self.ask_about_bits(lambda bits: bits.pay(account, amount, limit, name)))
+
     async def charge_ahead(self, budget: DailyBudget, amount: int) -> None:
-        if not await self.ask(lambda ledger: ledger.try_charge(self.account_of(budget), *budget.caps, amount)):
+        account, name = self.account_of(budget), secrets.token_hex(16)
+        if not await self.persist(lambda ledger: ledger.try_charge(account, *budget.caps, amount, name)):
             raise Refusal(f"the daily budget does not have {to_credits(amount):g} credits left")
+
+    def catch_up(self, work: Callable[[Ledger], object]) -> None:
+        """Does it when the store is back, if this daemon is still there."""
+
+        async def keep_trying() -> None:
+            deadline = time.monotonic() + CATCH_UP_SECONDS
+            while time.monotonic() < deadline:
+                await asyncio.sleep(self.storage.renewal)
+                with suppress(Refusal):
+                    await self.ask(work)
+                    return
+
+        self._catching_up.add(task := asyncio.create_task(keep_trying()))
+        task.add_done_callback(self._catching_up.discard)
 
     def wake_waiters(self) -> None:
         self.settled.set()
@@ -102,7 +129,8 @@ class DailyAccount:
         self._asking: dict[int, asyncio.Task[None]] = {}
         self._settling: set[asyncio.Task[None]] = set()
         self._next_to_ask = asyncio.Lock()  # or one run's waiting calls could keep a whole fleet's store busy
-        self._next_to_settle = asyncio.Lock()  # only the latest settlement can be repeated
+        self._unanswered: set[int] = set()  # calls that the store may have granted, though the proxy was not told
+        self._owed: deque[Settle] = deque()  # until the store confirms them
         self._renewing = self._start(self._renew())
         self._given_up = ""
         self._closed: DailySpend | None = None
@@ -113,18 +141,21 @@ class DailyAccount:
             return
         if asking := self._asking.pop(message.call, None):
             asking.cancel()
-        self._settling.add(task := self._start(self._settle(message)))
+        self._unanswered.discard(message.call)
+        self._owed.append(message)
+        self._settling.add(task := self._start(self._settle()))
         task.add_done_callback(self._settling.discard)
 
     async def close(self) -> DailySpend:
         if not self._closed:
-            for task in (self._renewing, *self._asking.values()):
+            for task in (self._renewing, *self._asking.values(), *self._settling):
                 task.cancel()
+            self._owed.extend(Settle(call, 0) for call in self._unanswered)
             spent = 0
             try:
-                await asyncio.gather(*self._settling, return_exceptions=True)
-                spent = await self._persist(lambda ledger: ledger.close_run(self._account, self._run_id))
+                spent = await self._persist(self._close_in)
             except (Refusal, OSError) as error:
+                self._budgets.catch_up(self._close_in)
                 self._fail(explain(error))
             self._budgets.wake_waiters()
             key, limit, is_shared = self._budget.key, self._budget.limit, self._budgets.storage.is_shared
@@ -142,18 +173,29 @@ class DailyAccount:
             return ledger.try_hold(self._account, cap, *call, hold.wanted, hold.if_lost, owners)
 
         async with self._next_to_ask:
+            self._unanswered.add(hold.call)
             settled = self._budgets.settled
             while (amount := await self._persist(attempt)) is None:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(settled.wait(), POLL_SECONDS)
                 settled = self._budgets.settled
+        self._unanswered.remove(hold.call)
         with suppress(Died):
             await proxy.send(Held(hold.call, amount))
 
-    async def _settle(self, done: Settle) -> None:
-        async with self._next_to_settle:
-            await self._persist(lambda ledger: ledger.settle(self._account, self._run_id, done.call, done.charged))
+    async def _settle(self) -> None:
+        await self._persist(self._pay_what_is_owed)
         self._budgets.wake_waiters()
+
+    def _pay_what_is_owed(self, ledger: Ledger) -> None:
+        """In order, since only the latest settlement can be repeated."""
+        while self._owed:
+            ledger.settle(self._account, self._run_id, self._owed[0].call, self._owed[0].charged)
+            self._owed.popleft()
+
+    def _close_in(self, ledger: Ledger) -> int:
+        self._pay_what_is_owed(ledger)
+        return ledger.close_run(self._account, self._run_id)
 
     async def _renew(self) -> None:
         while True:
@@ -162,10 +204,10 @@ class DailyAccount:
                 await self._persist(lambda ledger: ledger.renew(self._run_id))
 
     async def _persist(self, work: Callable[[Ledger], T]) -> T:
-        """Once it has given up, it waits no more. The store charges what the run held when that expires."""
+        """Once it has given up, it waits no more."""
         if not self._given_up:
             try:
-                return await self._budgets.storage.persist(lambda: self._budgets.ask(work))
+                return await self._budgets.persist(work)
             except Unreachable as error:
                 self._given_up = f"cannot keep the daily budget: {error}"
         raise Refusal(self._given_up)

@@ -146,8 +146,7 @@ class Enclaves:
         bits, budgets = question.bits, self._shared.budgets
         repository = self._purse.quote(question.repository, bits)
         if repository.run_bits is not None:
-            account = self._shared.database.owner(self._order.caller.uid), repository.name
-            await budgets.ask_about_bits(lambda store: store.pay(account, bits, repository.daily_bits))
+            await budgets.pay_bits(self._order.caller.uid, repository.name, bits, repository.daily_bits)
         self._purse.pay(repository, bits)
         paid = BitsPaid(repository.name, repository.sensitivity, bits, self._purse.left(repository))
         self._note([(datetime.now(UTC), paid)])

@@ -44,6 +44,7 @@ from sandboxd.workers.service import ServeModels
 
 START_SECONDS = 60
 GRACE_SECONDS = 2  # from SIGTERM to SIGKILL
+AWF_GRACE_SECONDS = 10  # the same, when a command of AWF's times out
 RESTOCK_SECONDS = 0.05  # a short command is over before spares compete with it
 MAX_RECORD_BYTES = 1 << 30
 
@@ -235,7 +236,8 @@ class Run:
         if self._cause:
             return None
         message = f"the run reached its time limit of {timeout}; raise it with --timeout"
-        self._timers.append(loop.call_later(timeout.seconds, self.end, "timeout", message, GRACE_SECONDS))
+        grace = AWF_GRACE_SECONDS if self._order.policy.awf_sidecars else GRACE_SECONDS
+        self._timers.append(loop.call_later(timeout.seconds, self.end, "timeout", message, grace))
         self._timers.append(loop.call_later(RESTOCK_SECONDS, self._shared.workshop.stock_up))
         try:
             self._is_running = True

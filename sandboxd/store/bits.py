@@ -17,15 +17,17 @@ class Bits:
     def __init__(self, database: Database, clock: Callable[[], float] | None = None) -> None:
         self._database, self._clock = database, clock or database.now
 
-    def pay(self, account: tuple[int, str], amount: int, limit: int) -> None:
-        """It is on the disk when this returns. Raises Refusal, and then nothing is paid."""
+    def pay(self, account: tuple[int, str], amount: int, limit: int, payment: str | None = None) -> None:
+        """It is on the disk when this returns. Raises Refusal. With a name, it may be repeated."""
         with self._database.transaction("bits") as store:
             now, row = self._clock(), {"owner": account[0], "repository": account[1]}
+            if payment and store.execute(select(bits).filter_by(**row, payment=payment)).first():
+                return
             store.execute(delete(bits).filter_by(**row).where(bits.c.time <= now - WINDOW_SECONDS))
             spent = store.scalar(select(func.sum(bits.c.amount)).select_from(bits).filter_by(**row)) or 0
             if spent + amount > limit:
                 raise Refusal(f"it costs {amount} bits, and {spent} of the {limit} for 24 hours are spent")
-            store.execute(insert(bits), row | {"time": now, "amount": amount, "daily_limit": limit})
+            store.execute(insert(bits), row | {"time": now, "amount": amount, "daily_limit": limit, "payment": payment})
 
     def balances(self, owner: int) -> list[BitBalance]:
         """Each against the limit of the run that last paid."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
 
 from sandboxd.store import rollups
 from sandboxd.store.database import Database
@@ -55,9 +56,10 @@ class Ledger:
             now, this = self._clock(), {"run": run, "call": call}
             self._give_up_on(store, holds.c.expires < now)
             owners = store.execute(select(holds).filter_by(owner=account[0]).order_by(holds.c.since, holds.c.run)).all()
-            for own in owners:
-                if (own.run, own.call, own.state) == (run, call, "held"):  # the answer was lost
-                    return int(own.amount)
+            own = next((row for row in owners if (row.run, row.call) == (run, call)), None)
+            if own and own.state == "held":  # the answer was lost
+                return int(own.amount)
+            self._refund_if_lapsed(store, own)
             scopes = [(cap - self._spent(store, *account), [row for row in owners if row.budget_key == account[1]])]
             if owners_cap is not None:
                 scopes.append((owners_cap - self._spent(store, account[0]), list(owners)))
@@ -76,14 +78,20 @@ class Ledger:
                 store.execute(insert(holds), {**this, **row, **times, "state": "waiting" if must_wait else "held"})
             return None if must_wait else amount
 
-    def try_charge(self, account: Account, cap: int | None, owners_cap: int | None, amount: int) -> bool:
-        """Only if all of it fits, beside what calls hold."""
+    def try_charge(
+        self, account: Account, cap: int | None, owners_cap: int | None, amount: int, payment: str | None = None
+    ) -> bool:
+        """Only if all of it fits, beside what calls hold. With a name, it may be repeated."""
         with self._transaction() as store:
+            if payment and store.execute(select(holds).filter_by(run=payment)).first():
+                return True
             for most, key in ((cap, account[1]), (owners_cap, None)):
                 rows = store.execute(select(holds).filter_by(owner=account[0], state="held"))
                 held = sum(row.amount for row in rows if key in (None, row.budget_key))
                 if most is not None and self._spent(store, account[0], key) + held + amount > most:
                     return False
+            if payment:
+                self._note_settled(store, account, payment, 0)
             self._charge(store, account, amount, self._minute())
             return True
 
@@ -94,10 +102,8 @@ class Ledger:
             if row and row.state == "settled":
                 return
             store.execute(delete(holds).filter_by(run=run).where((holds.c.call == call) | (holds.c.state == "settled")))
-            whose = {"run": run, "call": call, "owner": account[0], "budget_key": account[1], "state": "settled"}
-            store.execute(insert(holds), whose | {"amount": 0, "if_lost": 0, "since": 0, "expires": self._clock()})
-            if row and row.state == "lapsed":  # taken back in the minute that it was charged
-                self._charge(store, account, -row.if_lost, int(row.since // 60))
+            self._note_settled(store, account, run, call)
+            self._refund_if_lapsed(store, row)
             self._charge(store, account, charged, self._minute())
 
     def renew(self, run: str) -> None:
@@ -120,6 +126,15 @@ class Ledger:
             now = self._clock()
             store.execute(update(holds).filter_by(run=row.run, call=row.call).values(state="lapsed", since=now))
             self._charge(store, (row.owner, row.budget_key), row.if_lost, int(now // 60))
+
+    def _refund_if_lapsed(self, store: Connection, hold: Row[Any] | None) -> None:
+        """In the minute that it was charged."""
+        if hold and hold.state == "lapsed":
+            self._charge(store, (hold.owner, hold.budget_key), -hold.if_lost, int(hold.since // 60))
+
+    def _note_settled(self, store: Connection, account: Account, run: str, call: int) -> None:
+        whose = {"run": run, "call": call, "owner": account[0], "budget_key": account[1], "state": "settled"}
+        store.execute(insert(holds), whose | {"amount": 0, "if_lost": 0, "since": 0, "expires": self._clock()})
 
     def _charge(self, store: Connection, account: Account, amount: int, minute: int) -> None:
         if amount := max(-MAX_CHARGE, min(amount, MAX_CHARGE)):

@@ -24,6 +24,7 @@ logging.getLogger("psycopg").setLevel(logging.ERROR)  # its warnings repeat what
 
 CONNECT_SECONDS = 5
 TRANSACTION_SECONDS = 30
+UNHEARD_SECONDS = 8  # after which a connection is half open; well within the time that a run waits for the store
 STALLED_SECONDS = 10  # after which a daemon that has gone quiet in a transaction loses its turn
 _LOCKS = 0x73627864  # ours, among the database's advisory locks
 
@@ -40,19 +41,20 @@ class Postgres:
     def __init__(self, url: str) -> None:
         try:
             given = psycopg.conninfo.conninfo_to_dict(url)
-        except psycopg.Error:  # it would quote the password
+        except (psycopg.Error, UnicodeError):  # it would quote the password
             raise Refusal("the operator's `store` is not a URL that libpq reads; check its parameters") from None
         port = f":{given['port']}" if given.get("port") else ""
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         usual = {"connect_timeout": CONNECT_SECONDS, "application_name": "sandboxd"}
-        settings: dict[str, Any] = usual | given | {"client_encoding": "utf8"}
+        probing = {"keepalives_idle": 5, "keepalives_interval": 1, "tcp_user_timeout": UNHEARD_SECONDS * 1000}
+        settings: dict[str, Any] = usual | probing | given | {"client_encoding": "utf8"}
         self._dial = partial(psycopg.connect, prepare_threshold=None, **settings)
         # Whatever the server's default, a writer must see what the one before it committed.
         self._engine = create_engine(
             "postgresql+psycopg://", creator=self._connect, isolation_level="READ COMMITTED", use_native_hstore=False
         )
         self._silence = 0.0, ""  # until when no attempt is made, and why
-        self._ahead = time.time() - time.monotonic()  # the server's clock, of our monotonic one
+        self._clock = threading.local()  # or one thread's late reply would set back another's clock
 
     @contextmanager
     def begin(self, turn: str | None) -> Iterator[Connection]:
@@ -64,12 +66,16 @@ class Postgres:
                     if may_be_stale and error.connection_invalidated:
                         continue
                     raise
-                yield connection
-                connection.commit()
-                return
+                try:
+                    yield connection
+                    connection.commit()
+                    return
+                finally:
+                    with suppress(exc.DBAPIError):  # here, where the deadline holds
+                        connection.rollback()
 
     def now(self) -> float:
-        return time.monotonic() + self._ahead
+        return time.monotonic() + float(self._clock.ahead)
 
     def may_pass(self, error: BaseException) -> bool:
         """A primary that has become a standby is read-only."""
@@ -93,7 +99,7 @@ class Postgres:
     def _open(self, connection: Connection, turn: str | None) -> None:
         if not turn:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-        self._ahead = connection.exec_driver_sql(_SETTINGS).one().now - time.monotonic()
+        self._clock.ahead = connection.exec_driver_sql(_SETTINGS).one().now - time.monotonic()
         if turn:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_LOCKS}, {zlib.crc32(turn.encode()) >> 1})")
 

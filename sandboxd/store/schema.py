@@ -29,6 +29,7 @@ budgets = Table(
 
 # A call is "waiting" in line, has its amount "held", or has "lapsed" and been charged `if_lost`.
 # A run's last "settled" call stays, so that a settlement can be repeated when its fate is unknown.
+# A charge that is made ahead stays likewise, under its own name.
 holds = Table(
     "holds",
     metadata,
@@ -52,6 +53,7 @@ bits = Table(
     Column("time", Float, nullable=False),
     Column("amount", BigInteger, nullable=False),
     Column("daily_limit", BigInteger, nullable=False),
+    Column("payment", String),  # its name, so that it can be repeated
     Index("bits_by_account", "owner", "repository", "time"),
 )
 

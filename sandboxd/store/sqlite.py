@@ -1,14 +1,16 @@
 """The store as a file, which the daemons of one state directory share."""
 
+import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from sqlalchemy import Connection, QueuePool, create_engine
 
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal
+from sandboxd.store import Unreachable
 
 BUSY_SECONDS = 30
 
@@ -21,9 +23,18 @@ class Sqlite:
     @contextmanager
     def begin(self, turn: str | None) -> Iterator[Connection]:
         """SQLite has one lock for all turns. Taken at the start, it cannot be refused halfway."""
-        with self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if turn else "BEGIN")
-            yield connection
+        with ExitStack() as undo:
+            try:
+                connection = undo.enter_context(self._engine.connect())
+                if turn:
+                    self._exclude_writers(undo)
+            except BlockingIOError:
+                raise Unreachable(f"cannot use the store at {self.name}: another daemon has it locked") from None
+            except OSError as error:
+                raise Refusal(f"cannot use the store at {self.name}: {error.strerror}") from None
+            with connection.begin():
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if turn else "BEGIN")
+                yield connection
 
     def now(self) -> float:
         return time.time()
@@ -34,15 +45,18 @@ class Sqlite:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _exclude_writers(self, undo: ExitStack) -> None:
+        """SQLite unlocks the file before a checkpoint. Until 3.51.3, a write during one can corrupt it."""
+        undo.callback(os.close, lock := os.open(f"{self.name}-turn", os.O_RDWR | os.O_CREAT, 0o600))
+        _patiently(lambda: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
+
     def _connect(self) -> sqlite3.Connection:
-        try:
-            with suppress(FileExistsError):  # closing a descriptor of it would drop this process's locks
-                os.close(os.open(self.name, os.O_CREAT | os.O_EXCL, 0o600))
-        except OSError as error:
-            raise Refusal(f"cannot use the store at {explain(error)}") from None
+        with suppress(FileExistsError):
+            os.mknod(self.name, 0o600)  # with no descriptor, since closing one would drop this process's locks
         connection = sqlite3.connect(self.name, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
-            _let_readers_and_writers_overlap(connection)
+            # So that readers hold up no writer. If two daemons switch a file at once, SQLite fails one without waiting.
+            _patiently(lambda: connection.execute("PRAGMA journal_mode = WAL").close())
             connection.execute("PRAGMA synchronous = FULL")  # a charge outlives a power cut, however SQLite was built
         except sqlite3.Error:
             connection.close()
@@ -50,18 +64,17 @@ class Sqlite:
         return connection
 
 
-def _let_readers_and_writers_overlap(connection: sqlite3.Connection) -> None:
-    """If two daemons switch a file at once, SQLite fails one of them without waiting."""
+def _patiently(attempt: Callable[[], object]) -> None:
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
-            connection.execute("PRAGMA journal_mode = WAL").close()
+            attempt()
             return
-        except sqlite3.OperationalError as error:
+        except (sqlite3.OperationalError, BlockingIOError) as error:
             if not _is_busy(error) or time.monotonic() > deadline:
                 raise
-            time.sleep(0.01)
+            time.sleep(0.002)
 
 
 def _is_busy(error: BaseException) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+    return isinstance(error, BlockingIOError) or getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY

@@ -1,4 +1,4 @@
-"""Leases, and each budget's limit."""
+"""Leases, each budget's limit, and a name for each payment of bits."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Float, String
@@ -10,6 +10,7 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    op.add_column("bits", Column("payment", String))
     op.create_table(
         "budgets",
         Column("owner", BigInteger, primary_key=True),
