@@ -13,8 +13,8 @@ concurrency: sandboxd-outcomes
 
 jobs:
   sync:
-    # It needs the store of the runners that apply outputs, as the same user: one machine, or a fleet.
-    runs-on: [self-hosted, sandboxd]
+    # Use your workflows' `runs-on`, whose default this is: it needs their store, and to be the same user.
+    runs-on: self-hosted
     timeout-minutes: 45
     permissions:
       contents: read
@@ -23,6 +23,7 @@ jobs:
       pull-requests: write
       discussions: write
     env:
+      # If your workflows write with a `github-token`, give that one: only what its account opened is closed.
       GITHUB_TOKEN: ${{ github.token }}
     steps:
       - run: sandboxd outputs expire

@@ -4,17 +4,24 @@ import json
 import os
 import random
 import shlex
+import subprocess
 import time
+from contextlib import closing
 
 import pytest
 from ruamel.yaml import YAML
 
-from lab.hub import PERSONAL_TOKEN, reply
+from lab.hub import PERSONAL_TOKEN, published, reply
+from lab.hub.graph import Graph
 from lab.hub.state import BOT
 from lab.places import CHECKOUT
+from sandboxd.cli.client import Daemon
 from sandboxd.errors import Refusal
-from sandboxd.feedback.rates import report_of
+from sandboxd.feedback import github
+from sandboxd.feedback.rates import report, report_of
+from sandboxd.feedback.recording import Recorder
 from sandboxd.feedback.statistics import chance_of_so_few, interval
+from sandboxd.outputs.applying import marks
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.store import outcomes as store
 from sandboxd.store.feedback_types import DAY, Delivery, Finding, NewLesson, Output, OutputQuery, Tally, TallyQuery
@@ -54,10 +61,18 @@ def test_a_real_drop_is_flagged_and_noise_is_not():
     ]
     old, new = drops(tally(45, 5, 2, prompt="a"), tally(8, 12, prompt="b"))
     assert old is None and "since the engine, model or prompt changed" in new
+    assert drops(tally(45, 5, 20), tally(12, 8)) == [None]  # p = 0.007, which a long watch meets by chance
+    assert drops(tally(45, 5, 20, prompt="a"), tally(12, 8, prompt="b")) != [None, None]
     assert drops(tally(45, 5, 20), tally(1, 1)) == [None]  # too few
     assert drops(tally(90_000, 10_000, 20), tally(88_000, 12_000)) == [None]  # sure, but slight
     assert drops(tally(8, 12, 20), tally(45, 5)) == [None]
     assert drops(tally(45, 5, 2), tally(8, 12, workflow="other")) == [None, None]
+
+
+def test_a_row_that_was_replaced_or_has_stopped_is_not_in_use():
+    rows = [tally(45, 5, 20, prompt="a"), tally(8, 12, 2, prompt="b"), tally(1, 0, 1, prompt="c")]
+    assert [each.is_in_use for each in report_of(rows, TODAY).rates] == [False, False, True]
+    assert not any(each.is_in_use for each in report_of(rows, TODAY + 7).rates)
 
 
 def test_rejections_that_come_sooner_than_merges_are_no_drop():
@@ -69,19 +84,21 @@ def test_chance_alone_is_seldom_flagged_and_a_halving_nearly_always():
     draw = random.Random(1)
 
     def flagged(before, after):
-        samples = ([sum(draw.random() < rate for _ in range(40)) for rate in (before, after)] for _ in range(300))
-        return sum(drops(tally(old, 40 - old, 20), tally(new, 40 - new)) != [None] for old, new in samples)
+        def sample(rate, size, days_ago):
+            return tally(accepted := sum(draw.random() < rate for _ in range(size)), size - accepted, days_ago)
 
-    assert flagged(0.8, 0.8) <= 3 and flagged(0.8, 0.4) >= 255
+        return sum(drops(sample(before, 160, 20), sample(after, 40, 0)) != [None] for _ in range(300))
+
+    assert flagged(0.8, 0.8) <= 1 and flagged(0.8, 0.4) >= 255
 
 
 def test_a_report_has_each_variant_and_each_week():
     days = [tally(3, 1, 8, credits=10, seconds=400), tally(1, 0, credits=2, seconds=100), tally(0, 0, model="b")]
-    report = report_of(days, TODAY)
-    first, second = report.rates
+    made = report_of(days, TODAY)
+    first, second = made.rates
     assert (first.decided, first.rate, first.credits_per_accepted, first.seconds_to_decision) == (5, 0.8, 3, 100)
     assert (second.rate, second.low, second.credits_per_accepted) == (None, None, None)
-    assert [(each.start.weekday(), each.rate) for each in report.trends[0].weeks] == [(0, 0.75), (0, 1)]
+    assert [(each.start.weekday(), each.rate) for each in made.trends[0].weeks] == [(0, 0.75), (0, 1)]
 
 
 def test_the_store_counts_each_output_once_and_for_its_owner(database):
@@ -109,6 +126,14 @@ def test_the_store_counts_each_output_once_and_for_its_owner(database):
         own.note(Finding(key="a", verdict="rejected", replies=[elsewhere]))
 
 
+def test_young_outputs_are_looked_at_more_often(database):
+    own = store.Outcomes(database, 1)
+    own.deliver(Delivery([output(str(age), url="u", node="n", time=time.time() - age * DAY) for age in (20, 1)]))
+    for key in ("20", "1"):
+        own.note(Finding(key=key, verdict="pending"))
+    assert [each.key for each in own.listing(OutputQuery(followed=True))] == ["1", "20"]
+
+
 def test_old_outputs_lapse_and_make_room(database, monkeypatch):
     own, now = store.Outcomes(database, 1), time.time()
     own.deliver(Delivery([output(str(age), url="u", node="n", time=now - age * DAY) for age in (402, 3, 2, 1)]))
@@ -128,6 +153,9 @@ def test_pull_requests_are_followed_to_their_merge_close_or_revert(project):
         pulls.append(app.pulls[-1])
     _, _, closed, tidied, merged, by_button, by_git = pulls
     app.git.add(pulls[1]["head"]["ref"], {"more.py": b"1"})
+    undone = app.git.branches[merged["head"]["ref"]]
+    app.git.add(merged["head"]["ref"], {"more.py": b"2"}, own := f"Sandboxd-Key: 1\n\nThis reverts commit {undone}.")
+    merged["title"] = own  # a squash repeats it on the base branch
     app.set_state(closed, "closed")
     app.set_state(tidied, "closed", by=BOT)
     shas = [app.merge(each) for each in (merged, by_button, by_git)]
@@ -136,6 +164,8 @@ def test_pull_requests_are_followed_to_their_merge_close_or_revert(project):
     for pull, author in ((merged, "stranger"), (by_button, "mona")):
         revert = project.pull(f"revert-{author}", body=f"Reverts {app.name}#{pull['number']}", author=author)
         app.note(pull, "CrossReferencedEvent", author, _source=revert, isCrossRepository=False)
+        if author == "stranger":  # whose pull request was merged with another text
+            app.merge(revert), app.edit(revert, revert["body"], author)
     app.merge(revert)
     app.git.add("main", {"6.py": None}, f'Revert "Fix 6"\n\nThis reverts commit {shas[2]}.')
 
@@ -234,6 +264,53 @@ def test_a_change_is_accepted_unless_a_maintainer_undoes_it(project):
 
 
 @pytest.mark.heavy
+def test_hidings_requests_and_updates_can_be_undone_too(project):
+    app, issue, pull = project.app, project.issue, project.pull()
+    spam, fair = (app.comment(issue, "Buy", "stranger") for _ in range(2))
+    project.applies(
+        {"hide-comment": {"max": 2}, "add-reviewer": {"target": "*"}, "assign-to-agent": None, "update-issue": None},
+        *({"type": "hide_comment", "comment_id": each["node_id"]} for each in (spam, fair)),
+        {"type": "add_reviewer", "reviewers": ["mona"], "pull_request_number": pull["number"]},
+        {"type": "assign_to_agent"},
+        {"type": "update_issue", "body": "More."},
+    )
+    fair["_hidden"] = None
+    app.note(pull, "ReviewRequestRemovedEvent", "mona", requestedReviewer={"__typename": "User", "login": "mona"})
+    app.note(issue, "UnassignedEvent", "mona", assignee={"__typename": "Bot", "login": "copilot-swe-agent"})
+    app.edit(issue, "Less.", "mona")
+    issue["_edited_at"] = marks.time_in(1)
+
+    undone = [f"rejected: {each}" for each in ("shown again", "request removed", "unassigned", "edited")]
+    assert project.fates(days_later=8) == ["accepted: kept", *undone]
+
+
+@pytest.mark.heavy
+def test_sync_does_without_what_its_token_may_not_see_and_leaves_some_of_the_rate_limit(project):
+    bodies = [f"Remark {n}." for n in range(5)]
+    project.applies({"add-comment": {"max": 5}}, *({"type": "add_comment", "body": each} for each in bodies))
+
+    def refuse(times, *path):
+        def answer():
+            if times > 1:
+                refuse(times - 1, *path)
+            data = Graph(project.app.world, BOT).execute(published.document(github._NODE), {"id": first})["data"]
+            return reply({"data": data, "errors": [{"type": "FORBIDDEN", "message": "No.", "path": ["node", *path]}]})
+
+        project.hub.before["node"] = answer
+
+    first = project.issue["_comments"][0]["node_id"]
+    refuse(1, "timelineItems", "nodes", 0, "closer")
+    assert project.sync(limit=1) == []
+    refuse(4)
+    assert len(project.sync()) == 4  # and the fifth is read
+
+    limit = {"x-ratelimit-resource": "graphql", "x-ratelimit-limit": "1000", "x-ratelimit-remaining": "299"}
+    project.hub.before["node"] = lambda: reply({"data": {"node": {}}}, headers=limit)
+    before = project.hub.requests
+    assert "left to other jobs" in project.sync()[-1] and project.hub.requests == before + 1
+
+
+@pytest.mark.heavy
 def test_what_was_not_written_is_counted_apart_and_a_second_attempt_adds_nothing(project):
     records = [{"type": "add_comment", "body": f"Remark {n}."} for n in range(4)]
     project.propose({"add-comment": {"max": 3}}, *records)
@@ -263,6 +340,19 @@ def test_a_failed_look_changes_no_verdict_and_holds_up_no_other(project):
 
 
 @pytest.mark.heavy
+def test_a_runs_cost_includes_its_verdicts_and_counts_once(project):
+    (project.directory / "result.json").write_text(json.dumps({"id": project.app.name, "llm": {"credits": 7.5}}))
+    project.propose({"add-comment": None})
+    recorder = Recorder(project.vetted().context, str(project.directory), str(verdict := project.directory / "v.json"))
+    recorder.record_cost()
+    verdict.write_text(json.dumps({"credits": 2}))
+    recorder.record_cost()
+    with closing(Daemon()) as daemon:
+        total = report(daemon, repository=project.app.name).total
+    assert (total.runs, total.credits) == (1, 9.5)
+
+
+@pytest.mark.heavy
 def test_outcomes_wait_for_a_daemon_and_the_shipped_schedule_follows_them(project, root):
     record = {"id": project.app.name, "command": ["/usr/bin/codex"], "llm": {"credits": 7.5}}
     (project.directory / "result.json").write_text(json.dumps(record))
@@ -279,7 +369,9 @@ def test_outcomes_wait_for_a_daemon_and_the_shipped_schedule_follows_them(projec
     project.app.react(liked, "ROCKET")
     expired["body"] = expired["body"].replace("gh-aw-expires: 2", "gh-aw-expires: 1")
 
-    steps = YAML(typ="safe").load(CHECKOUT / "examples/outcomes.yml")["jobs"]["sync"]["steps"]
+    schedule = CHECKOUT / "examples/outcomes.yml"
+    subprocess.run([CHECKOUT / ".tools/actions/bin/actionlint", schedule], env={"PATH": ""}, check=True)
+    steps = YAML(typ="safe").load(schedule)["jobs"]["sync"]["steps"]
     done = [root.sandboxd(*shlex.split(step["run"])[1:], env=environment) for step in steps]
 
     assert [each.returncode for each in done] == [0, 0, 0], [each.stderr for each in done]

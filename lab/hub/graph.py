@@ -142,6 +142,7 @@ class Graph:
             "commits": lambda info, **page: _connection(_commits(node), dict)(info, **page),
             "reviews": _connection(_reviews(node), self._view),
             "timelineItems": timeline,
+            "userContentEdits": _connection(node.get("_revisions", []), dict),
             "isAnswer": False,
             "minimizedReason": (node.get("_hidden") or "").lower().replace("_", "-") or None,
             "repository": lambda _: self._repository(node["_repository"]),

@@ -160,7 +160,9 @@ class Repository:
         post.setdefault("_reacted", []).append(self.world.node("Reaction", self, content=content, user=USERS[by]))
 
     def edit(self, post: Json, body: str, by: str = PERSON) -> None:
+        revisions = post.setdefault("_revisions", [{"diff": post["body"], "editedAt": post["created_at"]}])
         post |= {"body": body, "_editor": USERS[by], "_edited_at": self.world.now()}
+        revisions.insert(0, {"diff": body, "editedAt": post["_edited_at"]})
 
     def delete(self, comment: Json) -> None:
         comment["_thread"]["_comments"].remove(self.world.nodes.pop(comment["node_id"]))

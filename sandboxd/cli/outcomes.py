@@ -16,6 +16,7 @@ from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import Refusal
 
 EXIT_TROUBLE = 1
+_NOTHING = "there is no output to follow; this must run as the user that applies outputs, with the same store"
 
 
 def _repository(_context: click.Context, _option: click.Parameter, given: str | None) -> str | None:
@@ -70,7 +71,9 @@ def _print_json(value: object) -> None:
 @_workflow_option()
 @_days
 @_json
-@click.option("--fail-on-drop", is_flag=True, help="Exit with 1 if a rate has really dropped.")
+@click.option(
+    "--fail-on-drop", is_flag=True, help="Exit with 1 if the rate of a row that is still in use has really dropped."
+)
 @click.pass_context
 def outcomes(
     context: click.Context, repo: str | None, workflow: str | None, days: int, as_json: bool, fail_on_drop: bool
@@ -90,7 +93,7 @@ def outcomes(
         write_lines(1, views.rate_lines(report))
     else:
         say(f"there are no outcomes of the last {days} days; workflows and `outputs apply` record them as they write")
-    return EXIT_TROUBLE if fail_on_drop and any(each.drop for each in report.rates) else 0
+    return EXIT_TROUBLE if fail_on_drop and any(each.drop and each.is_in_use for each in report.rates) else 0
 
 
 @outcomes.command("list")
@@ -133,7 +136,7 @@ def sync(repo: str | None, limit: int) -> int:
                 write_lines(
                     1, [f"{output.url}: {finding.verdict}" + f" ({', '.join(finding.signals)})" * bool(finding.signals)]
                 )
-    say(", ".join(f"{count:,} {what}" for what, count in sorted(counts.items())) or "there is no output to follow")
+    say(", ".join(f"{count:,} {what}" for what, count in sorted(counts.items())) or _NOTHING)
     return EXIT_TROUBLE if counts["could not be read"] else 0
 
 

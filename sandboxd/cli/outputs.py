@@ -126,7 +126,7 @@ def apply(
             each.item = None  # a job's log is public too
     must_ask = approve is not None or ((ask or general.approval) and not is_preview)
     asks = approval(approve, vetted, os.environ) if must_ask else None
-    recorder = Recorder(vetted.context, _record_beside(proposals), engine=engine, prompt=prompt_version)
+    recorder = Recorder(vetted.context, _record_beside(proposals), verdict, engine=engine, prompt=prompt_version)
     with open(output or os.devnull, "w", encoding="utf-8") as file:  # first, so that a bad path stops every write
         applying.apply(
             vetted,

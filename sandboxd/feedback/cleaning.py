@@ -1,5 +1,6 @@
 """From what a person wrote to one line of their own words."""
 
+import html
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ _FOLDED = re.compile(r"(?is)<(blockquote|details|pre|q)\b.*(?:</\1\s*>)|<(?:bloc
 _MAIL_HISTORY = re.compile(r"(?ms)^(?:On [^\n]{1,200}\s?[^\n]{0,200}wrote:|-+ ?Original Message ?-+|_{20,}|From: ).*")
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 _QUOTED = re.compile(r'["\u201c`]([^"\u201d`]*)["\u201d`]')
+_MARKUP = re.compile(r"""(?s)<!--.*?(?:-->|\Z)|<(?:[^>"']|"[^"]*"?|'[^']*'?)*+>?""")
 _TAG = re.compile(r"<(?=\s*/|[A-Za-z!?|])")
 
 
@@ -34,24 +36,36 @@ def letters(text: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
 
 
+def comparable(markdown: str) -> str:
+    """Its letters as typed, and as a page shows them, which is what a reader would copy."""
+    return f"{letters(markdown)} {letters(html.unescape(_MARKUP.sub('', MarkdownIt().render(markdown))))}"
+
+
 def own_words(markdown: str, others: Iterable[str] = (), shortest: int = MIN_LETTERS) -> str:
-    """Without what it quotes, or repeats from `others`, which are given as `letters`. Empty if too little is left."""
+    """Without what it quotes, or repeats from `others`, which are `comparable`. Empty if too little is left."""
     theirs, kept = " ".join(others), ""
-    for sentence in _SENTENCE_END.split("\n".join(_prose(markdown[:MAX_READ]))):
-        if len(kept) <= MAX_LESSON and not holds_a_secret(sentence) and not _is_copied(sentence, theirs):
+    sentences = [plain(each) for each in _SENTENCE_END.split("\n".join(_prose(markdown[:MAX_READ])))]
+    whole, end = "".join(map(letters, sentences)), 0
+    for sentence in sentences:
+        start, end = end, end + len(letters(sentence))
+        if len(kept) > MAX_LESSON:
+            break
+        if not (holds_a_secret(sentence) or any(each in theirs for each in _pieces(sentence, whole, start, end))):
             kept = plain(f"{kept} {sentence}")
     if len(letters(kept)) < shortest or kept.startswith("/"):  # a command for some bot
         return ""
     return kept if len(kept) <= MAX_LESSON else kept[: MAX_LESSON - 1] + "…"
 
 
-def _is_copied(sentence: str, theirs: str) -> bool:
-    ours = letters(sentence[: 2 * MAX_LESSON])
-    starts = range(max(1, len(ours) - COPIED_LETTERS + 1))
+def _pieces(sentence: str, whole: str, start: int, end: int) -> Iterator[str]:
+    """Any of these shows that it was copied. Its letters are whole[start:end]."""
+    # A short one is taken with its neighbours, or a text of short sentences would pass.
+    size = min(max(end - start, MIN_LETTERS), COPIED_LETTERS)
+    first, last = sorted((start, min(end, start + 2 * MAX_LESSON) - size))
+    pieces = [whole[each : each + size] for each in range(max(0, first), last + 1)] if end > start else []
     # Between quotation marks less is enough, but not the mere name of a function or a label.
-    quoted = (letters(each) for each in _QUOTED.findall(sentence[: 2 * MAX_LESSON]) if len(each.split()) > 2)
-    pieces = [*quoted, *(ours[start : start + COPIED_LETTERS] for start in starts)]
-    return any(len(piece) >= MIN_LETTERS and piece in theirs for piece in pieces)
+    pieces += [letters(each) for each in _QUOTED.findall(sentence[: 2 * MAX_LESSON]) if len(each.split()) > 2]
+    return (each for each in pieces if len(each) >= MIN_LETTERS)
 
 
 def _prose(markdown: str) -> Iterator[str]:

@@ -1,34 +1,47 @@
 """What GitHub shows of a post and its thread. Each thing is read once in a sync."""
 
 import re
+from contextlib import ExitStack
 from functools import cache
 
 from sandboxd.feedback.judging import FOLLOWED_DAYS
 from sandboxd.outputs.applying import marks
 from sandboxd.outputs.applying.client import Client
+from sandboxd.outputs.context import Context
 from sandboxd.outputs.item import Json
+
+RESERVE = 0.3  # of the token's hourly limits. A repository's jobs share them, and writing matters more
+# These can lead to a project, a team or another repository, and GitHub then answers a job's token with an error.
+_OPTIONAL = ("closer", "source", "requestedReviewer")
+_REVERTS = re.compile(r"This reverts commit ([0-9a-f]{40,64})")
 
 _WHO = "{ __typename login }"
 _TEXT = f"__typename id body createdAt lastEditedAt author {_WHO} editor {_WHO}"
 _REMARK = f"{_TEXT} url isMinimized minimizedReason"
 _DONE = f"createdAt actor {_WHO}"
+_MERGE = "body lastEditedAt mergedAt baseRefName"
 _EVENTS = {
     "ClosedEvent": "closer { __typename }",
     "ReopenedEvent": "",
-    "RenamedTitleEvent": "",
+    "RenamedTitleEvent": "previousTitle",
     "LabeledEvent": "label { name }",
     "UnlabeledEvent": "label { name }",
-    "AssignedEvent": "assignee { ... on Actor { login } }",
-    "UnassignedEvent": "assignee { ... on Actor { login } }",
+    **dict.fromkeys(("AssignedEvent", "UnassignedEvent"), f"assignee {{ ... on Actor {_WHO} }}"),
 }
 _PULL_EVENTS = {
     "ReviewDismissedEvent": "review { id }",
-    "CrossReferencedEvent": "isCrossRepository source { ... on PullRequest { body mergedAt baseRefName } }",
+    "CrossReferencedEvent": f"isCrossRepository source {{ ... on PullRequest {{ {_MERGE} }} }}",
+    **dict.fromkeys(
+        ("ReviewRequestedEvent", "ReviewRequestRemovedEvent"),
+        f"requestedReviewer {{ ... on Actor {_WHO} ... on Team {{ slug }} }}",
+    ),
 }
 
 
 def _page(field: str, nodes: str, arguments: str = "") -> str:
-    return f"{field}(first: 100{arguments}) {{ pageInfo {{ hasNextPage }} nodes {{ {nodes} }} }}"
+    # GitHub charges a point for each 100 lists that a query could return, and a job's token has 1,000 an hour.
+    size = 50 if "pageInfo" in nodes else 100
+    return f"{field}(first: {size}{arguments}) {{ pageInfo {{ hasNextPage }} nodes {{ {nodes} }} }}"
 
 
 def _timeline(events: dict[str, str]) -> str:
@@ -65,14 +78,18 @@ _KINDS: dict[str, tuple[str, dict[str, str]]] = {
 _NESTED = {("DiscussionComment", "replies"): _REPLIES}
 _FRAGMENTS = (f"... on {kind} {{ {fields} {' '.join(lists.values())} }}" for kind, (fields, lists) in _KINDS.items())
 _NODE = f"query($id: ID!) {{ node(id: $id) {{ {' '.join(_FRAGMENTS)} }} }}"
+_REVISIONS = """query($id: ID!, $after: String) { node(id: $id) { ... on Comment {
+  userContentEdits(first: 100, after: $after) { pageInfo { hasNextPage endCursor } nodes { editedAt diff } }
+} } }"""
 
 
 class Reader:
     """Its methods raise Failed."""
 
-    def __init__(self, client: Client) -> None:
-        self.client = client
-        self.node, self._permission = cache(self._node), cache(self._ask_permission)
+    def __init__(self, token: str, context: Context, pause: float, stack: ExitStack) -> None:
+        self.client = Client(token, context, pause, stack, _OPTIONAL, RESERVE)
+        self.node, self.revisions = cache(self._node), cache(self._revisions)
+        self._permission, self._reverts = cache(self._ask_permission), cache(self._list_reverts)
 
     def thread_of(self, post: Json) -> Json:
         around = post.get("pull") or post.get("pullRequest") or post.get("issue") or post.get("discussion")
@@ -90,17 +107,28 @@ class Reader:
         reverts = re.compile(rf"(?im)^Reverts (?:{re.escape(repository)})?#{pull['number']}\b")
         for event in pull["timelineItems"]:
             other = {} if event.get("isCrossRepository") else event.get("source") or {}
-            if other.get("mergedAt") and other["baseRefName"] == base and reverts.search(other["body"]):
-                return str(other["mergedAt"])
-        ours = {each["oid"] for each in (pull["mergeCommit"], *(each["commit"] for each in pull["commits"])) if each}
-        since = (
-            min(pull["mergedAt"], marks.time_in(-24 * (FOLLOWED_DAYS + 1)))[:10] + "T00:00:00Z"
-        )  # one list serves all
-        if self.client.find(f"/repos/{repository}/commits", sha=base, per_page=1) is not None:  # it may be deleted
-            for each in self.client.listing(f"/repos/{repository}/commits", sha=base, since=since):
-                if ours.intersection(re.findall(r"This reverts commit ([0-9a-f]{40,64})", each["commit"]["message"])):
-                    return str(each["commit"]["committer"]["date"])
-        return None
+            merged = other.get("mergedAt")
+            # Whoever opened it can still rewrite its text after the merge.
+            is_vouched_for = merged and merged >= max(pull["mergedAt"], other["lastEditedAt"] or "")
+            if is_vouched_for and other["baseRefName"] == base and reverts.search(other["body"]):
+                return str(merged)
+        commits = [each["commit"] for each in pull["commits"]]
+        ours = {each["oid"] for each in (pull["mergeCommit"], *commits) if each}
+        ours -= {sha for each in commits for sha in _REVERTS.findall(each["message"])}  # before it was merged
+        day = min(pull["mergedAt"], marks.time_in(-24 * (FOLLOWED_DAYS + 1)))[:10]  # one list serves most
+        return min((time for sha, time in self._reverts(repository, base, day).items() if sha in ours), default=None)
+
+    def _list_reverts(self, repository: str, branch: str, day: str) -> dict[str, str]:
+        """When each commit was reverted."""
+        path = f"/repos/{repository}/commits"
+        if self.client.find(path, sha=branch, per_page=1) is None:  # the branch was deleted
+            return {}
+        commits = (each["commit"] for each in self.client.listing(path, sha=branch, since=f"{day}T00:00:00Z"))
+        return {sha: each["committer"]["date"] for each in commits for sha in _REVERTS.findall(each["message"])}
+
+    def _revisions(self, node_id: str) -> list[Json]:
+        """Of an edited text, the first among them. Each `diff` is the whole text, or None if it was deleted."""
+        return [*self.client.nodes(_REVISIONS, "node", "userContentEdits", id=node_id)]
 
     def _ask_permission(self, repository: str, login: str) -> str:
         return str((self.client.find(f"/repos/{repository}/collaborators/{login}/permission") or {}).get("permission"))
@@ -116,9 +144,7 @@ class Reader:
                 if value["pageInfo"]["hasNextPage"]:
                     kind = node["__typename"]
                     page = _NESTED.get((kind, field)) or _KINDS[kind][1][field]
-                    page = page.replace("100", "100, after: $after", 1).replace(
-                        "hasNextPage", "hasNextPage endCursor", 1
-                    )
+                    page = page.replace("(", "(after: $after, ", 1).replace("hasNextPage", "hasNextPage endCursor", 1)
                     document = f"query($id: ID!, $after: String) {{ node(id: $id) {{ ... on {kind} {{ {page} }} }} }}"
                     found = self.client.nodes(document, "node", field, id=node["id"])
                 node[field] = [self._whole(each) for each in found if each]

@@ -14,7 +14,7 @@ FOLLOWED_DAYS = 30  # from the writing, or from the merge
 OPEN_DAYS = 90  # for an issue or a pull request that is still open
 _CLOCKS_APART = 60  # seconds within which an edit is taken for our own
 
-PUSH = "push_to_pull_request_branch"
+PUSH, HIDING = "push_to_pull_request_branch", "hide_comment"
 POSTS = (
     *("add_comment", "create_issue", "create_discussion", "create_pull_request", PUSH),
     *("create_pull_request_review_comment", "reply_to_pull_request_review_comment", "submit_pull_request_review"),
@@ -24,10 +24,11 @@ CLOSINGS = ("close_issue", "close_pull_request")
 _UNDOING = {
     "add_labels": ("LabeledEvent", "UnlabeledEvent", "label removed"),
     "remove_labels": ("UnlabeledEvent", "LabeledEvent", "label restored"),
-    "assign_to_user": ("AssignedEvent", "UnassignedEvent", "unassigned"),
+    **dict.fromkeys(("assign_to_user", "assign_to_agent"), ("AssignedEvent", "UnassignedEvent", "unassigned")),
+    "add_reviewer": ("ReviewRequestedEvent", "ReviewRequestRemovedEvent", "request removed"),
     **dict.fromkeys(CLOSINGS, ("ClosedEvent", "ReopenedEvent", "reopened")),
 }
-CHANGES = (*_UNDOING, "update_issue", "update_pull_request", PUSH)
+CHANGES = (*_UNDOING, HIDING, "update_issue", "update_pull_request", PUSH)
 _PRAISE, _BLAME = ("THUMBS_UP", "HEART", "HOORAY", "ROCKET"), ("THUMBS_DOWN", "CONFUSED")
 
 
@@ -147,7 +148,7 @@ def _edits(case: Case) -> Iterator[Signal]:
 
 
 def _undoing(case: Case) -> Iterator[Signal]:
-    """Of a change to someone else's issue or pull request."""
+    """Of a change to someone else's issue, pull request or comment."""
     output, end = case.output, case.output.time + KEPT_DAYS * DAY
     if output.type in _UNDOING:
         doing, undoing, name = _UNDOING[output.type]
@@ -159,8 +160,12 @@ def _undoing(case: Case) -> Iterator[Signal]:
                 if start <= (time := moment(event["createdAt"])) <= end and case.may_write(event["actor"]):
                     yield Signal(name, "rejected", time)
                     return
+    elif output.type == HIDING:
+        if not case.post["isMinimized"]:
+            yield Signal("shown again", "rejected")
+            return
     elif _is_rewritten(case, end):
-        yield Signal("edited", "ignored")  # whether for the worse, nobody can tell
+        yield Signal("edited", "rejected")  # or an update could only ever raise the rate
         return
     if case.now >= end:
         yield Signal("kept", "accepted", end)
@@ -174,4 +179,6 @@ def _is_rewritten(case: Case, end: float) -> bool:
 
 
 def _subject(event: Json) -> str:
-    return str((event.get("label") or {}).get("name") or (event.get("assignee") or {}).get("login") or "").lower()
+    about = event.get("label") or event.get("assignee") or event.get("requestedReviewer") or {}
+    name = str(about.get("name") or about.get("login") or about.get("slug") or "").lower()
+    return "copilot" if about.get("__typename") == "Bot" and name.startswith("copilot") else name  # it has several

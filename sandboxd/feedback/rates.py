@@ -16,7 +16,8 @@ from sandboxd.store.feedback_types import DAY, Tally, Variant
 K = TypeVar("K", bound=Hashable)
 
 RECENT_DAYS = 7
-MAX_CHANCE = 0.01  # not the usual 5%, since people look at many rows, and often
+# Not the usual 5%: there are many rows, and the last days are tested anew each hour, for as long as a row lives.
+MAX_CHANCE_OF_CHANGE, MAX_CHANCE_OF_RECENT = 0.01, 0.001
 MIN_FALL = 0.1
 
 
@@ -50,6 +51,7 @@ class Rate(Figures, frozen=True, kw_only=True):
     model: str
     prompt: str
     drop: Drop | None
+    is_in_use: bool  # it ran on the workflow's latest day, and that is a recent one
 
 
 class Week(Figures, frozen=True, kw_only=True):
@@ -81,10 +83,12 @@ def report_of(tallies: list[Tally], today: int) -> Report:
         for own in _grouped(ours, lambda each: (each.engine, each.model, each.prompt)).values():
             figures = _figures(own)
             recent = _grouped(own, lambda each: each.day > today - RECENT_DAYS)
-            drop = _drop(_figures(recent[False]), _figures(recent[True]), f"in the last {RECENT_DAYS} days")
-            drop = drop or _drop(earlier, figures, "since the engine, model or prompt changed")
+            old, new = _figures(recent[False]), _figures(recent[True])
+            drop = _drop(old, new, MAX_CHANCE_OF_RECENT, f"in the last {RECENT_DAYS} days")
+            drop = drop or _drop(earlier, figures, MAX_CHANCE_OF_CHANGE, "since the engine, model or prompt changed")
+            is_in_use = own[-1].day == ours[-1].day > today - RECENT_DAYS
             names = {name: getattr(own[0], name) for name in Variant.__struct_fields__}
-            rates.append(Rate(**asdict(figures) | names, drop=drop))
+            rates.append(Rate(**asdict(figures) | names, drop=drop, is_in_use=is_in_use))
             earlier = _figures([earlier, figures])
         weeks = [Week(**asdict(_figures(own)), start=start) for start, own in _grouped(ours, _monday).items()]
         trends.append(Trend(repository, workflow, weeks))
@@ -125,7 +129,7 @@ def _figures(parts: Iterable[Tally | Figures]) -> Figures:
     )
 
 
-def _drop(before: Figures, after: Figures, when: str) -> Drop | None:
+def _drop(before: Figures, after: Figures, max_chance: float, when: str) -> Drop | None:
     if before.rate is None or after.rate is None:
         return None
     # A rejection often comes sooner than a merge, so the verdicts that are still to be expected count as good ones.
@@ -134,7 +138,7 @@ def _drop(before: Figures, after: Figures, when: str) -> Drop | None:
     accepted, decided = after.accepted + awaited, after.decided + awaited
     if round(before.rate - accepted / decided, 9) < MIN_FALL:
         return None
-    if (chance := chance_of_so_few(accepted, decided, before.accepted, before.decided)) >= MAX_CHANCE:
+    if (chance := chance_of_so_few(accepted, decided, before.accepted, before.decided)) >= max_chance:
         return None
     old, new = (f"{each.rate:.0%} ({each.accepted} of {each.decided})" for each in (before, after))
     return Drop(before.rate, after.rate, chance, f"acceptance fell from {old} to {new} {when} (p = {chance:.1g})")

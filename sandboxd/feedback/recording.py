@@ -1,11 +1,12 @@
 """Tells the store what a run cost and what became of its proposals. Nothing here can fail a write."""
 
+import codecs
 import os
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -15,8 +16,8 @@ from sandboxd.cli.output import say
 from sandboxd.errors import explain
 from sandboxd.feedback import outbox
 from sandboxd.feedback.asking import name, names_of
-from sandboxd.feedback.cleaning import letters, own_words, plain
-from sandboxd.feedback.judging import CHANGES, CLOSINGS, POSTS
+from sandboxd.feedback.cleaning import comparable, own_words, plain
+from sandboxd.feedback.judging import CHANGES, CLOSINGS, HIDING, POSTS
 from sandboxd.feedback.reasons import taught_by
 from sandboxd.outputs.applying.trail import Post, Trail
 from sandboxd.outputs.context import Context
@@ -25,7 +26,10 @@ from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Outcome, Vetted
 from sandboxd.store.feedback_types import MAX_BATCH, MAX_LESSON, RUN, Delivery, NewLesson, Output, Variant
 
+T = TypeVar("T")
+
 MAX_LINE_BYTES = 16 << 20
+_NAMING = ("labels", "assignees", "agent", "reviewers", "team_reviewers")  # the fields that say what a change set
 
 
 class _Spending(Struct):
@@ -40,9 +44,17 @@ class _Result(Struct):
 
 
 class Recorder:
-    def __init__(self, context: Context, record: str, engine: str = "", model: str = "", prompt: str = "") -> None:
+    def __init__(
+        self,
+        context: Context,
+        record: str,
+        verdict: str | None = None,
+        engine: str = "",
+        model: str = "",
+        prompt: str = "",
+    ) -> None:
         """`record` is where the run's result.json and events.jsonl may be. `model` is for a run that called none."""
-        self._context, self._record, self._given = context, record, (engine, model, prompt)
+        self._context, self._record, self._verdict, self._given = context, record, verdict, (engine, model, prompt)
 
     def record_cost(self) -> None:
         """For a run that may never reach `apply`."""
@@ -56,7 +68,7 @@ class Recorder:
     def _send(self, applied: tuple[Vetted, Trail] | None) -> None:
         if not self._context.repository:
             return
-        result, (engine, model, prompt) = _result_in(self._record), self._given
+        result, (engine, model, prompt) = _read(f"{self._record}/result.json", _Result), self._given
         repository, workflow = names_of(self._context)
         variant = Variant(
             repository=repository,
@@ -67,7 +79,7 @@ class Recorder:
         )
         shared: dict[str, Any] = asdict(variant) | {"time": time.time()}
         run = name(f"run-{result.id or (applied[1].key if applied else '')}")
-        credits = min(max(result.llm.credits, 0), 1e7)
+        credits = min(max(result.llm.credits + _read(self._verdict or "", _Spending).credits, 0), 1e7)
         outputs, lessons = [Output(**shared, key=run, type=RUN, verdict="unrated", credits=credits)], []
         if applied:
             vetted, trail = applied
@@ -96,15 +108,17 @@ def _fate(outcome: Outcome, trail: Trail, now: float) -> dict[str, Any]:
         return {"verdict": "blocked"}
     if not (item := outcome.item) or not (post := trail.posts.get(outcome.number)):
         return {"verdict": "unrated", "signals": ["failed"] * (outcome.state == "rejected")}
-    if not _can_be_followed(item, post):
+    node = item.fields["comment_id"] if item.type.name == HIDING else post.node
+    if not (node and _can_be_followed(item, post)):
         return {"verdict": "unrated", "url": post.url[:500]}
-    names = item.fields.get("labels") or item.fields.get("assignees") or () if not post.is_own else ()
-    return {"verdict": "pending", "url": post.url[:500], "node": post.node, "names": [*map(name, names[:100])]}
+    given = () if post.is_own else (item.fields.get(each) or [] for each in _NAMING)
+    names = [name(each) for value in given for each in ([value] if isinstance(value, str) else value)]
+    return {"verdict": "pending", "url": post.url[:500], "node": name(node), "names": names[:100]}
 
 
 def _can_be_followed(item: Item, post: Post) -> bool:
     kind = item.type.name
-    if not post.node or (kind in CLOSINGS and "it was closed already" in item.notes):
+    if kind in CLOSINGS and "it was closed already" in item.notes:
         return False
     # A comment on a line comes back as the review that carries it. Any other post that is not ours was there before.
     return kind in CHANGES or kind == "create_pull_request_review_comment" or (kind in POSTS and post.is_own)
@@ -112,17 +126,18 @@ def _can_be_followed(item: Item, post: Post) -> bool:
 
 def _lessons(outcome: Outcome, trail: Trail) -> Iterator[dict[str, Any]]:
     if (declined := trail.declined.get(outcome.number)) is not None and outcome.item:
-        agents = (letters(each) for each in outcome.item.fields.values() if isinstance(each, str))
+        agents = (comparable(each) for each in outcome.item.fields.values() if isinstance(each, str))
         if text := own_words(declined.words, agents, shortest=1):
             yield {"source": "rejection", "text": text, "author": name(declined.by)}
     for text in taught_by(outcome, outcome.number in trail.blocked):
         yield {"source": "gate", "text": plain(text)[:MAX_LESSON]}
 
 
-def _result_in(record: str) -> _Result:
-    with suppress(OSError, ValueError, RecursionError), open_regular(f"{record}/result.json") as file:
-        return msgspec.json.decode(file.read(MAX_LINE_BYTES), type=_Result)
-    return _Result()
+def _read(path: str, kind: type[T]) -> T:
+    """With nothing in it, if the file cannot be read."""
+    with suppress(OSError, ValueError, RecursionError), open_regular(path) as file:
+        return msgspec.json.decode(file.read(MAX_LINE_BYTES).removeprefix(codecs.BOM_UTF8), type=kind)
+    return kind()
 
 
 def _main_model(record: str) -> str:

@@ -1,11 +1,12 @@
 """Which comments answer an output, and what each teaches. Only those of people with write access are ever read."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import takewhile
 
 from sandboxd.feedback.asking import name
-from sandboxd.feedback.cleaning import MIN_LETTERS, letters, own_words
+from sandboxd.feedback.cleaning import MIN_LETTERS, comparable, letters, own_words
 from sandboxd.feedback.judging import Case, moment
 from sandboxd.outputs.applying import marks
 from sandboxd.outputs.item import Json
@@ -26,19 +27,15 @@ def replies_to(case: Case) -> list[Json]:
     return [each for each in found if each["body"].strip()][-MAX_REPLIES:]
 
 
-def lessons_from(case: Case, replies: list[Json]) -> Iterator[NewLesson]:
-    if not replies:
-        return
-    output, thread = case.output, case.thread
-    # Whether these people may write is not asked: a maintainer's words, too, may be a stranger's.
-    said = [(each, letters(each.get("title", "") + each["body"])) for each in (thread, *_remarks(thread))]
+def lessons_from(case: Case, replies: list[Json], revisions: Callable[[str], list[Json]]) -> Iterator[NewLesson]:
+    output, compared = case.output, cache(comparable)
     for reply in replies:
         stamp = reply["lastEditedAt"] or reply["createdAt"]
-        earlier = (text for each, text in said if each["createdAt"] <= stamp and not _is_by_the_same(each, reply))
+        earlier = [*_said_before(case, reply, stamp, revisions)]
         yield NewLesson(
             repository=output.repository,
             workflow=output.workflow,
-            text=own_words(reply["body"], earlier),
+            text="" if None in earlier else own_words(reply["body"], map(compared, earlier)),
             source="reply",
             origin=reply["id"],
             about=output.type,
@@ -46,6 +43,26 @@ def lessons_from(case: Case, replies: list[Json]) -> Iterator[NewLesson]:
             url=reply["url"][:500],
             time=moment(stamp),
         )
+
+
+def _said_before(case: Case, reply: Json, stamp: str, revisions: Callable[[str], list[Json]]) -> Iterator[str | None]:
+    """All that its author could have copied from the thread. None stands for a stranger's text that was withdrawn."""
+    thread = case.thread
+    yield from (each["commit"]["message"] for each in thread.get("commits", ()))
+    yield from (each["previousTitle"] for each in case.events("RenamedTitleEvent"))
+    # Other maintainers are among them, since their words too may be a stranger's.
+    for remark in (each for each in (thread, *_remarks(thread)) if each["createdAt"] <= stamp):
+        if _is_by_the_same(remark, reply):
+            continue
+        yield remark.get("title", "")
+        if (remark["lastEditedAt"] or "") <= stamp:
+            yield remark["body"]
+        if remark["lastEditedAt"]:
+            # Not what came after the reply, or a stranger could strike out a lesson by repeating it.
+            first, *later = sorted(revisions(remark["id"]), key=lambda each: each["editedAt"]) or [{"diff": None}]
+            for revision in (first, *(each for each in later if each["editedAt"] <= stamp)):
+                if revision["diff"] is not None or not case.may_write(remark["author"]):
+                    yield revision["diff"]
 
 
 def _is_by_the_same(remark: Json, reply: Json) -> bool:

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from sandboxd.errors import Refusal, explain
 from sandboxd.feedback.asking import Asker, fetch, repository_key
 from sandboxd.feedback.github import Reader
-from sandboxd.feedback.judging import OPEN_DAYS, PUSH, Case, judge
+from sandboxd.feedback.judging import HIDING, OPEN_DAYS, PUSH, Case, judge
 from sandboxd.feedback.replies import lessons_from, replies_to
 from sandboxd.outputs.applying import marks
-from sandboxd.outputs.applying.client import TOKEN_VARIABLES, Client, Failed, pause_from, token_from
+from sandboxd.outputs.applying.client import TOKEN_VARIABLES, Failed, pause_from, token_from
 from sandboxd.outputs.context import context_of
 from sandboxd.store.feedback_types import DAY, KEPT_DAYS, Finding, Output, Tally
 
-MAX_FAILURES = 3  # in a row. Then the fault is the token's, or GitHub's
+MAX_FAILURES = 3  # in a row, that are not about one output. Then the fault is the token's, or GitHub's
 _PLACE = re.compile(r"/([\w.-]+/[\w.-]+)/(issues|pull|discussions)/([0-9]+)(#?)")
 
 
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 def sync(daemon: Asker, environment: Mapping[str, str], repository: str | None, limit: int) -> Iterator[Step]:
-    """At most `limit` outputs of each repository, those that have gone longest without a look first."""
+    """At most `limit` outputs of each repository, those that are most due first."""
     context = context_of(environment, None)
     if not any(environment.get(name, "").strip() for name in TOKEN_VARIABLES):
         raise Refusal("there is no token to ask GitHub with; set GITHUB_TOKEN, for example to $(gh auth token)")
@@ -40,11 +40,11 @@ def sync(daemon: Asker, environment: Mapping[str, str], repository: str | None, 
         for each in fetch(daemon, "/v1/outcomes/tallies", list[Tally], days=KEPT_DAYS, repository=repository)
     }
     with ExitStack() as stack:
-        client = Client(token_from(environment), context, pause_from(environment), stack)
+        reader = Reader(token_from(environment), context, pause_from(environment), stack)
         for each in sorted(known):
             if each == repository_key(context.server_url, "/".join(each.split("/")[-2:])):  # the token is this server's
                 due = fetch(daemon, "/v1/outcomes", list[Output], repository=each, followed=1, limit=limit)
-                yield from _follow(daemon, Reader(client), context.server_url, due)
+                yield from _follow(daemon, reader, context.server_url, due)
 
 
 def _follow(daemon: Asker, reader: Reader, server_url: str, due: list[Output]) -> Iterator[Step]:
@@ -55,7 +55,8 @@ def _follow(daemon: Asker, reader: Reader, server_url: str, due: list[Output]) -
         except Exception as error:  # also an answer of a form that GitHub does not describe
             # It goes to the back of the line, or it would hold up the others at every sync.
             finding = _as_before(output, is_final=time.time() > output.time + 2 * OPEN_DAYS * DAY)
-            problem, failures = str(error) if isinstance(error, Failed) else explain(error), failures + 1
+            problem = str(error) if isinstance(error, Failed) else explain(error)
+            failures += getattr(error, "status", None) not in (301, 403, 404)
         daemon.call("POST", "/v1/outcomes/findings", msgspec.to_builtins(finding))
         yield Step(output, finding, problem)
         if failures == MAX_FAILURES:
@@ -80,16 +81,17 @@ def _look(reader: Reader, server_url: str, output: Output) -> Finding:
     replies = replies_to(case)
     # Another repository's maintainers judge what was written there, but have no say in this one's prompts.
     is_home = repository_key(server_url, thread["repository"]["nameWithOwner"]) == output.repository
-    return replace(judge(case, bool(replies)), replies=[*lessons_from(case, replies)] if is_home else None)
+    return replace(
+        judge(case, bool(replies)), replies=[*lessons_from(case, replies, reader.revisions)] if is_home else None
+    )
 
 
 def _gone(reader: Reader, output: Output) -> Finding:
     """GitHub answers alike for what was deleted and for what the token may not see."""
     if not (place := _PLACE.search(output.url)) or not reader.client.find(f"/repos/{place[1]}"):
-        raise Failed("the token cannot see its repository")
-    is_comment_deleted = (
-        place[4] and place[2] != "discussions" and reader.client.find(f"/repos/{place[1]}/issues/{place[3]}")
-    )
+        raise Failed("the token cannot see its repository", 404)
+    is_own_comment = place[4] and place[2] != "discussions" and output.type != HIDING
+    is_comment_deleted = is_own_comment and reader.client.find(f"/repos/{place[1]}/issues/{place[3]}")
     finding = _as_before(output, is_final=True)
     if is_comment_deleted and output.verdict == "pending":
         finding = replace(finding, verdict="rejected", decided=time.time())

@@ -110,4 +110,4 @@ class TallyQuery(WorkflowQuery, frozen=True, kw_only=True):
 
 class OutputQuery(TallyQuery, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
-    followed: bool = False  # those still followed, whatever their age, the longest unseen first
+    followed: bool = False  # those still followed, whatever their age, the most due first

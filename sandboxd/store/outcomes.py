@@ -112,7 +112,10 @@ class Outcomes:
         query = chosen_by(outputs, self._owner, page).limit(page.limit)
         with self._database.reading() as store:
             if page.followed:
-                query = query.filter_by(is_followed=True).order_by(outputs.c.seen, outputs.c.time)
+                # Most verdicts come early, so the wait for the next look grows with an output's age.
+                seen, made = outputs.c.seen, outputs.c.time
+                due = case((seen > made, seen + (seen - made) / 8), else_=seen)
+                query = query.filter_by(is_followed=True).order_by(due, made)
             else:
                 recent = outputs.c.time >= self._first_day(page) * DAY
                 query = query.where(recent, outputs.c.type != RUN).order_by(outputs.c.time.desc(), outputs.c.key)

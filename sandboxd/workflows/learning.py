@@ -36,6 +36,7 @@ def recorder_of(job: Job) -> "Recorder":
     return Recorder(
         context_of(job.environment, None),
         str(job.directory / "agent"),
+        str(job.directory / "verdict.json"),
         engine=engine.id,
         model="" if (engine.model or LATE).startswith(LATE) else engine.model or "",
         prompt=version.read_text("utf-8") if version.exists() else "",

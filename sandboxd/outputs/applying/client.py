@@ -58,7 +58,19 @@ def pause_from(environment: Mapping[str, str]) -> float:
 class Client:
     """Of one token. Its methods raise Failed."""
 
-    def __init__(self, token: str, context: Context, pause: float, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        token: str,
+        context: Context,
+        pause: float,
+        stack: ExitStack,
+        optional: tuple[str, ...] = (),
+        reserve: float = 0,
+    ) -> None:
+        """A query's `optional` fields are null where the token may not see them.
+
+        `reserve` is the share of each hourly rate limit that is left to others.
+        """
         # A redirect leads to a repository that no policy named.
         self._github: GitHub[Any] = GitHub(
             token, base_url=context.api_url, auto_retry=False, http_cache=False, follow_redirects=False, timeout=60
@@ -68,6 +80,8 @@ class Client:
         self._wrote_at, self._limited_until, self._waited = -math.inf, 0.0, 0.0
         self._listings: dict[tuple[str, str], list[Json]] = {}
         self._next_page: Json = {}  # the query for it, if the last answer named one
+        self._optional, self._reserve = optional, reserve
+        self._allowances: dict[str, float] = {}  # the share that is left of each of the hour's rate limits
 
     @cached_property
     def login(self) -> str:
@@ -150,15 +164,23 @@ class Client:
         raise Failed(f"GitHub's rate limit keeps refusing {what}; run this again later")
 
     def _wait(self, is_write: bool) -> None:
+        if min(self._allowances.values(), default=1) < self._reserve:
+            raise Failed("the rest of this hour's rate limit is left to other jobs; run this again later")
         limited = max(0.0, self._limited_until - time.monotonic())
         if self._waited + limited > MAX_WAIT_SECONDS:
             raise Failed(f"GitHub's rate limit lasts {math.ceil(limited / 60)} more minutes; run this again then")
         self._waited += limited
         time.sleep(max(limited, self._wrote_at + self.pause - time.monotonic() if is_write else 0))
 
+    def _note_allowance(self, headers: Mapping[str, str]) -> None:
+        with suppress(KeyError, ValueError, ZeroDivisionError):  # a server may have no limits
+            left = int(headers["x-ratelimit-remaining"]) / int(headers["x-ratelimit-limit"])
+            self._allowances[headers["x-ratelimit-resource"]] = left
+
     def _exchange(self, what: str, method: str, url: str, options: Json) -> Any:
         try:
             response = self._github.request(method, url, headers=_VERSION, response_model=GraphQLResponse, **options)
+            self._note_allowance(response.headers)
             if response.status_code >= 300:
                 raise Failed(f"GitHub says that the subject of {what} has moved; name its new place", 301)
             if url == self._graphql_url:
@@ -174,7 +196,9 @@ class Client:
                 raise _Limited(60) from None  # what GitHub asks for when it names no time
             raise Failed(f"GitHub answered {what} with {status}: {message}", status if status < 500 else None) from None
         except GraphQLFailed as error:
-            first = (error.response.errors or [])[0]
+            grave = (e for e in error.response.errors or () if not set(e.path or ()).intersection(self._optional))
+            if not (first := next(grave, None)):
+                return error.response.data
             code = {"NOT_FOUND": 404, "FORBIDDEN": 403, "UNPROCESSABLE": 422, "STALE_DATA": 409}.get(first.type or "")
             raise Failed(f"GitHub refused {what}: {first.message[:300]}", code) from None
         except RequestError as error:
