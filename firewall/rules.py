@@ -47,6 +47,10 @@ class Rule(Struct, frozen=True):
     def opens(self, port: int) -> bool:
         return port == self.port if self.port else port in WEB_PORTS and self.only in (None, port)
 
+    def closes(self, port: int | None) -> bool:
+        """As a block. With no port, whether it closes them all."""
+        return (self.port or self.only) in (None, port)
+
     def includes(self, other: "Rule") -> bool:
         """Whether it opens all the ports that the other does."""
         return self.port == other.port and self.only in (None, other.only)
@@ -81,7 +85,8 @@ def parse_rule(text: str) -> Rule:
         if covers == "subdomains":
             raise ValueError(f"{text!a} is an address, which has no subdomains")
     elif "." not in host and covers == "both":
-        raise ValueError(f"{text!a} is not a domain; write '={text}' for a host of that very name")
+        exact = text.replace("://", "://=") if only else f"={text}"
+        raise ValueError(f"{text!a} is not a domain; write '{exact}' for a host of that very name")
     return Rule(text, host, port, covers, only)
 
 
@@ -126,8 +131,9 @@ class RuleSet:
 
 def _needs_parsing(texts: str) -> bool:
     """Whether any of these rules, which spaces part, cannot be found by its text."""
-    spaced = f" {texts} "
-    return ":" in spaced or ". " in spaced or spaced != spaced.lower() or spaced.count("*") != spaced.count(" *.")
+    if "*" in texts and texts.count("*") != f" {texts}".count(" *."):
+        return True
+    return ":" in texts or ". " in texts or texts[-1:] == "." or texts != texts.lower()
 
 
 def _is_like(host: str, pattern: str) -> bool:
@@ -216,7 +222,7 @@ class Rules:
 
     def _forbid(self, host: str, port: int | None) -> Verdict | None:
         for rule in self._blocked.covering(host):
-            if (rule.port or rule.only) in (None, port):
+            if rule.closes(port):
                 return Verdict(False, f"blocked by {rule.text}", rule.text)
         for pattern, provider in self._proxy_only.items():
             if is_proxy_only(pattern, host, port):

@@ -6,6 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from msgspec.structs import asdict
+from ruamel.yaml import YAML
 
 from firewall.names import Destination
 from firewall.policy import FirewallPolicy
@@ -13,13 +15,16 @@ from firewall.rules import Rules, parse_rule
 from lab.internet import Reply
 from lab.models import ScriptedModel, json_reply
 from proxy.llm.dialects.anthropic import MESSAGES
+from proxy.llm.dialects.base import Report
 from proxy.llm.dialects.bedrock import CONVERSE
 from proxy.llm.dialects.google import GENERATE_CONTENT
 from proxy.llm.dialects.openai import CHAT, RESPONSES
+from proxy.llm.events import Usage
 from proxy.llm.models import Models, NeedsList
 from proxy.llm.policy import ModelRules
 from proxy.llm.providers import PROVIDERS
 from proxy.llm.steering import Warnings, add_instruction
+from sandboxd.cli.suggest import Attempts, policy_lines
 from sandboxd.errors import Refusal
 from sandboxd.policy.ceiling import Ceiling
 from sandboxd.policy.domains import Domains
@@ -139,6 +144,16 @@ def test_the_ceiling_bounds_each_new_way_out(most, within, over):
     assert ceiling.docker_host({"DOCKER_HOST": "unix:///callers"}, {}) is None
 
 
+@pytest.mark.parametrize(("scheme", "other"), [("https", "http"), ("http", "https")])
+def test_a_ceiling_with_a_scheme_allows_urls_and_servers_with_that_scheme(scheme, other):
+    settings = convert({"ceiling": {"network": {"allowed": [f"{scheme}://a.test"]}}}, Settings)
+    ceiling = Ceiling(Operator(settings, lines={"ceiling.network.allowed": "a line"}), {})
+    for check in (ceiling.check_remote, lambda url: ceiling.check_way_out(FirewallPolicy(urls=[url]), [])):
+        check(f"{scheme}://a.test/mcp")
+        with pytest.raises(Refusal, match=r"the host a\.test is over"):
+            check(f"{other}://a.test/mcp")
+
+
 def test_the_host_is_reached_by_name_at_the_listed_ports_and_localhost_stays_the_jails(alice, host_port):
     url = f"http://host.docker.internal:{host_port}"
     bind = f"python3 -c 'import socket; socket.create_server((\"\", {host_port}))'"
@@ -147,7 +162,19 @@ def test_the_host_is_reached_by_name_at_the_listed_ports_and_localhost_stays_the
     assert [event.get("statuses") for event in alice.events("network.closed")].count([200]) == 1
     done = alice.run(f"curl -s {url}; curl -s --noproxy '*' {url}", f"--host-gateway-ports={host_port - 1}")
     assert "the host " not in done.stdout and f"--host-gateway-ports {host_port}" in done.stdout
-    assert f"host-gateway-ports:\n    - {host_port}" in alice.sandboxd("suggest", alice.last_run()["id"]).stdout
+
+
+def test_suggest_keeps_hosts_with_a_scheme_containers_and_ports_of_the_host():
+    attempts = Attempts()
+    attempts.add({"type": "run.started", "policy": {"network": {"allowed": ["https://a.test"]}}})
+    rules = Rules(FirewallPolicy(allowed=["https://a.test"], containers={"db": "192.0.2.5"}, host_ports=[(81, 81)]))
+    for host, port in (("a.test", 443), ("db", 5432), ("host.docker.internal", 81), ("host.docker.internal", 82)):
+        verdict = {key: value for key, value in asdict(rules.decide(Destination(host, port))).items() if value}
+        attempts.add(
+            {"type": "network.verdict", "via": "connect", "host": host, "port": port, "allowed": False} | verdict
+        )
+    network = YAML(typ="safe").load("\n".join(policy_lines("run", attempts, {}, [])))["network"]
+    assert network == {"allowed": ["=a.test"], "host-gateway-ports": [81, 82], "containers": ["db"]}
 
 
 def test_neither_the_host_nor_a_container_leads_past_the_llm_proxy_or_a_block():
@@ -197,11 +224,32 @@ def test_each_provider_has_awfs_port_variables_health_and_reflection(alice, inte
     assert reflected["runs"] == {"enabled": True, "max_runs": 2, "invocation_count": 2, "remaining_runs": 0}
     calls = alice.events("llm.call")
     assert reflected["ai_credits"]["total"] == pytest.approx(sum(call["credits"] for call in calls))
-    assert [call["upstream"] for call in calls] == ["api.anthropic.com:443", "api.openai.com:443"]
+    assert [call["upstream"] for call in calls[:2]] == ["api.anthropic.com:443", "api.openai.com:443"]
+    assert [(call["endpoint"], call["status"]) for call in calls[2:]] == [("GET /v1/models", 200)] * 2
 
     assert variables["OPENAI_BASE_URL"] == "http://172.30.0.30:10000" and "COPILOT_API_URL" not in variables
     assert variables["CODEX_API_KEY"] == variables["OPENAI_API_KEY"]
     assert variables["ANTHROPIC_AUTH_TOKEN"] == helped.strip()
+
+
+def test_a_request_for_the_list_that_outlasts_the_run_is_on_record(alice, internet):
+    def answer(request):
+        if request.method == "GET":
+            asked.set()
+            over.wait(60)
+        asked.wait(60)
+        return json_reply({})
+
+    asked, over = threading.Event(), threading.Event()
+    internet.site("api.anthropic.com", answer)
+    flags = "--policy", policy_file(alice, {"awf-sidecars": True}), "--llm=anthropic", "--transcripts"
+    script = """curl -s api-proxy:10000/reflect & curl -s api-proxy:10001/v1/messages/count_tokens -d '{}'"""
+    try:
+        alice.output(script, *flags, env=ANTHROPIC)
+    finally:
+        over.set()
+    assert [call.get("error") for call in alice.events("llm.call")] == [None, "it gave no list of its models"]
+    assert alice.sandboxd("verify", alice.last_run()["id"]).returncode == 0
 
 
 def test_azure_answers_at_openais_port(alice, internet):
@@ -290,6 +338,15 @@ def test_an_alias_is_resolved_by_one_request_for_the_list_and_the_key_goes_in_th
     assert {(each.headers.get("api-key"), each.headers.get("x-api-key")) for each in site.requests} == {(KEY, None)}
 
 
+def test_with_no_list_an_alias_goes_on_as_it_is_and_the_record_says_why(alice, internet):
+    model = ScriptedModel(KEY)
+    site = internet.site("api.anthropic.com", lambda asked: model(asked) if asked.body else json_reply({}, 404))
+    policy = {"llm": ["anthropic"], "models": {"aliases": ["big=anthropic/*opus*"]}}
+    assert inside(alice, policy, '[say("big")[0], say("big")[0]]', ANTHROPIC) == [200, 200]
+    assert [each.body and json.loads(each.body)["model"] for each in site.requests] == [b"", "big", "big"]
+    assert alice.events("llm.call")[0]["error"] == "it gave no list of its models"
+
+
 @pytest.mark.parametrize(
     ("limit", "answers", "statuses"),
     [
@@ -324,6 +381,13 @@ def test_the_model_is_warned_once_when_its_credits_run_low(alice, internet, is_o
     assert all("Be brief." in each for each in systems)
 
 
+def test_copilots_own_count_of_cache_writes_is_read():
+    details = [{"token_type": "input", "token_count": 3}, {"token_type": "cache_write", "token_count": 90}]
+    usage = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 7}}
+    CHAT.read({"usage": usage, "copilot_usage": {"token_details": details}}, report := Report())
+    assert CHAT.usage(report.counts)[0] == Usage(input=3, cache_read=7, cache_write=90, output=1)
+
+
 def test_each_share_of_the_time_is_told_once():
     warnings = Warnings("")
     told = [warnings.due(used, 0).partition("%")[0][-2:] for used in (0.79, 0.8, 0.85, 0.96, 0.97, 1.5)]
@@ -349,7 +413,7 @@ def test_a_warning_follows_the_clients_own_instructions(dialect, body):
 def test_a_copied_mount_a_workdir_and_excluded_variables(alice, internet):
     alice.on_host("mkdir -m700 ~/.tool; echo settings > ~/.tool/file; echo private > ~/.tool/token")
     flags = "--mount=~/.tool:copy", "--hide=~/.tool/token", "--workdir=~/.tool", "--env-all", "--llm=anthropic"
-    flags += "--exclude-env=ONE", "--exclude-env=TWO", "--env=TWO", "--exclude-env=ANTHROPIC_API_KEY"
+    flags += "--exclude-env=ONE,TWO", "--env=TWO", "--exclude-env=ANTHROPIC_API_KEY"
     shown = alice.output(
         "echo more >> file; cat *; echo $ONE$TWO$SIX", *flags, env=ANTHROPIC | {"ONE": "1", "TWO": "2", "SIX": "6"}
     )
@@ -359,14 +423,15 @@ def test_a_copied_mount_a_workdir_and_excluded_variables(alice, internet):
 
 
 def test_a_step_summary_can_be_written_only_if_it_is_passed_and_is_not_the_runners(alice):
-    alice.on_host("mkdir ../shared ../temp; touch ../shared/summary ../temp/summary")
-    for place, is_passed, written in (("shared", False, ""), ("temp", True, ""), ("shared", True, "hi\n")):
-        summary = alice.top / place / "summary"
-        runner = {"RUNNER_TEMP": str(alice.top / "temp"), "GITHUB_STEP_SUMMARY": str(summary)}
-        alice.run(
-            f"echo hi > {summary}",
-            f"--mount={summary.parent}:rw",
-            *["--env=GITHUB_STEP_SUMMARY"] * is_passed,
-            env=runner,
-        )
-        assert summary.read_text() == written
+    alice.on_host("mkdir ../shared ../temp; touch ../shared/summary ../shared/env ../temp/summary; ln -s temp ../link")
+    shared, temp, passing = alice.top / "shared", alice.top / "temp", "--env=GITHUB_STEP_SUMMARY"
+    for place, flag, more, written in (
+        (shared, "--env-all", {}, ""),
+        (temp, passing, {"RUNNER_TEMP": str(alice.top / "link")}, ""),
+        (temp, f"{passing}={shared}/summary", {}, ""),
+        (shared, passing, {"GITHUB_ENV": f"{shared}/env"}, ""),  # as in a container action
+        (shared, passing, {}, "hi\n"),
+    ):
+        runner = {"RUNNER_TEMP": str(temp), "GITHUB_STEP_SUMMARY": f"{place}/summary"} | more
+        alice.output(f"echo hi > {place}/summary; true", f"--mount={place}:rw", flag, env=runner)
+        assert (place / "summary").read_text() == written

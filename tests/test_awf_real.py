@@ -18,6 +18,8 @@ from tests.test_real_clients import AGENTS
 pytestmark = pytest.mark.heavy
 
 DOCKER_GROUP, GATEWAY_KEY = 41900, "made0up0for0the0gateway"
+PYTHON = os.path.realpath("/usr/bin/python3")
+LIBRARY = f"/usr/lib/{os.path.basename(PYTHON)}"  # mounted, since an image of it takes seconds to make
 GH_AW = scratch() / "tmp/gh-aw"  # in place of /tmp/gh-aw, since the lab's /tmp is the machine's
 CONFIG = {
     "$schema": "https://github.com/github/gh-aw-firewall/releases/download/v0.27.11/awf-config.schema.json",
@@ -88,7 +90,7 @@ required = true
 @contextmanager
 def container(name, *options):
     command = ["docker", "run", "--rm", f"--name={name}", f"--hostname=in-{name}", *options]
-    command += [f"--env=MCP_GATEWAY_API_KEY={GATEWAY_KEY}", "lab/gateway"]
+    command += [f"--volume={LIBRARY}:{LIBRARY}:ro", f"--env=MCP_GATEWAY_API_KEY={GATEWAY_KEY}", "lab/gateway"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as client:
         try:
             assert client.stdout.readline()
@@ -100,14 +102,10 @@ def container(name, *options):
 
 @pytest.fixture(scope="module", autouse=True)
 def _gateway():
-    python = os.path.realpath("/usr/bin/python3")
-    library = f"/usr/lib/{os.path.basename(python)}"
     with engine(scratch() / "docker-for-awf"):
         os.chown("/run/docker.sock", 0, DOCKER_GROUP)
-        files = {library: library} | {
-            f"/{name}": CHECKOUT / "lab" / name for name in ("mcp_server.py", "mcp_gateway.py")
-        }
-        make_image("lab/gateway", [python], files, f'ENTRYPOINT ["{python}", "/mcp_gateway.py"]')
+        files = {f"/{name}": CHECKOUT / "lab" / name for name in ("mcp_server.py", "mcp_gateway.py")}
+        make_image("lab/gateway", [PYTHON], files, f'ENTRYPOINT ["{PYTHON}", "/mcp_gateway.py"]')
         with container("awmg-mcpg"):
             yield
 
@@ -179,7 +177,8 @@ def test_a_compiled_step_runs_its_agent_and_the_next_step_reports_it(runner, int
     summary = runner.on_host(f"AWF_LOGS_DIR={logs} awf logs summary")
     rows = {cells[1]: cells[2:4] for line in summary.splitlines() if len(cells := line.replace(" ", "").split("|")) > 3}
     assert "Firewall Activity" in summary
-    assert (rows["docs.test"], rows["other.test"], rows[host]) == (["1", "0"], ["0", "1"], [str(len(calls)), "0"])
+    assert (rows["docs.test"], rows["other.test"]) == (["1", "0"], ["0", "1"])
+    assert rows[host] == [str(len(provider.requests)), "0"]
     usage = (logs / "api-proxy-logs/token-usage.jsonl").read_text().splitlines()
     assert [json.loads(line)["model"] for line in usage] == [aliased] * len(calls)
 

@@ -12,7 +12,6 @@ from firewall.masking import StreamMask
 from proxy.client import Answer, BrokeOff, Client, Unreachable
 from proxy.llm import headers
 from proxy.llm.budget import Budget, Grant, Need
-from proxy.llm.catalogue import Catalogue
 from proxy.llm.credentials import Credential
 from proxy.llm.dialects.base import Report
 from proxy.llm.errors import error_body, error_reply, error_shape
@@ -40,7 +39,6 @@ class Route:
     provider: Provider
     client: Client
     credential: Credential
-    catalogue: Catalogue
     place: str  # the upstream's HOST:PORT
     is_salted: bool
     hides_key_usage: bool

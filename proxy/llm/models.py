@@ -30,7 +30,7 @@ class Models:
         self._rules = rules
         self._aliases = {name.lower(): targets for name, targets in rules.aliases.items()}
         self._providers = providers
-        self.listed: dict[str, list[str]] = {}  # what each provider says that it has
+        self.listed: dict[str, list[str] | None] = {}  # what each provider says that it has
 
     def choose(self, provider: str, asked: str) -> str:
         """An alias stands for the first of its targets that is this provider's and is allowed."""
@@ -52,11 +52,11 @@ class Models:
         groups = [own for group in reached if (own := self._own(provider, group))]
         if not groups:
             return []
-        if provider not in self.listed:
+        if (listed := self.listed.get(provider)) is None:
             raise NeedsList
-        listed, targets = self.listed[provider], []
         if alias in map(str.lower, listed):  # gh-aw has aliases such as gpt-5.4 for gpt-5.4*
             return []
+        targets = []
         for group in groups:
             found = (model for model in listed if any(fnmatchcase(model.lower(), each.lower()) for each in group))
             targets += sorted(found, key=_newness, reverse=True) if "*" in group[0] else group

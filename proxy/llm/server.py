@@ -52,6 +52,7 @@ class LlmProxy(web.Server):
         self._rates = RateLimits(policy.budgets)
         self._salt = None if policy.salt is None else Salt(policy.salt)
         self._numbers = itertools.count(1)
+        self._catalogues = {name: Catalogue(accounts, route, self._numbers) for name, route in routes.items()}
         self._open_connections = self._held_bytes = 0
         self._calls: dict[object, Call] = {}  # by connection
         self._canaries = CanaryWatch(policy.canaries, accounts.sink, plain_only=True)
@@ -76,6 +77,8 @@ class LlmProxy(web.Server):
                 call.abandon(LAST_CALLS_SECONDS)
             self._quiet.clear()
             await self._quiet.wait()
+        for catalogue in self._catalogues.values():
+            await catalogue.finish()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         name, _, path = request.rel_url.raw_path.removeprefix("/").partition("/")
@@ -116,7 +119,7 @@ class LlmProxy(web.Server):
         if path == "health":
             status, health = sidecar.health(name, self._policy)
             return web.json_response(health, status=status)
-        lists = await asyncio.gather(*(route.catalogue.names() for route in self._routes.values()))
+        lists = await asyncio.gather(*(catalogue.names() for catalogue in self._catalogues.values()))
         models = {each: self._models.allowed(each, names) for each, names in zip(self._routes, lists, strict=True)}
         return web.json_response(sidecar.reflect(self._policy, self._accounts.budget, models))
 
@@ -161,15 +164,12 @@ class LlmProxy(web.Server):
 
     async def _with_models(self, route: Route, ask: Callable[[], Question]) -> Question:
         """Only a call that names an alias with patterns waits for the provider's list."""
+        listed, name = self._models.listed, route.upstream.name
+        listed[name] = self._catalogues[name].known
         with suppress(NeedsList):
             return ask()
-        listed, name = self._models.listed, route.upstream.name
-        listed[name] = await route.catalogue.names()
-        try:
-            return ask()
-        finally:
-            if not listed[name]:  # a later call may have better luck
-                del listed[name]
+        listed[name] = await self._catalogues[name].names()
+        return ask()
 
     def _look_for_canaries(self, data: bytes) -> None:
         self._canaries.check(data, "a request to a model", at_home=(MODEL_PLACEHOLDER,))
@@ -218,7 +218,6 @@ async def serving(
                 PROVIDERS[upstream.provider],
                 client,
                 credential,
-                Catalogue(upstream, client, credential),
                 str(Destination(url.hostname or "", port)),
                 policy.salt is not None,
                 policy.hides_key_usage,

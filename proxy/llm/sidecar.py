@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
+from proxy.llm import catalogue
 from proxy.llm.budget import Budget
 from proxy.llm.money import to_credits
 from proxy.llm.policy import SIDECAR_NAME, SIDECAR_PORTS, ProxyPolicy
@@ -11,7 +12,6 @@ from proxy.llm.providers import Provider
 from proxy.llm.refusal import Refused
 
 PROVIDER_AT = {port: name for name, port in SIDECAR_PORTS.items()}
-_MODEL_LISTS = {"openai": "/v1/models", "anthropic": "/v1/models", "copilot": "/models", "gemini": "/v1beta/models"}
 _WHEN_ABSENT = {"openai": HTTPStatus.NOT_FOUND, "anthropic": HTTPStatus.FORBIDDEN, "copilot": HTTPStatus.FORBIDDEN}
 _SERVICE = "awf-api-proxy"
 
@@ -76,7 +76,7 @@ def reflect(policy: ProxyPolicy, budget: Budget, models: Mapping[str, list[str]]
             "base_url": f"http://{SIDECAR_NAME}:{port}",
             "configured": configured[name],
             "models": models.get(name) or None,
-            "models_url": f"http://{SIDECAR_NAME}:{port}{_MODEL_LISTS[name]}" if name in _MODEL_LISTS else None,
+            "models_url": f"http://{SIDECAR_NAME}:{port}{catalogue.PATHS[name]}" if name in catalogue.PATHS else None,
         }
         for name, port in SIDECAR_PORTS.items()
     ]

@@ -34,7 +34,7 @@ OPTIONS = {
         Option("device", "many", "PATH", "Grant a device, such as /dev/nvidia*, if the operator allows.", "devices"),
         Option("env", "many", "NAME[=VALUE]", "Pass or set a variable."),
         Option("env-all", "flag", "", "Pass every variable but credentials."),
-        Option("exclude-env", "many", "NAME", "Keep a variable out, whatever passes it."),
+        Option("exclude-env", "commas", "A,B", "Keep these variables out, whatever passes them."),
         Option(
             "allow-domains",
             "commas",

@@ -33,6 +33,7 @@ class Attempts:
     lists: dict[str, dict[Any, str]] = field(default_factory=dict)  # each entry of a key, and the host that it is for
     left_out: dict[str, str] = field(default_factory=dict)
     _inspected: set[str] = field(default_factory=set)
+    _host_rules: set[str] = field(default_factory=set)  # with a scheme, one looks like a URL rule
 
     def add(self, event: dict[str, Any]) -> None:
         match event["type"]:
@@ -40,6 +41,7 @@ class Attempts:
                 pass
             case "run.started":
                 self.policy = event["policy"]
+                self._host_rules = set(self.policy.get("network", {}).get("allowed", ()))
             case "network.asked":
                 self.programs.setdefault(event["host"], []).append(event["program"])
             case "network.verdict" if _is_host(event["host"]):
@@ -54,7 +56,7 @@ class Attempts:
             self._want("host-gateway-ports", port, host)
         elif rule.startswith("container "):
             self._want("containers", host, host)
-        elif option == "--allow-urls" or (event["allowed"] and "/" in rule):
+        elif option == "--allow-urls" or (event["allowed"] and "/" in rule and rule not in self._host_rules):
             self._inspected.add(host)
             if event["via"] != "dns" and (option or "request" in event):
                 self._want("allow-urls", shlex.split(value)[0] if option else rule, host)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from sandboxd.jail.mount_table import HostMount
-from sandboxd.paths import ancestors, is_below, is_within, rebase
+from sandboxd.paths import ancestors, is_below, is_within, nearest_above, rebase
 from sandboxd.policy.credentials import holds_a_credential
 from sandboxd.policy.environment import RUNNER_FILE_VARIABLES
 from sandboxd.runner import runners_above
@@ -88,6 +88,16 @@ def runner_paths(environment: Mapping[str, str], workspace: str, caller_pid: int
     for runner in list(runners):  # one machine often has several, side by side
         runners.update(filter(_is_runner, names_in(os.path.dirname(runner))))
     return set(existing(found | runners)) - _SHARED
+
+
+def agents_summary(passed: str | None, environment: Mapping[str, str]) -> set[str]:
+    """gh-aw gives its agent a summary file of its own. The runner's lies in RUNNER_TEMP, or by its other files."""
+    if not passed or not (temporary := {*existing([environment.get("RUNNER_TEMP", "")])}):
+        return set()
+    others = (environment.get(name, "") for name in RUNNER_FILE_VARIABLES if name != "GITHUB_STEP_SUMMARY")
+    runners = set(map(os.path.dirname, existing(others)))
+    files = filter(os.path.isfile, existing([passed]))
+    return {path for path in files if not nearest_above(path, temporary) and os.path.dirname(path) not in runners}
 
 
 def _is_runner(directory: str) -> bool:

@@ -47,6 +47,7 @@ class Wishes(Struct, frozen=True):
     withheld: list[str] = []  # the names of the private ones, local or not
     apparent_memory: int = 0  # with this, the machine's counters are covered
     workdir: str | None = None  # in the jail
+    passed_summary: str | None = None  # the jail's GITHUB_STEP_SUMMARY
     hosts: dict[str, str] = {}  # more for /etc/hosts: each name's address
     system_files: dict[str, str] = {}
 
@@ -65,7 +66,8 @@ class Site:
         self.hidden = host.private_paths()  # each path, with why
         self.hide(host.existing(host.TEMPORARY_DIRECTORIES), "temporary files")
         self.hide(host.existing(["/home", *self.homes]), "a home")
-        self.hide(host.runner_paths(wishes.environment, self.workspace, caller_pid), "the Actions runner's")
+        runners = host.runner_paths(wishes.environment, self.workspace, caller_pid)
+        self.hide(runners - host.agents_summary(wishes.passed_summary, wishes.environment), "the Actions runner's")
         self.hide(host.existing(private_places(wishes.environment)), "the caller's own")
         self.hide(own_paths, "sandboxd's own")
         self._private = list(self.hidden)

@@ -12,7 +12,7 @@ from msgspec.structs import FieldInfo, fields, replace
 from firewall.inspection.urls import parse_url_rule
 from firewall.names import Destination, bracketed, parse_host
 from firewall.policy import FirewallPolicy
-from firewall.rules import TLS_PORT, WEB_PORTS, RuleSet, is_proxy_only, parse_rule
+from firewall.rules import HTTP_PORT, TLS_PORT, WEB_PORTS, RuleSet, is_proxy_only, parse_rule
 from proxy.llm.policy import Upstream
 from proxy.llm.providers import PROVIDERS
 from sandboxd.errors import Refusal
@@ -115,8 +115,9 @@ class Ceiling:
     def check_remote(self, url: str) -> None:
         """The gateway dials it with no firewall between, so a ceiling must name its host."""
         parts = urlsplit(url)
-        rule = _rule_for(Destination(parse_host(parts.hostname or ""), parts.port or TLS_PORT))
-        if self._limits_network and not (self._domains and self._covers(rule)):
+        port = parts.port or (HTTP_PORT if parts.scheme == "http" else TLS_PORT)
+        rule, only = _rule_for(Destination(parse_host(parts.hostname or ""), port))
+        if self._limits_network and not (self._domains and self._covers(rule, only)):
             raise self._over(f"the host {rule.removeprefix('=')}", "network.allowed" if self._domains else "network")
 
     def limit(self, name: str, asked: Any, usual: Any = None) -> Any:
@@ -150,8 +151,8 @@ class Ceiling:
         return trimmed, notes
 
     def check_way_out(self, firewall: FirewallPolicy, upstreams: list[Upstream]) -> None:
-        for rule in _hosts_of(firewall) if self._domains else ():
-            if not self._covers(rule):
+        for rule, only in _hosts_of(firewall) if self._domains else ():
+            if not self._covers(rule, only):
                 raise self._over(f"the host {rule.removeprefix('=')}", "network.allowed")
         for upstream in upstreams:
             self._check_upstream(upstream)
@@ -185,10 +186,10 @@ class Ceiling:
         is_https = url.scheme == "https" and url.port in (None, 443)
         return is_https and any(is_proxy_only(pattern, url.hostname or "", 443) for pattern in provider.hosts)
 
-    def _covers(self, text: str) -> bool:
+    def _covers(self, text: str, only: int | None = None) -> bool:
         if self._domains is None:
             return True
-        rule = parse_rule(text)
+        rule = replace(parse_rule(text), only=only) if only else parse_rule(text)
         if rule.pattern and any(
             each.pattern == rule.pattern and each.includes(rule) for each in self._domains.covering(rule.pattern)
         ):
@@ -206,12 +207,13 @@ class Ceiling:
         return Refusal(f"{what} is over the operator's ceiling, at {self._operator.lines[f'ceiling.{key}']}")
 
 
-def _hosts_of(firewall: FirewallPolicy) -> Iterator[str]:
-    """As rules."""
-    yield from firewall.allowed
+def _hosts_of(firewall: FirewallPolicy) -> Iterator[tuple[str, int | None]]:
+    yield from ((rule, None) for rule in firewall.allowed)
     places = [Destination(rule.host, rule.port) for rule in map(parse_url_rule, firewall.urls)]
     yield from map(_rule_for, (*places, *(Destination(each.host, each.port) for each in firewall.credentials)))
 
 
-def _rule_for(to: Destination) -> str:
-    return ("" if to.host.startswith("*") else "=") + (bracketed(to.host) if to.port in WEB_PORTS else str(to))
+def _rule_for(to: Destination) -> tuple[str, int | None]:
+    """With the one web port that is needed of it."""
+    mark = "" if to.host.startswith("*") else "="
+    return (mark + bracketed(to.host), to.port) if to.port in WEB_PORTS else (f"{mark}{to}", None)

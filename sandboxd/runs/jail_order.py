@@ -15,7 +15,6 @@ from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import PROXY_PORT, Launch, Stdio
 from sandboxd.jail.site import AllowedPaths, Wishes
 from sandboxd.jail.steps import Owner
-from sandboxd.paths import is_within
 from sandboxd.policy import environment, injection, services, sidecars
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.ceiling import Ceiling
@@ -95,10 +94,6 @@ class JailOrder:
         policy, request = self.policy, self.request
         callers = {name: value for name in environment.PLANNING_VARIABLES if (value := request.environment.get(name))}
         variables = self.variables.inherited | self.variables.chosen | callers
-        # gh-aw gives its agent a summary file of its own, which is then no file of the runner's.
-        summary, runners = self.variables.chosen.get("GITHUB_STEP_SUMMARY"), callers.get("RUNNER_TEMP")
-        if summary and runners and not is_within(os.path.normpath(summary), os.path.normpath(runners)):
-            variables.pop("GITHUB_STEP_SUMMARY")
         return Wishes(
             cwd=request.cwd,
             workspace=plain(policy.workspace),
@@ -116,6 +111,7 @@ class JailOrder:
             enclosed=[str(each.path) for each in catalogue(policy.enclaves) if each.path],
             withheld=withheld(policy.enclaves),
             apparent_memory=self._apparent_memory,
+            passed_summary=self.variables.chosen.get("GITHUB_STEP_SUMMARY"),
         )
 
     def _allowed_paths(self) -> dict[str, AllowedPaths]:

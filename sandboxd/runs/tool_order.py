@@ -121,7 +121,7 @@ def order_tools(
         common.ceiling.check_remote(url)
         parts = urlsplit(url)
         for rule in RuleSet(blocked).covering(host := parse_host(parts.hostname or "")):
-            if (rule.port or rule.only) in (None, parts.port or (TLS_PORT if parts.scheme == "https" else 80)):
+            if rule.closes(parts.port or (TLS_PORT if parts.scheme == "https" else 80)):
                 raise Refusal(f"a tool is at {host}, which network.blocked has as {rule.text}")
     servers = sum(not isinstance(job.asked, McpScript) for job in toolbox.jobs.values()) + bool(run.enclaves)
     return orders, GatewayPolicy(

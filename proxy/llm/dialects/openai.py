@@ -46,6 +46,7 @@ class _OpenAi(Dialect):
             is_open = any(map(_is_still_writing, objects_in(reply.get("choices"))))
             searches = sum(item.get("type") == "web_search_call" for item in objects_in(reply.get("output")))
             report.counts["web_searches"] = searches
+            report.counts["copilot_cache_writes"] = _copilot_cache_writes(document, reply)
             report.is_final = not is_open and reply.get("status") not in ("queued", "in_progress")
 
     def usage(self, counts: Json) -> tuple[Usage, dict[str, int]]:
@@ -53,7 +54,9 @@ class _OpenAi(Dialect):
         sent, made = ("prompt", "completion") if "prompt_tokens" in counts else ("input", "output")
         read, written = count(counts, f"{sent}_tokens"), count(counts, f"{made}_tokens")
         cache_read = count(counts, f"{sent}_tokens_details", "cached_tokens")
-        cache_write = count(counts, f"{sent}_tokens_details", "cache_write_tokens")
+        cache_write = count(counts, f"{sent}_tokens_details", "cache_write_tokens") or count(
+            counts, "copilot_cache_writes"
+        )
         usage = Usage(
             input=max(0, read - cache_read - cache_write),
             cache_read=cache_read,
@@ -66,6 +69,15 @@ class _OpenAi(Dialect):
             "input_audio_tokens": count(counts, f"{sent}_tokens_details", "audio_tokens"),
             "output_audio_tokens": count(counts, f"{made}_tokens_details", "audio_tokens"),
         }
+
+
+def _copilot_cache_writes(*places: Json) -> int:
+    """Its usage has them among the input, though they cost more."""
+    for place in places:
+        if isinstance(own := place.get("copilot_usage"), dict):
+            details = objects_in(own.get("token_details"))
+            return sum(count(each, "token_count") for each in details if each.get("token_type") == "cache_write")
+    return 0
 
 
 def _is_still_writing(choice: Json) -> bool:
