@@ -34,6 +34,18 @@ AWF_AHEAD, AWF, AWF_WATCH = Path("/usr/local/sbin/awf"), Path("/usr/local/bin/aw
 _AWF_SCRIPT = f'#!/bin/sh\nexec {CURRENT}/bin/awf "$@"\n'
 # For BASH_ENV, which bash reads after the runner has put what steps added to $GITHUB_PATH in front.
 _AWF_FIRST = f"case $PATH in {CURRENT}/awf:*) ;; *) PATH={CURRENT}/awf:$PATH ;; esac\n"
+# systemd runs this at each boot and reload, so it also meets a runner that is installed later.
+GENERATOR = Path("/usr/local/lib/systemd/system-generators/sandboxd-awf")
+_GENERATOR = f"""#!/bin/sh
+# Puts sandboxd's awf ahead of one that a job installs in its home, for as long as {AWF_WATCH} is enabled.
+[ -L /etc/systemd/system/paths.target.wants/{AWF_WATCH} ] || exit 0
+for unit in /etc/systemd/system/actions.runner.*.service; do
+    if [ -f "$unit" ] && ! grep -q BASH_ENV "$unit"; then
+        mkdir -p "$1/${{unit##*/}}.d"
+        printf '[Service]\\nEnvironment=BASH_ENV={CURRENT}/awf-first.sh\\n' >"$1/${{unit##*/}}.d/00-sandboxd-awf.conf"
+    fi
+done
+"""
 _LAUNCHER = "from sandboxd.{} import main\n\nmain()\n"
 _ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
 
@@ -48,7 +60,7 @@ def install(bundle: Path) -> None:
     _check_fit(about)
     for path in (python, Path(os.__file__)):
         _check_place(path.resolve(), "use a Python under /usr, as in PYTHON=/usr/bin/python3")
-    for path in (VERSIONS, UNITS):
+    for path in (VERSIONS, UNITS, GENERATOR.parent):
         _check_place(path.resolve(), "make that root's, with mode 755")
     _lock()
     tree = Path(tempfile.mkdtemp(prefix=f"{about['version']}-", dir=VERSIONS))
@@ -145,6 +157,7 @@ def _switch_to(tree: Path) -> None:
         raise Refusal(f"nothing was {'upgraded' if previous else 'installed'}: {error}") from None
     if not (previous and (previous / "bin/awf").exists()):  # later, the operator chooses
         claim_awf()
+        _write(GENERATOR, _GENERATOR, 0o755)
         if shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):
             _call("systemctl", "enable", *["--now"] * _has_systemd(), AWF_WATCH)
     if not _has_systemd():
@@ -234,7 +247,7 @@ def uninstall(purge: bool) -> None:
     if units and shutil.which("systemctl", path=_ENVIRONMENT["PATH"]):
         _call("systemctl", "disable", *ENABLED, *[AWF_WATCH] * (UNITS / AWF_WATCH in units))
     _give_awf_back()
-    for path in (*units, COMMAND):
+    for path in (*units, GENERATOR, COMMAND):
         path.unlink(missing_ok=True)
     if _has_systemd():
         _call("systemctl", "daemon-reload")

@@ -92,7 +92,7 @@ def test_install_upgrade_and_uninstall(bundle, root):
     assert (CONFIG.parent.exists(), STATE.exists(), "sandboxd" in Path("/etc/group").read_text()) == (False,) * 3
 
 
-def test_our_awf_wins_over_one_that_a_job_installs(bundle, root):
+def test_our_awf_wins_over_one_that_a_job_installs(bundle, root, tmp_path):
     ours, theirs = "(sandboxd)", "#!/bin/sh\necho theirs\n"
     secure_path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     (awf := Path("/usr/local/bin/awf")).parent.mkdir()
@@ -112,7 +112,13 @@ def test_our_awf_wins_over_one_that_a_job_installs(bundle, root):
     succeed("install", "-D", awf.with_name("awf.displaced"), root.home / ".local/bin/awf")  # as it does without sudo
     step = {"PATH": f"{root.home}/.local/bin:{secure_path}"}
     assert succeed("bash", "-c", "env awf --version", **step) == "theirs\n"
-    assert ours in succeed("bash", "-c", "env awf --version", **step, BASH_ENV=f"{TOP}/current/awf-first.sh")
+    Path("/etc/systemd/system/actions.runner.acme.one.service").write_text("[Service]\n")
+    Path("/etc/systemd/system/actions.runner.acme.two.service").write_text("[Service]\nEnvironment=BASH_ENV=/own\n")
+    succeed("/usr/local/lib/systemd/system-generators/sandboxd-awf", tmp_path / "generated")
+    [added] = (tmp_path / "generated").glob("*/*.conf")
+    assert added.parent.name == "actions.runner.acme.one.service.d"
+    step["BASH_ENV"] = added.read_text().removeprefix("[Service]\nEnvironment=BASH_ENV=").strip()
+    assert ours in succeed("bash", "-c", "env awf --version", **step)
 
     succeed(SETUP, "uninstall")
     assert (succeed("find", "/usr/local", "-name", "*awf*"), awf.read_text()) == (f"{awf}\n", theirs)
