@@ -24,6 +24,7 @@ from sandboxd.awf.settings import Settings
 from sandboxd.awf.table import BY_FLAG, BY_KEY, INERT, REFUSED, SETTINGS, TRANSLATED
 from sandboxd.awf.translation import translate
 from sandboxd.errors import Refusal
+from sandboxd.jail.protocol import MCP_PORT
 from sandboxd.policy.model import Policy, convert
 from tests.caller import KEY
 
@@ -48,7 +49,7 @@ FATES = {
         apiProxy.targets.{openai,anthropic,copilot,gemini,vertex}.{host,basePath,authHeader}
         apiProxy.targets.openai.baseUrlEnv apiProxy.modelRouter.{baseUrl,providerType}
         apiProxy.max{AiCredits,Runs,Turns,CacheMisses,PermissionDenied}
-        apiProxy.{enableTokenSteering,models,allowedModels,disallowedModels}
+        apiProxy.{enableTokenSteering,models,allowedModels,disallowedModels,providers,defaultAiCreditsPricing}
         apiProxy.auth.{type,provider,azureTenantId,azureClientId,azureCloud,awsRoleArn,awsRegion}
         apiProxy.auth.gcp{WorkloadIdentityProvider,ServiceAccount}
         apiProxy.auth.anthropic{FederationRuleId,OrganizationId,ServiceAccountId,WorkspaceId}
@@ -57,14 +58,14 @@ FATES = {
     """,
     INERT: """
         --{,no-}network-isolation --ssl-bump --work-dir -k --keep-containers -b --build-local --skip-pull --agent-image
-        --image-{registry,tag} --docker-host-path-prefix --enable-api-proxy --anthropic-{auto-cache,cache-tail-ttl}
+        --image-{registry,tag} --docker-host-path-prefix --enable-api-proxy --anthropic-cache-tail-ttl
         --max-model-multiplier --log-level --diagnostic-logs
         $schema network.isolation security.sslBump logging.{logLevel,diagnosticLogs} platform.type
         container.{workDir,buildLocal,skipPull,agentImage,imageRegistry,imageTag,dockerHostPathPrefix,images}
         chroot.binariesSourcePath chroot.identity.{home,user,uid,gid} runner.{topology,sysrootImage}
         dind.{preStageDirs,workDir,stagingImage,stageEngineBinary}
-        apiProxy.{enabled,anthropicAutoCache,anthropicCacheTailTtl,modelMultipliers,defaultModelMultiplier,providers}
-        apiProxy.{defaultAiCreditsPricing,modelFallback,requestedModel,logging,diagnostics,auth.awsRoleSessionName}
+        apiProxy.{enabled,anthropicCacheTailTtl,modelMultipliers,defaultModelMultiplier}
+        apiProxy.{modelFallback,requestedModel,logging,diagnostics}
     """,
     REFUSED: """
         --dns-over-https --enable-dind --container-runtime --no-enable-api-proxy --max-model-multiplier-cap
@@ -72,7 +73,8 @@ FATES = {
         --cloud-hypervisor-{binary,virtiofsd,kernel,rootfs,supervisor}-sha256
         container.{enableDind,containerRuntime} cloudHypervisor apiProxy.max{EffectiveTokens,ModelMultiplierCap}
         apiProxy.targets.copilot.{extraHeaders,extraBodyFields,sessionId}
-        apiProxy.auth.{oidcAudience,azureScope,gcpScope,anthropicTokenUrl}
+        apiProxy.auth.{oidcAudience,azureScope,gcpScope,anthropicTokenUrl,awsRoleSessionName}
+        --anthropic-auto-cache apiProxy.anthropicAutoCache
     """,
 }
 OUR_OWN = {"--allow-addresses", "--allow-provider-tools", "--dry-run"}
@@ -95,6 +97,7 @@ def translated(tmp_path, monkeypatch):
     """A call, whose policy has passed the daemon's model."""
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(places, "GH_AW_DIRECTORY", str(tmp_path / "gh-aw"))
 
     def make(*flags, config=None, **variables):
@@ -304,17 +307,50 @@ def test_a_provider_is_on_for_each_key(translated):
     )
 
 
+def test_a_price_is_refused_if_the_cap_would_not_hold_at_it(translated):
+    def sonnet(price):
+        return nested("providers.anthropic.models", {"claude-sonnet-4-5": {"cost": {"input": price}}})
+
+    def fallback(price):
+        return {"defaultAiCreditsPricing": {"input": 0, "output": price}}
+
+    for priced, same, higher in ((sonnet, "3e-06", "4e-06"), (fallback, 150, 151)):
+        assert "met sooner" in translated(config={"apiProxy": priced(same) | {"maxAiCredits": 9}}).warnings[0]
+        assert "does nothing" in translated(config={"apiProxy": priced(higher)}).warnings[0]
+        for price, cause in ((higher, "no cap would hold"), ([1], "not prices")):
+            with pytest.raises(Refusal, match=cause):
+                translated(config={"apiProxy": priced(price) | {"maxAiCredits": 9}})
+
+
+def test_a_compiled_steps_agent_is_led_to_its_enclaves(translated, tmp_path):
+    config = {"enclaves": [{"script": {}, "repos": [{"repo": "a/b", "sensitivity": "internal"}]}]}
+    (mine := tmp_path / "mcp.json").write_text(text := '"http://mcpg:8080/mcp/awf-enclave", "http://mcpg:8080/mcp/b"')
+    with pytest.raises(Refusal, match="the agent would not find them"):
+        translated(config=config, AWF_ENCLAVE_MCP_GATEWAY_ENDPOINT="set")
+    call = translated(config=config, AWF_ENCLAVE_MCP_GATEWAY_ENDPOINT="set", GH_AW_MCP_CONFIG=str(mine))
+    [(copy, at, mode)] = (mount.split(":") for mount in call.policy["mount"])
+    assert Path(copy).read_text() == f'"http://127.0.0.1:{MCP_PORT}/mcp/enclave", "http://mcpg:8080/mcp/b"'
+    assert (at, mode, mine.read_text()) == (str(mine), "ro", text)
+
+
 def test_a_compiled_step_finds_what_earlier_ones_left(translated, tmp_path):
     for directory in ("gh-aw/mcp-logs", "home/.copilot"):
         (tmp_path / directory).mkdir(parents=True)
     (tmp_path / "home/.copilot/config.json").touch()
-    assert translated().policy["mount"] == []
+    assert translated().policy["mount"] == [] and "hide" not in translated().policy
     policy = translated(GH_AW_PROMPT="p").policy
     wanted = {"gh-aw": "rw", "home/.copilot": "copy", "home/.copilot/session-state": "rw"}
     assert policy["mount"] == [f"{tmp_path}/{name}:{tmp_path}/{name}:{mode}" for name, mode in wanted.items()]
     assert sorted(policy["hide"]) == [f"{tmp_path}/gh-aw/mcp-logs", f"{tmp_path}/home/.copilot/config.json"]
     os.chown(tmp_path / "gh-aw", 41999, 41999)
     assert len(translated(GH_AW_PROMPT="p").policy["mount"]) == 2
+
+
+def test_a_step_whose_tools_need_live_commits_is_warned(translated, tmp_path):
+    (outputs := tmp_path / "gh-aw/safeoutputs").mkdir(parents=True)
+    for name, count in (("create_pull_request_review_comment", 0), ("create_pull_request", 1)):
+        (outputs / "config.json").write_text(json.dumps({name: {"max": 1}}))
+        assert len(translated(GH_AW_PROMPT="p", RUNNER_TEMP=str(tmp_path)).warnings) == count
 
 
 def test_a_usual_call_loads_little():

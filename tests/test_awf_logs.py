@@ -86,7 +86,8 @@ def write(tmp_path):
     def write(*events, directory=tmp_path / "logs"):
         logs = Logs(str(directory), str(directory.parent / "audit"), str(tmp_path / "work"), [])
         with write_record(tmp_path / "state", [*enumerate(events)]).open("rb") as record:
-            logs.write(record)
+            logs.add(record)
+        logs.restore()
         return directory
 
     return write
@@ -218,6 +219,17 @@ def test_a_run_that_is_going_is_read_and_followed_unless_a_job_names_its_logs(ne
         assert follower.wait(30) == 0
 
 
+def test_logs_are_written_as_a_run_goes_and_so_outlive_a_killed_awf(alice):
+    def hosts():
+        return [row[1] for row in requests((alice.top / "access.log").read_text())]
+
+    flags = "--proxy-logs-dir", alice.top, "--audit-dir", alice.top, "-d", "listed.test"
+    with started(alice, *flags, "--", "curl -s https://one.test >/dev/null; echo; sleep 60") as client:
+        assert client.stdout.readline()
+        assert eventually(hosts, 30) == ["one.test:443"]
+    assert ".listed.test" in (alice.top / "policy-manifest.json").read_text()
+
+
 def test_a_saved_log_is_followed_a_whole_line_at_a_time(root, awfs_logs):
     first, second = AWFS_LOG.splitlines(keepends=True)[3:]
     (log := awfs_logs / "access.log").write_text(first + second[:30])
@@ -250,7 +262,8 @@ def test_whatever_is_left_at_the_logs_names_gives_way(tmp_path, write, attack):
     directory = write(verdict("earlier.test", False), directory=tmp_path / "work/a/logs")
     logs = Logs(str(directory), None, str(tmp_path / "work"), [])
     subprocess.run(attack, shell=True, check=True, cwd=tmp_path / "work", env=os.environ | {"VICTIM": str(victim)})
-    logs.write(write_record(tmp_path / "state", [(0, verdict("later.test", False))]).read_bytes().splitlines(True))
+    logs.add(write_record(tmp_path / "state", [(0, verdict("later.test", False))]).read_bytes().splitlines(True))
+    logs.restore()
     assert [row[1] for row in requests((directory / "access.log").read_text())] == [
         "earlier.test:443",
         "later.test:443",
@@ -481,7 +494,7 @@ def test_the_logs_last_written_by_the_caller_are_found(tmp_path, read, awfs_logs
     os.utime(forged / "access.log", (4e9, 4e9))
     (tick := tmp_path / "tick").touch()
     eventually(lambda: tick.touch() or tick.stat().st_ctime > (forged / "access.log").stat().st_ctime)
-    logs.write()
+    logs.restore()
     assert "0 requests" in (summary := read("summary"))
     assert "deny-default" in summary  # from the manifest of the same number
     assert os.stat(logs.logs_dir).st_mode & 0o077 == 0

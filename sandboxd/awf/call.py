@@ -16,7 +16,7 @@ class Call:
         self.policy: dict[str, Any] = {"awf-sidecars": True}
         self.variables: dict[str, str] = {}  # that AWF would set
         self.warnings: list[str] = []
-        self.stand_in_workspace: str | None = None  # to be removed afterwards
+        self.scratch: list[str] = []  # directories, to be removed afterwards
 
     @property
     def is_compiled(self) -> bool:
@@ -31,6 +31,12 @@ class Call:
         section, _, key = target.rpartition(".")
         place = self.policy.setdefault(section, {}) if section else self.policy
         place[key] = [*dict.fromkeys([*place.get(key, ()), *value])] if isinstance(value, list) else value
+
+    def make_scratch(self) -> str:
+        import tempfile
+
+        self.scratch.append(tempfile.mkdtemp(prefix="awf-"))
+        return self.scratch[-1]
 
     def warn(self, name: str, text: str) -> None:
         self.warnings.append(f"{self.settings.origins[name]} {text}")

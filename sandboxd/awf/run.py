@@ -11,10 +11,11 @@ from sandboxd.awf import EXIT_FAILED, signed_off
 from sandboxd.awf.call import Call
 from sandboxd.awf.logs import Logs
 from sandboxd.awf.models import KEYS
+from sandboxd.awf.scribe import Scribe
 from sandboxd.awf.table import SETTINGS
 from sandboxd.awf.translation import command, translate
 from sandboxd.cli.attach import Attachment, describe_stdio
-from sandboxd.cli.client import Daemon, Refused
+from sandboxd.cli.client import Refused
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import say, write_all
 from sandboxd.cli.run import conclude, daemon_for, fill_closed_streams, make_request, print_plan
@@ -44,10 +45,10 @@ def run(settings: Settings) -> int:
     except Refused as refusal:
         raise _located(refusal, settings) from None
     finally:
-        if call.stand_in_workspace:
+        for directory in call.scratch:
             import shutil
 
-            shutil.rmtree(call.stand_in_workspace, ignore_errors=True)
+            shutil.rmtree(directory, ignore_errors=True)
 
 
 def _carry_out(call: Call, words: list[str]) -> int:
@@ -64,10 +65,11 @@ def _carry_out(call: Call, words: list[str]) -> int:
             print_plan(daemon, request)
             return 0
         attachment = Attachment(daemon, stdio, stops_on=_STOPPING)
+        scribe = Scribe(logs, daemon, attachment)
         try:
             result = attachment.run(request, frames.WITH_RECORD)
         finally:
-            problems = _write_logs(logs, daemon, attachment) if attachment.run_id else []
+            problems = scribe.finish()
     finally:
         daemon.close()
 
@@ -97,24 +99,6 @@ def _describe_stdio(wants_terminal: bool) -> dict[str, Any]:
     is_typed = "stdin" in stdio["terminal"]
     terminal = ["stdout", "stderr", *["stdin"] * is_typed]
     return stdio | {"stdin": is_typed, "terminal": terminal, "window": stdio["window"] or {"rows": 24, "columns": 120}}
-
-
-def _write_logs(logs: Logs, daemon: Daemon, attachment: Attachment) -> list[str]:
-    """Returns what went wrong."""
-    try:
-        if attachment.record:
-            logs.write(attachment.record.splitlines(keepends=True))
-            return []
-        try:
-            record = daemon.open("GET", f"/v1/runs/{attachment.run_id}/events")
-        except Refusal:
-            logs.write()
-            raise
-        with record:
-            logs.write(record)
-    except Refusal as refusal:
-        return [f"the logs lack this run: {refusal}"]
-    return []
 
 
 def _located(refusal: Refused, settings: Settings) -> Refusal:

@@ -64,10 +64,9 @@ _ONE_FILESYSTEM = "a jail sees the runner's own files, so nothing is staged for 
 _SAME_KERNEL = "a jail shares this machine's kernel, and gives neither gVisor nor a microVM; drop it, or keep AWF"
 _IN_THE_RECORD = "the run's record is always whole; see `sandboxd logs`"
 _NO_WEIGHTS = "tokens are not weighted; cap spend with apiProxy.maxAiCredits, and choose models with allowedModels"
-_OPERATORS_PRICES = "prices come from sandboxd's list and the operator's file"
-_NO_CACHE_MARKS = "no cache breakpoints are added to a request"
+_OPERATORS_PRICES = "Only checked: sandboxd's prices count, and under `maxAiCredits`, a higher price is refused"
 _FIXED_EXCHANGE = "the token exchange uses the provider's usual audience, scope and address"
-_NOTHING_ADDED = "the proxy adds nothing of the caller's to a model request"
+_NOTHING_ADDED = "the proxy adds no header, field or cache breakpoint to a model request; drop it"
 _HOST_PORTS = "network.host-gateway-ports"
 _MICROVM_FLAGS = """
     binary kernel rootfs supervisor vcpus memory-mib api-timeout-ms
@@ -124,7 +123,7 @@ SETTINGS = [
     _copied("--memory-limit container.memoryLimit", "text", "memory"),
     _copied("--pids-limit container.pidsLimit", "count", "pids"),
     _copied("--agent-timeout container.agentTimeout", "number", "timeout", "In minutes", "{}m"),
-    _translated("enclaves", "any", "enclaves", "Served at `$SANDBOXD_MCP_CONFIG`"),
+    _translated("enclaves", "any", "enclaves", "See [enclaves](#enclaves)"),
     # Docker and other runtimes
     _copied("--docker-host container.dockerHost", "text", "$DOCKER_HOST", "Where attached containers are looked up"),
     _refused(
@@ -193,12 +192,12 @@ SETTINGS = [
     _refused("--max-model-multiplier-cap apiProxy.maxModelMultiplierCap", "number", _NO_WEIGHTS),
     _inert("--max-model-multiplier apiProxy.modelMultipliers", "any", "only the two refused caps use weights"),
     _inert("apiProxy.defaultModelMultiplier", "number", "only the two refused caps use weights"),
-    _inert("apiProxy.providers", "any", _OPERATORS_PRICES, warns=True),
-    _inert("apiProxy.defaultAiCreditsPricing", "any", _OPERATORS_PRICES, warns=True),
+    _translated("apiProxy.providers", "any", "", _OPERATORS_PRICES),
+    _translated("apiProxy.defaultAiCreditsPricing", "any", "", _OPERATORS_PRICES),
     _inert("apiProxy.modelFallback", "any", "a model that is not found is never replaced by another"),
     _inert("apiProxy.requestedModel", "text", "the provider says so if it lacks the model"),
-    _inert("--anthropic-auto-cache apiProxy.anthropicAutoCache", "switch", _NO_CACHE_MARKS, warns=True),
-    _inert("--anthropic-cache-tail-ttl apiProxy.anthropicCacheTailTtl", "5m|1h", _NO_CACHE_MARKS),
+    _refused("--anthropic-auto-cache apiProxy.anthropicAutoCache", "switch", _NOTHING_ADDED),
+    _inert("--anthropic-cache-tail-ttl apiProxy.anthropicCacheTailTtl", "5m|1h", "only the refused auto-cache uses it"),
     _translated("--rate-limit-rpm rateLimiting.requestsPerMinute", "count", "rate-limit-rpm", "600 with another"),
     _translated("--rate-limit-rph rateLimiting.requestsPerHour", "count", "rate-limit-rph", "10,000 with another"),
     _translated(
@@ -219,7 +218,7 @@ SETTINGS = [
     _identity("anthropicOrganizationId", "ANTHROPIC_ORGANIZATION_ID", "ANTHROPIC_ORGANIZATION_ID"),
     _identity("anthropicServiceAccountId", "ANTHROPIC_SERVICE_ACCOUNT_ID", "ANTHROPIC_SERVICE_ACCOUNT_ID"),
     _identity("anthropicWorkspaceId", "ANTHROPIC_WORKSPACE_ID", "ANTHROPIC_WORKSPACE_ID"),
-    _inert("apiProxy.auth.awsRoleSessionName", "text", "sandboxd names the session", warns=True),
+    _refused("apiProxy.auth.awsRoleSessionName", "text", "sandboxd names the session; drop it"),
     _refused(
         "apiProxy.auth.oidcAudience $AWF_AUTH_OIDC_AUDIENCE",
         "text",

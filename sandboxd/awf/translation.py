@@ -20,15 +20,20 @@ def translate(call: Call) -> None:
             call.warn(setting.name, f"does nothing: {setting.note}")
         if setting.spelling is not None:
             call.put(setting.target, setting.spelling.format(value) if setting.spelling else value)
-    if settings.get("enclaves"):
-        from sandboxd.policy.tool_file import respell
-
-        call.policy |= respell({"enclaves": settings.get("enclaves")})
     in_file, chosen = variables.read_given(call)
     network.translate(call)
     models.translate(call)
     variables.translate(call, in_file, chosen)
     places.translate(call)
+    # Both are rare, and slow to load.
+    if settings.get("enclaves"):
+        from sandboxd.awf import enclaves
+
+        enclaves.translate(call)
+    if settings.get("apiProxy.providers") or settings.get("apiProxy.defaultAiCreditsPricing"):
+        from sandboxd.awf import prices
+
+        prices.check(call)
 
 
 def command(call: Call) -> list[str]:

@@ -60,7 +60,7 @@ class Places:
         return True
 
     def open(self, directory: str, name: str) -> int:
-        """A regular file, for appending, with what it held before the run. `name` may have directories too."""
+        """A regular file, for appending, with all that the one first opened holds. `name` may have directories too."""
         path, fd = "", os.open("/", _DIRECTORY)
         parts = [part for part in f"{directory}/{name}".split("/") if part]
         for depth, part in enumerate(parts, 1):
@@ -74,6 +74,7 @@ class Places:
             if not self.has_run and is_within(path, directory) and path not in self._held:
                 self._held[path] = os.dup(fd)
         if not os.path.sameopenfile(fd, earlier := self._held[path]) and not os.fstat(fd).st_size:
+            os.lseek(earlier, 0, os.SEEK_SET)
             while data := os.read(earlier, 1 << 20):
                 os.write(fd, data)
         return fd

@@ -37,11 +37,9 @@ class Logs:
         self.logs_dir, self.audit_dir = self._choose(logs_dir, audit_dir or os.environ.get("AWF_AUDIT_DIR"))
         self._directories = dict.fromkeys((ACCESS, AUDIT, TOKENS, GUARDED), self.logs_dir)
         self._directories |= dict.fromkeys((MANIFEST, BUDGET), self.audit_dir)
-        for name, directory in self._directories.items():
-            fd = self._places.open(directory, name)
-            if name == MANIFEST and not os.fstat(fd).st_size:  # until a run starts, nothing is allowed
-                write_all(fd, _as_json(manifest_of({}, time.time())))
-            os.close(fd)
+        self._files = self._open()
+        if not os.fstat(self._files[MANIFEST]).st_size:
+            self._describe({}, time.time())  # until a run starts, nothing is allowed
 
     @property
     def hidden(self) -> list[str]:
@@ -53,22 +51,22 @@ class Logs:
             paths.append(directory if is_inside and not is_needed else f"{directory}/{name}")
         return [path for path in dict.fromkeys(paths) if not any(is_below(path, other) for other in paths)]
 
-    def write(self, record: Iterable[bytes] = ()) -> None:
-        """Once, when the jail has gone. `record` is the lines of events.jsonl. As in AWF, a log is added to."""
-        self._places.has_run = True
-        opened = {name: self._places.open(directory, name) for name, directory in self._directories.items()}
-        fcntl.flock(opened[ACCESS], fcntl.LOCK_EX)  # runs that share a directory take turns
-        os.utime(opened[ACCESS])  # so that it is newer than any log that the agent made, even if it stays empty
-        files = _Files(opened)
+    def add(self, record: Iterable[bytes]) -> None:
+        """`record` is the lines of events.jsonl, which may still be growing. As in AWF, a log is added to."""
         try:
-            try:
-                for request in requests_in(files.noting(record)):
-                    files.add(ACCESS, request.squid_line())
-                    files.add(AUDIT, request.audit_line())
-            finally:
-                files.close()
+            for request in requests_in(self._noting(record)):
+                self._append(ACCESS, request.squid_line())
+                self._append(AUDIT, request.audit_line())
         except OSError as error:
-            raise Refusal(f"the logs in {self.logs_dir} are incomplete: {error.strerror}") from None
+            raise Refusal(f"cannot add to {self.logs_dir}: {error.strerror}") from None
+
+    def restore(self) -> None:
+        """Once the jail has gone: puts the logs back at their paths, whatever the agent has left there."""
+        self._places.has_run = True
+        os.utime(self._open()[ACCESS])  # so that it is newer than any log that the agent made, even if it is empty
+
+    def _open(self) -> dict[str, int]:
+        return {name: self._places.open(directory, name) for name, directory in self._directories.items()}
 
     def _choose(self, logs_dir: str | None, audit_dir: str | None) -> tuple[str, str]:
         """The two defaults share a number, by which readers find one from the other."""
@@ -81,49 +79,39 @@ class Logs:
                 return (defaults | chosen)[LOGS_PREFIX], (defaults | chosen)[AUDIT_PREFIX]
             number += 1
 
-
-class _Files:
-    def __init__(self, opened: dict[str, int]) -> None:
-        self._files = {name: open(fd, "ab") for name, fd in opened.items()}  # noqa: SIM115
-        self._started: Event | None = None
-        self._model_hosts: set[str] = set()
-
-    def add(self, name: str, line: str) -> None:
-        self._files[name].write(f"{line}\n".encode())
-
-    def noting(self, record: Iterable[bytes]) -> Iterator[Event]:
+    def _noting(self, record: Iterable[bytes]) -> Iterator[Event]:
         """The events, once all that is not a request has been taken from them."""
-        usage, limits_met = Usage({}), {None}
+        started: Event = {}
+        usage, limits_met, model_hosts = Usage({}), {None}, set()
         for line in record:
             if not line.endswith(b"\n") or not any(kind in line for kind in _TYPES):
                 continue  # most of a record is programs and files, and its end may be torn
             match (event := json.loads(line))["type"]:
                 case "run.started":
-                    self._started, usage = event, Usage(event)
+                    started, usage = event, Usage(event)
+                    self._describe(started["policy"], seconds_of(started["time"]))
                 case "llm.call":
-                    if "upstream" in event:
-                        self._model_hosts.add(split_port(event["upstream"])[0])
+                    if event.get("upstream") and (host := split_port(event["upstream"])[0]) not in model_hosts:
+                        model_hosts.add(host)
+                        self._describe(started["policy"], seconds_of(started["time"]), model_hosts)
                     if counted := usage.call_line(event):
-                        self.add(TOKENS, counted)
+                        self._append(TOKENS, counted)
                 case "llm.refused" if (budget := event.get("budget")) not in limits_met:
                     limits_met.add(budget)
                     if budget == "max-ai-credits":
-                        self.add(BUDGET, usage.exhaustion_line(event))
+                        self._append(BUDGET, usage.exhaustion_line(event))
                     elif budget in GUARDS:
-                        self.add(GUARDED, usage.guard_line(event))
+                        self._append(GUARDED, usage.guard_line(event))
             yield event
 
-    def close(self) -> None:
-        if started := self._started:
-            manifest = manifest_of(started["policy"], seconds_of(started["time"]), self._model_hosts)
-            self._files[MANIFEST].truncate(0)
-            self._files[MANIFEST].write(_as_json(manifest))
-        for file in self._files.values():
-            file.flush()
-        fcntl.flock(self._files[ACCESS], fcntl.LOCK_UN)  # not before all is written
-        for file in self._files.values():
-            file.close()
+    def _append(self, name: str, line: str) -> None:
+        """In one write, so that runs that share a directory never mix their lines."""
+        write_all(self._files[name], f"{line}\n".encode())
 
-
-def _as_json(manifest: dict[str, Any]) -> bytes:
-    return f"{json.dumps(manifest, indent=2)}\n".encode()
+    def _describe(self, policy: dict[str, Any], time: float, model_hosts: Iterable[str] = ()) -> None:
+        fcntl.flock(fd := self._files[MANIFEST], fcntl.LOCK_EX)
+        try:
+            os.ftruncate(fd, 0)
+            self._append(MANIFEST, json.dumps(manifest_of(policy, time, model_hosts), indent=2))
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)
