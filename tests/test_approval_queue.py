@@ -101,7 +101,7 @@ def test_no_change_is_hidden_from_the_person_and_nobody_is_asked_about_one_that_
     files = [FileChange("long", long, long + b"one\n"), FileChange("nul", None, b"#\0\ntwo\n")]
     files.append(FileChange("logo", None, b"\xff" * 9))
     changes = Changes("", [Commit("Fix\n+three", files)])
-    item = Item(1, SimpleNamespace(name="push"), SimpleNamespace(target_repo="acme/other"), {}, changes)
+    item = Item(1, SimpleNamespace(name="push"), None, {"repo": "acme/other"}, changes)
     monkeypatch.setattr(queueing, "daemon_in_passing", io.BytesIO)  # which cannot be asked
     context = SimpleNamespace(repository="acme/app", workflow_name="")
     waiter = queueing.Waiter(SimpleNamespace(digest="", context=context), {})
@@ -109,7 +109,7 @@ def test_no_change_is_hidden_from_the_person_and_nobody_is_asked_about_one_that_
     shown = waiter._proposal(item)
     added = [line for tone, line in diff_lines(shown.diff) if tone == "good"]
     assert (added[:3], shown.repository) == (["+one", "+#\\x00", "+two"], "acme/other")
-    assert shown.preview == "NOT TEXT, so the diff may lack parts of: 'logo'"
+    assert shown.preview == "NOT TEXT, so the diff may lack parts of: 'logo'\nrepo: acme/other"
 
     item.fields["body"] = "\u202e" * (MAX_TEXT // 6 + 1)
     assert "too many for the console" in waiter.objections([item])[1]

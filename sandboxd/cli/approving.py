@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from sandboxd.cli.item_text import changes_in, fields_in
 from sandboxd.cli.output import write_all, write_lines
 from sandboxd.errors import Refusal
-from sandboxd.outputs.applying import preview
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
@@ -37,6 +37,7 @@ def _declined(is_approved: Callable[[Item], bool], items: list[Item]) -> dict[in
 
 
 def _ask(terminal: int, item: Item) -> bool:
-    write_lines(terminal, ["", *preview(item).expandtabs().split("\n")])
+    text = "\n\n".join(filter(None, [f"Item {item.number}: {item.type.name}", fields_in(item), changes_in(item)]))
+    write_lines(terminal, ["", *text.expandtabs().split("\n")])
     write_all(terminal, f"Apply item {item.number}? [y/N] ".encode())
     return os.read(terminal, 4096).strip().lower() in (b"y", b"yes")

@@ -1,22 +1,20 @@
 """With no terminal, a job files its items with the daemon and waits for a decision from the console."""
 
-import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 
 import msgspec
 
 from sandboxd.cli.client import Daemon
+from sandboxd.cli.item_text import changes_in, fields_in
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.feedback.asking import daemon_in_passing
 from sandboxd.outputs.applying.preview import spelled_out
 from sandboxd.outputs.applying.trail import Declined
-from sandboxd.outputs.changes import FileChange
-from sandboxd.outputs.detection.proposed import _diff
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.policy.values import Duration
@@ -93,7 +91,6 @@ class Waiter:
 
     def _proposal(self, item: Item) -> Proposal:
         context = self._vetted.context
-        repository = item.fields.get("repo") or getattr(item.options, "target_repo", None) or context.repository
         gist = next((str(item.fields[name]) for name in ("title", "body", "message") if item.fields.get(name)), "")
         return Proposal(
             batch=self._batch,
@@ -101,47 +98,9 @@ class Waiter:
             item=item.number,
             type=item.type.name,
             title=spelled_out(gist.strip().partition("\n")[0][:200])[:200] or item.type.name,
-            repository=(repository or "")[:300],
+            repository=(item.fields.get("repo") or context.repository or "")[:300],
             workflow=context.workflow_name[:300],
-            preview=spelled_out(_plain(item)),
-            diff=spelled_out("\n".join(_changes(item))),
+            preview=fields_in(item),
+            diff=changes_in(item),
             seconds=self._seconds,
         )
-
-
-def _plain(item: Item) -> str:
-    """Failed checks come first. The agent's lines are indented, so that none can pass for one of ours."""
-    parts = [(f"FAILED CHECK {each.check}", f"{each.summary}\n{each.detail}".strip()) for each in item.failures]
-    parts += [("protected files", "\n".join(item.protected))] if item.protected else []
-    files = [*_assets(item), *(item.changes.files if item.changes else ())]
-    binary = dict.fromkeys(repr(file.path) for file in files if not _is_text(file.new or b""))
-    parts += [("NOT TEXT, so the diff may lack parts of", "\n".join(binary))] if binary else []
-    parts += [("note", note) for note in item.notes]
-    lines = []
-    for name, value in (*parts, *sorted(item.fields.items(), key=lambda field: field[0] == "body")):
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        lines += [f"{name}:", *(f"    {line}" for line in text.split("\n"))] if "\n" in text else [f"{name}: {text}"]
-    return "\n".join(lines)
-
-
-def _changes(item: Item) -> Iterator[str]:
-    """The detector's diff, which no length or NUL hides a change from. No message can pass for a part of it."""
-
-    def diffs(files: list[FileChange]) -> Iterator[str]:
-        for file in files:
-            yield f"diff {file.path!r}"
-            yield from _diff(file)
-
-    yield from diffs(_assets(item))
-    for number, commit in enumerate(item.changes.commits if item.changes else (), 1):
-        yield f"commit {number}"
-        yield from (f"    {line}" for line in commit.message.rstrip("\n").split("\n"))
-        yield from diffs(commit.files)
-
-
-def _assets(item: Item) -> list[FileChange]:
-    return [] if item.content is None else [FileChange("the file to upload", None, item.content)]
-
-
-def _is_text(content: bytes) -> bool:
-    return content.decode(errors="ignore").encode() == content
