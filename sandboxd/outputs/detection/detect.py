@@ -28,14 +28,15 @@ def detect(
 ) -> Verdict:
     """Raises Refusal only if `output` cannot be written. Any other trouble is a verdict that blocks."""
     save(verdict_on(vetted, "failed", ["it was interrupted"]), output)
-    settings = vetted.policy.settings.detection
+    settings, credits = vetted.policy.settings.detection, 0.0
     if settings is None:
         verdict = verdict_on(vetted, "clear", ["threat detection is off, so nothing was examined"])
     elif not (writes(vetted) or any(vetted.memories.values())):
         verdict = verdict_on(vetted, "clear", ["nothing would be written, so nothing was examined"])
     else:
         try:
-            conclusion, reasons, threats = _examine(vetted, settings, evidence_directory, task_file, environment)
+            judgement, credits = _examine(vetted, settings, evidence_directory, task_file, environment)
+            conclusion, reasons, threats = judgement
         except (Refusal, OSError, RecursionError) as error:
             conclusion, reasons, threats = "failed", [explain(error)], ()
         gate = SecretGate(Gates(), secrets_in(environment))  # whichever gates the policy switches off
@@ -43,7 +44,8 @@ def detect(
     if verdict.conclusion == "clear" and vetted.policy.settings.general.checks:  # code that is a threat is not run
         checked = run_checks(vetted, lambda: task_of(evidence_directory, task_file), environment)
         verdict = replace(verdict, findings=checked.findings)
-    save(verdict, output)
+        credits += checked.credits
+    save(verdict := replace(verdict, credits=credits) if credits else verdict, output)
     return verdict
 
 
@@ -61,12 +63,14 @@ def _read_task(task_file: str | None) -> str | None:
 
 def _examine(
     vetted: Vetted, settings: Detection, directory: str, task_file: str | None, environment: Mapping[str, str]
-) -> _Judgement:
+) -> tuple[_Judgement, float]:
+    """With the credits that it took."""
     task = _read_task(task_file)
     with tempfile.TemporaryDirectory(prefix="sandboxd-detection-", dir=environment.get("RUNNER_TEMP") or None) as top:
         (workspace := Path(top).resolve() / "workspace").mkdir()
         brief = lay_out(workspace, vetted, Evidence(directory, task), settings.prompt)
-        return _judge(run_detector(workspace, vetted, settings, environment), brief, settings)
+        ending = run_detector(workspace, vetted, settings, environment)
+        return _judge(ending, brief, settings), ending.credits
 
 
 def _judge(ending: Ending, brief: Brief, settings: Detection) -> _Judgement:

@@ -46,6 +46,7 @@ class Verdict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     items: list[int]  # those that the detector was shown
     memories: list[str] = []  # likewise
     findings: list[Finding] = []  # of the policy's checks
+    credits: float = 0  # what the detector and the checks cost
 
     @property
     def threats(self) -> list[str]:

@@ -15,6 +15,7 @@ from sandboxd.outputs.detection.verdict import objection
 from sandboxd.outputs.item import Rejected
 from sandboxd.workflows import detector
 from sandboxd.workflows.job import PROMPT, Job, seal
+from sandboxd.workflows.learning import recorder_of
 from sandboxd.workflows.memory.keeping import cached
 from sandboxd.workflows.memory.validating import validate
 from sandboxd.workflows.memory.vetting import Offer, differences
@@ -41,6 +42,8 @@ def run(job: Job) -> int:
     vetted.policy = replace(vetted.policy, settings=settings)
     path = str(job.directory / "verdict.json")
     verdict = detect(vetted, str(agent), str(job.activation / PROMPT), path, environment)
+    if verdict.credits and not job.is_preview:  # a run that is stopped here has cost money too
+        recorder_of(job).record_cost()
     problem = objection(path, vetted)
     if seal(agent) != examined:
         raise Refusal("the artifact `agent` changed while it was examined; run this job again")
