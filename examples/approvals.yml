@@ -23,7 +23,7 @@ jobs:
       || github.event.issue.pull_request
       || github.event.pull_request.head.repo.full_name == github.repository
     # A runner with sandboxd installed. No agent runs, so this needs neither the action nor a daemon.
-    runs-on: [self-hosted, sandboxd]
+    runs-on: self-hosted
     timeout-minutes: 10
     concurrency: approvals-${{ github.event.pull_request.number || github.event.issue.number }}
     steps:
