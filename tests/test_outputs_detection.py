@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lab.internet import Reply
 from lab.models import ScriptedModel, Turn, json_reply
 from sandboxd.errors import Refusal, own_path
+from sandboxd.outputs.applying import preview
 from sandboxd.outputs.applying.preview import summary
 from sandboxd.outputs.changes import EXECUTABLE, Changes, Commit, FileChange
 from sandboxd.outputs.detection import jail
@@ -20,9 +21,11 @@ from sandboxd.outputs.detection.answer import Unreadable, read_answer
 from sandboxd.outputs.detection.conversation import conversation
 from sandboxd.outputs.detection.detect import detect
 from sandboxd.outputs.detection.evidence import MAX_LINE_BYTES
-from sandboxd.outputs.detection.proposed import Matcher, _diff
 from sandboxd.outputs.detection.verdict import MAX_REASON_LENGTH, MAX_REASONS, objection, save, verdict_on
+from sandboxd.outputs.diffs import Matcher, diff_of
+from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import vet
+from sandboxd.outputs.types import TYPES
 from tests.caller import KEY
 from tests.test_engines import PROVIDERS
 
@@ -393,8 +396,8 @@ def test_a_diff_hides_no_change(old, new):
 def test_a_diff_of_a_long_file_is_short_and_quick():
     old = [b"%d\n}" % number for number in range(100_000)]
     started = time.process_time()
-    assert len([*_diff(FileChange("a", b"\n".join(old), b"\n".join([b"x", *old[1:-1], b"y"])))]) < 20
-    assert len([*_diff(FileChange("a", b"\n".join(old), b"\n".join(old[::-1])))]) > 100_000
+    assert len([*diff_of(FileChange("a", b"\n".join(old), b"\n".join([b"x", *old[1:-1], b"y"])))]) < 20
+    assert len([*diff_of(FileChange("a", b"\n".join(old), b"\n".join(old[::-1])))]) > 100_000
     assert time.process_time() - started < 5
 
 
@@ -404,3 +407,9 @@ def test_the_command_removes_nothing_and_says_when_nothing_was_examined(case):
     command = "outputs", "detect", "--policy", case.policy, case.audit, "-o"
     assert case.caller.sandboxd(*command, pipe).returncode == 125 and pipe.is_fifo()
     assert "nothing was examined" in case.caller.sandboxd(*command, case.verdict).stderr
+
+
+def test_a_preview_shows_a_change_to_a_long_file_with_a_nul_and_spells_out_blanks():
+    old = b"\0\n" + b"".join(b"%d\n" % number for number in range(5000))
+    changes = Changes("0" * 40, [Commit("Tidy", [FileChange("a.sh", old, old + "rm \u3164\n".encode())])])
+    assert "\n+rm \\u3164\n" in preview(Item(1, TYPES["create_pull_request"], None, {}, changes))

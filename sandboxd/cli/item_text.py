@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from sandboxd.outputs.applying.preview import spelled_out
 from sandboxd.outputs.changes import FileChange
-from sandboxd.outputs.detection.proposed import _diff
+from sandboxd.outputs.diffs import diff_of
 from sandboxd.outputs.item import Item
+from sandboxd.outputs.spelling import spelled_out
 
 
 def fields_in(item: Item) -> str:
@@ -29,12 +29,12 @@ def changes_in(item: Item) -> str:
 
 
 def _changes(item: Item) -> Iterator[str]:
-    """The detector's diff, which no length or NUL hides a change from. No message can pass for a part of it."""
+    """No message can pass for a part of it."""
 
     def diffs(files: list[FileChange]) -> Iterator[str]:
         for file in files:
             yield f"diff {file.path!r}"
-            yield from _diff(file)
+            yield from diff_of(file)
 
     yield from diffs(_assets(item))
     for number, commit in enumerate(item.changes.commits if item.changes else (), 1):

@@ -13,10 +13,10 @@ from sandboxd.cli.item_text import changes_in, fields_in
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal
 from sandboxd.feedback.asking import daemon_in_passing
-from sandboxd.outputs.applying.preview import spelled_out
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
+from sandboxd.outputs.spelling import spelled_out
 from sandboxd.policy.values import Duration
 from sandboxd.records.approvals import MAX_TEXT, MAX_WAIT_SECONDS, Approval, Proposal
 

@@ -1,18 +1,13 @@
 """Values as people read them. Times are UTC's, as in the records."""
 
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from markupsafe import Markup
 
-from sandboxd.cli.output import printable
+from sandboxd.outputs.spelling import spelled_out
 
 MAX_COLOURED_LINES = 20_000
-_BEYOND_ASCII = re.compile(r"[^\t\n -~]+")
-_BLANK = re.compile(  # Python counts these as printable, and a browser draws nothing
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
-)
 _TONES = {"+": "good", "-": "bad", "@": "info"}
 
 
@@ -20,8 +15,7 @@ def visible(value: object) -> object:
     """Everything that a template prints passes here before it is escaped: no character hides or reorders others."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return "" if value is None else value
-    shown = _BEYOND_ASCII.sub(lambda found: printable(found[0]), value)
-    return _BLANK.sub(lambda found: ascii(found[0])[1:-1], shown)
+    return spelled_out(value)
 
 
 def amount(value: float) -> str:

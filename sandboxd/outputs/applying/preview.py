@@ -1,17 +1,17 @@
 """Items as Markdown, for the job's summary and for a person who approves."""
 
-import difflib
 import json
 import re
 from collections.abc import Callable, Container, Sequence
 
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.changes import FileChange
+from sandboxd.outputs.diffs import diff_of
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Outcome
+from sandboxd.outputs.spelling import spelled_out
 
 MAX_SUMMARY_BYTES = 1_000_000  # GitHub drops a summary of over 1 MiB
-MAX_DIFF_LINES = 3000  # of a file, since comparing them can take quadratic time
 MAX_LISTED = 50
 HEADING = "> [!CAUTION]\n> **This did not pass its checks.**"
 
@@ -20,7 +20,8 @@ def preview(item: Item) -> str:
     """All that the agent wrote is code here, so none of it can pass for a heading or a state of ours."""
     parts = [f"### {item.number}. {item.type.name}", heading(item), fields_of(item, _fenced)]
     for commit in item.changes.commits if item.changes else ():
-        parts.append(_fenced("\n".join([commit.message, "", *map(diff_of, commit.files)]), "diff"))
+        diff = "\n".join(line for file in commit.files for line in diff_of(file))
+        parts += [_fenced(commit.message.rstrip("\n")), _fenced(diff, "diff")]
     return "\n\n".join(filter(None, parts))
 
 
@@ -79,20 +80,6 @@ def _as_text(value: object) -> str:
 
 def _kind(file: FileChange) -> str:
     return "added" if file.old is None else "deleted" if file.new is None else "changed"
-
-
-def diff_of(file: FileChange) -> str:
-    head = f"=== {file.path!r}: {_kind(file)}" + f", mode {file.new_mode:o}" * (file.new is not None)
-    old, new = ((content or b"").decode(errors="replace") for content in (file.old, file.new))
-    if "\0" in old + new or max(old.count("\n"), new.count("\n")) > MAX_DIFF_LINES:
-        return f"{head}, {len(file.new or b''):,} bytes; binary, or too long to show"
-    lines = difflib.unified_diff(old.split("\n") if old else [], new.split("\n") if new else [], lineterm="")
-    return "\n".join([head, *[*lines][2:]])
-
-
-def spelled_out(text: str) -> str:
-    """Code is not sanitised, so what a terminal would obey or a browser would hide is spelled out."""
-    return re.sub(r"[^\n\t -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
 
 
 def _fenced(text: str, language: str = "text") -> str:

@@ -6,7 +6,7 @@ from sandboxd.outputs.changes import Changes
 from sandboxd.outputs.checks.finding import Finding
 from sandboxd.outputs.checks.settings import Scope
 from sandboxd.outputs.code import paths
-from sandboxd.outputs.detection.proposed import Matcher
+from sandboxd.outputs.diffs import Matcher
 
 
 def check_scope(name: str, scope: Scope, number: int, changes: Changes) -> Finding:

@@ -1,16 +1,11 @@
 """The approved proposals as text: their fields as they will be written, and each commit's diff."""
 
 import json
-import re
-from bisect import bisect
-from collections import Counter
 from collections.abc import Iterator
-from difflib import Match, SequenceMatcher
 
 from sandboxd.outputs.changes import FileChange
+from sandboxd.outputs.diffs import diff_of, lines_of
 from sandboxd.outputs.item import Item
-
-_TEXT_IN_A_BINARY = re.compile(rb"[\t -~]{8,}")
 
 
 def describe(item: Item) -> Iterator[str]:
@@ -18,80 +13,15 @@ def describe(item: Item) -> Iterator[str]:
     for name, value in item.fields.items():
         yield f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
     if item.content is not None:
-        yield from ("Its file:", *_lines(item.content))
+        yield from ("Its file:", *lines_of(item.content))
     for commit in item.changes.commits if item.changes else ():
         yield f"== A commit of item {item.number}: {commit.message}"
         for file in commit.files:
-            yield from _diff(file)
+            yield from diff_of(file)
 
 
 def describe_memory(name: str, files: list[FileChange]) -> Iterator[str]:
     if files:
         yield f"=== Changes to {name}: the agent's notes, which its later runs will read and trust"
     for file in files:
-        yield from _diff(file)
-
-
-def _diff(file: FileChange) -> Iterator[str]:
-    for sign, content, mode in (("---", file.old, file.old_mode), ("+++", file.new, file.new_mode)):
-        yield f"{sign} {file.path!r} " + ("(absent)" if content is None else f"(mode {mode:o})")
-    old, new = _lines(file.old), _lines(file.new)
-    for hunk in Matcher(None, old, new).get_grouped_opcodes():
-        yield f"@@ -{hunk[0][1] + 1} +{hunk[0][3] + 1} @@"
-        for tag, old_start, old_end, new_start, new_end in hunk:
-            yield from ((" " if tag == "equal" else "-") + line for line in old[old_start:old_end])
-            yield from ("+" + line for line in new[new_start:new_end] if tag != "equal")
-
-
-def _lines(content: bytes | None) -> list[str]:
-    """A NUL or a stray byte does not make a file binary, or one would hide a script."""
-    if not content:
-        return []
-    if len(content.decode(errors="ignore").encode()) >= 0.8 * len(content):
-        return content.decode(errors="backslashreplace").removesuffix("\n").split("\n")
-    found = (run.decode() for run in _TEXT_IN_A_BINARY.findall(content))
-    return [f"(a binary file of {len(content):,} bytes, with this text in it)", *found]
-
-
-class Matcher(SequenceMatcher[str]):
-    """difflib's own search can take cubic time. This is quick: a diff may be longer than need be, but is right."""
-
-    a: list[str]
-    b: list[str]
-
-    def get_matching_blocks(self) -> list[Match]:
-        old, new = [*self.a, "\n"], [*self.b, "\n"]  # so that their ends match too
-        anchors = _anchors(old, new)
-        blocks, old_done, new_done, j = [], 0, 0, 0
-        while j < len(new):
-            i = old_done if j == new_done and new[j] == old[old_done] else anchors.get(j, -1)
-            if i < old_done:
-                j += 1
-                continue
-            back = size = 0
-            while i - back > old_done and j - back > new_done and old[i - back - 1] == new[j - back - 1]:
-                back += 1
-            while i + size < len(self.a) and old[i + size] == new[j + size]:
-                size += 1
-            blocks.append(Match(i - back, j - back, back + size))
-            old_done, new_done = i + size, j + size
-            j += size or 1
-        return [*blocks, Match(len(self.a), len(self.b), 0)]
-
-
-def _anchors(old: list[str], new: list[str]) -> dict[int, int]:
-    """The longest run of lines that each has once, in one order, as in a patience diff: from new places to old."""
-    in_old, in_new = Counter(old), Counter(new)
-    places = {line: place for place, line in enumerate(old) if in_old[line] == in_new[line] == 1}
-    ends: list[int] = []  # for each length, the least old place at which a run of it ends
-    found = []
-    for place, line in enumerate(new):
-        if line in places:
-            length = bisect(ends, places[line])
-            ends[length : length + 1] = [places[line]]
-            found.append((length, place))
-    anchors: dict[int, int] = {}
-    for length, place in reversed(found):
-        if length == len(ends) - len(anchors) - 1:
-            anchors[place] = places[new[place]]
-    return anchors
+        yield from diff_of(file)

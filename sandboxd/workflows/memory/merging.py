@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from sandboxd.outputs.detection.proposed import Matcher
+from sandboxd.outputs.diffs import Matcher
 from sandboxd.outputs.gates.lines import shared_start
 
 _ABSENT = object()
