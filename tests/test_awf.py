@@ -346,13 +346,6 @@ def test_a_compiled_step_finds_what_earlier_ones_left(translated, tmp_path):
     assert len(translated(GH_AW_PROMPT="p").policy["mount"]) == 2
 
 
-def test_a_step_whose_tools_need_live_commits_is_warned(translated, tmp_path):
-    (outputs := tmp_path / "gh-aw/safeoutputs").mkdir(parents=True)
-    for name, count in (("create_pull_request_review_comment", 0), ("create_pull_request", 1)):
-        (outputs / "config.json").write_text(json.dumps({name: {"max": 1}}))
-        assert len(translated(GH_AW_PROMPT="p", RUNNER_TEMP=str(tmp_path)).warnings) == count
-
-
 def test_a_usual_call_loads_little():
     code = (
         "import sys, sandboxd.awf.run; print({'click', 'msgspec', 'typing', 'ruamel', 'tempfile'} & set(sys.modules))"

@@ -3,7 +3,6 @@
 import os
 
 from sandboxd.awf.call import Call
-from sandboxd.awf.files import read_text
 from sandboxd.awf.logs.places import behind_sudo
 from sandboxd.cli.run import current_directory
 from sandboxd.errors import Refusal, explain
@@ -27,7 +26,6 @@ def translate(call: Call) -> None:
         mounts[workspace] = workspace, "rw"
     if call.is_compiled:
         _share_what_gh_aw_expects(call, mounts, home)
-        _warn_of_unseen_commits(call)
     mounts |= _named(call, workspace)
     if directory := settings.get("logging.sessionStateDir"):
         mounts[f"{home}/{_SESSIONS}"] = _made(call, os.path.realpath(directory)), "rw"
@@ -62,17 +60,6 @@ def _share_what_gh_aw_expects(call: Call, mounts: Mounts, home: str) -> None:
         _hide(call, f"{copilot}/config.json")  # where it keeps a login
         if not call.settings.get("logging.sessionStateDir") and _is_own_directory(_made(call, sessions)):
             mounts[sessions] = sessions, "rw"
-
-
-def _warn_of_unseen_commits(call: Call) -> None:
-    """gh-aw's server makes its patch outside the jail, at the moment of the agent's call."""
-    path = f"{call.environment.get('RUNNER_TEMP')}/gh-aw/safeoutputs/config.json"
-    outputs = read_text(path) if os.path.isfile(path) else ""
-    if names := [name for name in ("create_pull_request", "push_to_pull_request_branch") if f'"{name}"' in outputs]:
-        call.warnings.append(
-            f"gh-aw's {' and '.join(names)} will find no commits, since they reach the host only when the run ends; "
-            "build this workflow with `sandboxd compile`, or keep AWF for it"
-        )
 
 
 def _hide(call: Call, path: str) -> None:

@@ -69,6 +69,10 @@ class Channel:
         if rest := data[socket.send_fds(self._socket, [data], fds) :]:
             self._socket.sendall(rest)
 
+    def closes_within(self, seconds: float) -> bool:
+        """For a child that expects no more messages."""
+        return bool(select.select([self._socket], [], [], seconds)[0])
+
     def wait_until_closed(self) -> None:
         watch = select.poll()
         watch.register(self._socket, select.POLLHUP)

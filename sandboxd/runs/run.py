@@ -33,6 +33,7 @@ from sandboxd.runs.disk import Allowance
 from sandboxd.runs.enclaves import Enclaves
 from sandboxd.runs.ending import Cause, conclude
 from sandboxd.runs.leases import Tenancy
+from sandboxd.runs.live_commits import publishing_commits
 from sandboxd.runs.order import Order
 from sandboxd.runs.parts import Jail
 from sandboxd.runs.service import PROXY_EVENTS
@@ -142,8 +143,9 @@ class Run:
         shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
         if self._tools and not self._cause:
             await self._open_tools(self._tools, plan)
-        exited = await self._run_command(launch)
-        self._has_exited = True
+        async with publishing_commits(shared.workshop.errands, claim, jail.scratch, order.policy.live):
+            exited = await self._run_command(launch)
+            self._has_exited = True
         allowance.growth = max(allowance.growth, exited.written_bytes if exited else 0)  # others' deletions hide it
         self.streams.finish()
         if self._enclaves:

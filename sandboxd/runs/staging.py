@@ -17,6 +17,7 @@ from sandboxd.records.events import Event, FilesChanged, WorkspaceSettled
 from sandboxd.records.record import replace_file
 from sandboxd.runs.workshop import Errands
 from sandboxd.workers.applying import Applied, Apply
+from sandboxd.workspace.published import PUBLISHED
 from sandboxd.workspace.types import Listing, StagedTree
 
 KEPT = "staged"  # the directory in a run's record
@@ -52,7 +53,12 @@ def changed_trees(claim: Claim, directory: str) -> list[StagedTree]:
     changed = []
     for tree in claim.trees:
         with suppress(FileNotFoundError), os.scandir(upper := f"{directory}/{tree.layer}/upper") as entries:
-            if any(entries) or os.stat(upper).st_mode != tree.mode or is_partly_applied(directory, tree):
+            is_touched = any(entries) or os.stat(upper).st_mode != tree.mode
+            if (
+                is_touched
+                or is_partly_applied(directory, tree)
+                or os.path.exists(f"{directory}/{tree.layer}/{PUBLISHED}")
+            ):
                 changed.append(tree)
     return changed
 

@@ -20,6 +20,7 @@ from sandboxd.processes.privileges import NOBODY, User, become
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.applying import Apply, apply
 from sandboxd.workers.neighbours import FindContainers, find
+from sandboxd.workers.publishing import Publish, publish
 from sandboxd.workers.tool_errands import ToolErrand, run_tool_errand
 
 
@@ -57,12 +58,16 @@ class Learnt(Message, frozen=True):
 
 
 def run_errand(channel: Channel) -> None:
-    job, fds = channel.receive(MakePlan | Apply | Export | Learn | Examine | Stocking | FindContainers | ToolErrand)
+    job, fds = channel.receive(
+        MakePlan | Apply | Publish | Export | Learn | Examine | Stocking | FindContainers | ToolErrand
+    )
     match job:
         case MakePlan():
             _plan(channel, job)
         case Apply():
             channel.send(apply(job, *fds))
+        case Publish():
+            publish(channel, job)
         case Export():
             _export(job, fds[0], fds[1:])
             channel.send(Ready())

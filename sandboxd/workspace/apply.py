@@ -23,6 +23,7 @@ from sandboxd.workspace.changes import Comparison
 from sandboxd.workspace.conflicts import find_conflicts, find_edits_of_what_is_gone, settle_indexes
 from sandboxd.workspace.diff import render, warn_of
 from sandboxd.workspace.git_layout import is_dot_git
+from sandboxd.workspace.published import Published
 from sandboxd.workspace.seal import Sealed
 from sandboxd.workspace.taking import taking_what_is_plain
 from sandboxd.workspace.tree import Tree, is_directory, join, split
@@ -38,8 +39,10 @@ class _Journal(Struct):
 
 
 class Application:
-    def __init__(self, tree: StagedTree, host: Tree, upper: Tree, run_id: str, since_ns: int) -> None:
-        self._since_ns = since_ns
+    def __init__(
+        self, tree: StagedTree, host: Tree, upper: Tree, run_id: str, since_ns: int, published: Published
+    ) -> None:
+        self._since_ns, self._published = since_ns, published
         self._tree, self._host, self._upper = tree, host, upper
         self._holding = f".sandboxd-{run_id}"
         self._bequeathers: dict[str, str | None] = {}
@@ -93,12 +96,16 @@ class Application:
             shutil.rmtree(self._holding, dir_fd=self._host.fd)
 
     def _compare(self, sealed: Sealed) -> Comparison:
-        return Comparison(self._tree, self._host, self._upper, sealed.marks, self._holding, self._since_ns)
+        comparison = Comparison(self._tree, self._host, self._upper, sealed.marks, self._holding, self._since_ns)
+        comparison.changes += self._published.withdrawals(comparison.changes, self._host, self._upper)
+        return comparison
 
     def _decide(self, comparison: Comparison, sealed: Sealed, force: bool) -> _Journal:
         changes, conflicts = _copying_what_stays(comparison.changes), list[str]()
         if not force:
-            conflicts = find_conflicts(changes, comparison.replaced, self._host, self._upper, self._since_ns)
+            conflicts = find_conflicts(
+                changes, comparison.replaced, self._host, self._upper, self._since_ns, self._published
+            )
             conflicts += find_edits_of_what_is_gone(
                 changes, sealed.origins, comparison.git_dirs, self._host, self._since_ns
             )
@@ -237,7 +244,7 @@ class Application:
                     self._take(change.path, parent)
                 case "mkdir":
                     with suppress(FileExistsError):
-                        os.mkdir(name, 0o700, dir_fd=parent)
+                        os.mkdir(name, change.mode | 0o700, dir_fd=parent)
                 case _:
                     with suppress(FileNotFoundError):
                         os.rename(held, name, src_dir_fd=holding, dst_dir_fd=parent)

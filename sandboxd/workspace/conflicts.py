@@ -3,20 +3,23 @@
 import os
 import stat
 
+from sandboxd.workspace.published import Published
 from sandboxd.workspace.tree import Tree, ancestors, is_directory, join, split
 from sandboxd.workspace.types import Change
 
 _BLOCK = 1 << 20
 
 
-def find_conflicts(changes: list[Change], replaced: set[str], host: Tree, upper: Tree, since_ns: int) -> list[str]:
-    def is_newer(status: os.stat_result | None) -> bool:
-        return status is not None and status.st_ctime_ns > since_ns
+def find_conflicts(
+    changes: list[Change], replaced: set[str], host: Tree, upper: Tree, since_ns: int, published: Published
+) -> list[str]:
+    def is_newer(path: str, status: os.stat_result | None) -> bool:
+        return status is not None and status.st_ctime_ns > since_ns and not published.explains(path, status)
 
     moved = {change.source for change in changes if change.action == "move"}  # nothing of these is lost
     new_directories = {change.path for change in changes if change.action == "mkdir"}
     # All that is below a directory keeps its times when the host, or another run, moves it into place.
-    unseen = {path for path in replaced - new_directories if is_newer(host.status(path))}
+    unseen = {path for path in replaced - new_directories if is_newer(path, host.status(path))}
     unseen |= {path for path in replaced if not unseen.isdisjoint(ancestors(path))}
     conflicts = []
     for change in changes:
@@ -28,11 +31,11 @@ def find_conflicts(changes: list[Change], replaced: set[str], host: Tree, upper:
         ):
             continue
         present = host.status(change.path)
-        if not present or not (is_newer(present) or parent in unseen):
+        if not present or not (is_newer(change.path, present) or parent in unseen):
             continue
         if is_directory(present) and change.action not in ("rmdir", "chmod"):
             continue  # its own removal is judged
-        if not (change.action == "write" and _same_content(host, upper, change.path, present)):
+        if not (change.action == "write" and has_same_content(host, upper, change.path, present)):
             conflicts.append(change.path or ".")
     return conflicts
 
@@ -66,7 +69,7 @@ def settle_indexes(changes: list[Change], conflicts: list[str], git_dirs: list[s
     return changes, conflicts
 
 
-def _same_content(host: Tree, upper: Tree, path: str, present: os.stat_result) -> bool:
+def has_same_content(host: Tree, upper: Tree, path: str, present: os.stat_result) -> bool:
     written = upper.status(path)
     if not written or (written.st_mode, written.st_size) != (present.st_mode, present.st_size):
         return False

@@ -31,7 +31,7 @@ def seal(upper: Tree, run_uid: int, owner: User) -> Sealed:
     _hand_over(".", os.stat("."), run_uid, owner)
     while pending:
         with linux.closing(upper.open(directory := pending.pop(), os.O_RDONLY | os.O_DIRECTORY)) as fd:
-            _read_marks(fd, directory, sealed.marks)
+            read_marks(fd, directory, sealed.marks)
             if _has_flags(fd):
                 sealed.is_plain[directory] = False
             os.fchdir(fd)  # listxattr takes no directory, and a bare name is the quickest to look up
@@ -62,7 +62,7 @@ def _hand_over(name: str, status: os.stat_result, run_uid: int, owner: User) -> 
     return uid == owner.uid and gid == owner.gid
 
 
-def _read_marks(fd: int, path: str, marks: Marks) -> None:
+def read_marks(fd: int, path: str, marks: Marks) -> None:
     names = os.listxattr(fd)
     if "trusted.overlay.opaque" in names:
         marks[path] = None
