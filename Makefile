@@ -53,7 +53,7 @@ demo: .venv/lab.done
 
 test: .venv/test.done
 	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
-	@$(LAB) $(if $(ARGS),,--halves) -m pytest -m "not heavy" $(ARGS)
+	@$(LAB) $(if $(ARGS),,--split) -m pytest -m "not heavy" $(ARGS)
 
 lint: .venv/all.done
 	$(BIN)/ruff check .
@@ -67,7 +67,7 @@ test-tools: .venv/all.done toolchains monitoring .tools/agents/done .tools/githu
 
 # What `make test` and `make test-vm` leave out.
 test-all: lint test-tools
-	@$(LAB) $(if $(ARGS),,--halves) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
+	@$(LAB) $(if $(ARGS),,--split) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
 bench: .venv/test.done .tools/peers/done .tools/mcp/done
 	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io go=golang-go

@@ -1,7 +1,7 @@
 """`python -m lab ARG...` runs `python ARG...` as root in the lab: no route out, and a clean environment.
 
 The lab has its own network, mounts and processes, so whatever is started in it ends with it.
-With `--halves` first, two labs run at once, and share the test files out by `--claims=DIRECTORY`.
+With `--split` first, several labs run at once, and share the test files out by `--claims=DIRECTORY`.
 """
 
 import os
@@ -10,10 +10,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from lab.places import CHECKOUT, DNS_ADDRESS, LAB_NETWORKS
 
+_LABS = 3  # tests often wait, so two would leave two cores partly idle
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -24,8 +26,8 @@ def main() -> int:
     if os.geteuid() != 0:
         print("The lab makes namespaces, which needs root: using sudo.", flush=True)
         os.execvp("sudo", ["sudo", "env", f"PATH={os.environ['PATH']}", *command])
-    if sys.argv[1] == "--halves":
-        return _in_halves([word for word in command if word != "--halves"])
+    if sys.argv[1] == "--split":
+        return _split([word for word in command if word != "--split"])
     scratch = tempfile.mkdtemp(prefix="sandboxd-lab-", dir="/var/tmp")
     node = [os.path.dirname(os.path.realpath(found)) for found in [shutil.which("node")] if found]
     environment = {
@@ -44,16 +46,18 @@ def main() -> int:
         subprocess.run(["rm", "-rf", scratch], check=True)
 
 
-def _in_halves(command: list[str]) -> int:
-    """The second one's output waits for the first one's end."""
+def _split(command: list[str]) -> int:
+    """The others' output waits for the first one's end."""
     signal.signal(signal.SIGINT, lambda *_: None)
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as claims:
-        command = [*command, f"--claims={claims}"]
-        second = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        statuses = subprocess.run(command, check=False).returncode, second.wait()
-        output.seek(0)
-        shutil.copyfileobj(output, sys.stdout.buffer)
-    return statuses[0] or statuses[1]
+    with ExitStack() as undo:
+        command = [*command, f"--claims={undo.enter_context(tempfile.TemporaryDirectory())}"]
+        outputs = [undo.enter_context(tempfile.TemporaryFile()) for _ in range(_LABS - 1)]
+        others = [subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=each, stderr=each) for each in outputs]
+        statuses = [subprocess.run(command, check=False).returncode, *(each.wait() for each in others)]
+        for output in outputs:
+            output.seek(0)
+            shutil.copyfileobj(output, sys.stdout.buffer)
+    return next(filter(None, statuses), 0)
 
 
 def _furnish_and_run(scratch: Path, arguments: list[str]) -> int:
