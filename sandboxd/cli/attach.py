@@ -12,6 +12,7 @@ import time
 
 from sandboxd.api import frames
 from sandboxd.cli.output import Defuser, reaches_actions_log, write_all
+from sandboxd.cli.progress import Progress, is_foreground
 from sandboxd.errors import Refusal
 
 TYPE_CHECKING = False
@@ -29,7 +30,7 @@ def describe_stdio() -> dict[str, Any]:
     """The part of a request that mirrors this process's own streams."""
     terminals = [fd for fd in (1, 2) if os.isatty(fd)]
     # In a pipeline the terminal is shared, so it stays cooked and its input is relayed as lines.
-    if 1 in terminals and os.isatty(0) and _is_foreground():
+    if 1 in terminals and os.isatty(0) and is_foreground(0):
         terminals.append(0)
     stdin = os.fstat(0)
     is_null = stat.S_ISCHR(stdin.st_mode) and stdin.st_rdev == os.makedev(1, 3)
@@ -60,7 +61,8 @@ class Attachment:
 
     def run(self, request: dict[str, object], accept: str = frames.MEDIA_TYPE) -> dict[str, Any]:
         """Starts a run, and returns it once it has ended."""
-        stream = self._daemon.open("POST", "/v1/runs", request, accept)
+        with Progress("waiting for the run to start"):
+            stream = self._daemon.open("POST", "/v1/runs", request, accept)
         self.run_id = json.loads(self._next_frame(stream)[1])["id"]
         self._path = f"/v1/runs/{self.run_id}"
         for number in _FORWARDED:
@@ -150,16 +152,9 @@ def _read_stdin() -> bytes:
         except BlockingIOError:
             select.select([0], [], [])
         except OSError:
-            if not os.isatty(0) or _is_foreground():
+            if not os.isatty(0) or is_foreground(0):
                 return b""
             time.sleep(0.2)
-
-
-def _is_foreground() -> bool:
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return True  # it is not our controlling terminal, so job control does not apply
 
 
 def _window(fd: int) -> dict[str, int]:

@@ -10,13 +10,14 @@ from typing import Any
 import click
 
 from sandboxd import __version__
-from sandboxd.cli import console, forensics, leases, operating, outcomes, views, workflows
+from sandboxd.cli import console, forensics, leases, operating, outcomes, sections, views, workflows
 from sandboxd.cli.arguments import run_argument
 from sandboxd.cli.client import Daemon
 from sandboxd.cli.enclave import enclave
 from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
 from sandboxd.cli.outputs import outputs
+from sandboxd.cli.progress import Progress
 from sandboxd.cli.registries import registries, writable_places
 from sandboxd.cli.summary import describe_changes
 from sandboxd.errors import EXIT_FAILED
@@ -24,6 +25,10 @@ from sandboxd.policy.registries import FAMILIES
 
 
 def dispatch() -> None:
+    if "_SANDBOXD_COMPLETE" in os.environ:
+        from sandboxd.cli.completion import teach
+
+        teach(sandboxd)
     try:
         sys.exit(sandboxd.main(prog_name="sandboxd", standalone_mode=False))
     except click.ClickException as error:
@@ -34,6 +39,7 @@ def dispatch() -> None:
 
 
 @click.group(
+    cls=sections.Main,
     commands=[
         *(each for part in (operating, forensics, workflows, outcomes, leases, console) for each in part.COMMANDS),
         outputs,
@@ -43,7 +49,13 @@ def dispatch() -> None:
 )
 @click.version_option(__version__)
 def sandboxd() -> None:
-    """Run AI coding agents with all of this machine's tools and none of its secrets."""
+    """Run AI coding agents with all of this machine's tools and none of its secrets.
+
+    \b
+    Try:  sandboxd run -- make test
+          sandboxd run --help
+    RUN is a run's id, which `sandboxd ps --all` lists.
+    """
 
 
 def _run_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,13 +67,19 @@ def _run_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-@sandboxd.command(context_settings={"allow_interspersed_args": False})
+@sandboxd.command(cls=sections.Run, context_settings={"allow_interspersed_args": False})
 @_run_options
 @click.argument("command", nargs=-1, metavar="-- COMMAND [ARG...]")
 def run(command: tuple[str, ...], **values: Any) -> None:
     """Run a command in a jail.
 
-    The exit status is the command's, or 124 for a timeout, or 125 if sandboxd refuses or fails.
+    It sees this machine read-only, without homes or credentials, and works on a copy of the current directory. The
+    exit status is the command's, or 124 for a timeout, or 125 if sandboxd refuses or fails.
+
+    \b
+      sandboxd run -- make test
+      sandboxd run --allow-domains python --stage -- ./upgrade-dependencies
+      sandboxd run --llm anthropic --max-ai-credits 200 -- claude -p "fix it"
     """
     from sandboxd.cli.run import run
 
@@ -75,7 +93,9 @@ def run(command: tuple[str, ...], **values: Any) -> None:
 
 @sandboxd.command()
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Include runs that have ended.")
-@click.option("-n", "--limit", type=click.IntRange(1, 1000), default=100, show_default=True, help="List this many.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(1, 1000), metavar="N", default=100, show_default=True, help="List this many."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print each run's result.json, in one array.")
 def ps(ended_too: bool, limit: int, as_json: bool) -> None:
     """List your runs, newest first."""
@@ -86,10 +106,10 @@ def ps(ended_too: bool, limit: int, as_json: bool) -> None:
 
 @sandboxd.command()
 @run_argument
-@click.option("--grace", type=click.FloatRange(0, 3600), help="Seconds from SIGTERM to SIGKILL. Default: 2.")
+@click.option("--grace", type=click.FloatRange(0, 3600), metavar="SECONDS", help="From SIGTERM to SIGKILL. Default: 2.")
 def stop(path: str, grace: float | None) -> None:
     """End a run. Its changes are applied, as at any other end."""
-    with closing(Daemon()) as daemon:
+    with closing(Daemon()) as daemon, Progress("waiting for the run to end"):
         result = daemon.call("POST", f"{path}/stop", {} if grace is None else {"grace": grace})
     say(f"run {result['id']} has ended: {result['reason']}, status {result['exit_status']}")
 
@@ -103,7 +123,7 @@ def suggest(path: str) -> None:
     attempts = Attempts()
     with closing(Daemon()) as daemon:
         run = daemon.call("GET", path)
-        with daemon.open("GET", f"{path}/events") as events:
+        with Progress("reading the record"), daemon.open("GET", f"{path}/events") as events:
             for line in events:
                 if line.endswith(b"\n"):
                     attempts.add(json.loads(line))
@@ -112,15 +132,15 @@ def suggest(path: str) -> None:
 
 
 @sandboxd.command()
-@click.argument("names", nargs=-1)
+@click.argument("ecosystem_names", nargs=-1, metavar="[NAME...]")
 @click.option("--refresh", is_flag=True, help="Ask the package managers again.")
-def ecosystems(names: tuple[str, ...], refresh: bool) -> None:
+def ecosystems(ecosystem_names: tuple[str, ...], refresh: bool) -> None:
     """List the hosts that names such as `python` stand for in --allow-domains."""
     with closing(Daemon()) as daemon:
         lists = _ecosystems(daemon, writable_places(".", []), refresh)[0]
-    if unknown := [name for name in names if name not in lists]:
+    if unknown := [name for name in ecosystem_names if name not in lists]:
         raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(lists)}")
-    write_lines(1, [f"{name}: {' '.join(lists[name])}" for name in names or lists])
+    write_lines(1, [f"{name}: {' '.join(lists[name])}" for name in ecosystem_names or lists])
 
 
 def _ecosystems(daemon: Daemon, untrusted: list[str], refresh: bool = False) -> tuple[dict[str, list[str]], list[str]]:
@@ -137,7 +157,7 @@ def diff(path: str) -> None:
     """Show the changes that a run left waiting."""
     # On a screen, what the agent wrote must not be able to hide other lines.
     is_for_eyes = os.isatty(1) or reaches_actions_log(1)
-    with closing(Daemon()) as daemon, daemon.open("GET", f"{path}/diff") as patch:
+    with closing(Daemon()) as daemon, Progress("comparing"), daemon.open("GET", f"{path}/diff") as patch:
         while lines := patch.readlines(1 << 20):
             if is_for_eyes:
                 write_lines(1, [line[:-1].decode(errors="backslashreplace").expandtabs() for line in lines])
@@ -150,7 +170,7 @@ def diff(path: str) -> None:
 @click.option("--force", is_flag=True, help="Overwrite what the host has changed since the run began.")
 def apply(path: str, force: bool) -> int:
     """Apply the changes that a run left waiting."""
-    with closing(Daemon()) as daemon:
+    with closing(Daemon()) as daemon, Progress("applying the changes"):
         result = daemon.call("POST", f"{path}/apply", {"force": force})
     say(*describe_changes(result))
     return 0 if all(tree["state"] == "applied" for tree in result["changes"]) else EXIT_FAILED
@@ -160,5 +180,22 @@ def apply(path: str, force: bool) -> int:
 @run_argument
 def discard(path: str) -> None:
     """Drop the changes that a run left waiting."""
-    with closing(Daemon()) as daemon:
+    with closing(Daemon()) as daemon, Progress("discarding the changes"):
         say(*describe_changes(daemon.call("POST", f"{path}/discard")))
+
+
+@sandboxd.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, flags and runs at Tab.
+
+    The installer puts it in place. Without that, add one line to your shell's file:
+
+    \b
+      ~/.bashrc                   eval "$(sandboxd completion bash)"
+      ~/.zshrc, after compinit    eval "$(sandboxd completion zsh)"
+      ~/.config/fish/config.fish  sandboxd completion fish | source
+    """
+    from sandboxd.cli.completion import script
+
+    write_all(1, script(sandboxd, shell).encode())

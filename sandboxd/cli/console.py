@@ -4,7 +4,9 @@ import click
 
 
 @click.command()
-@click.option("--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Default: a free port on 127.0.0.1.")
+@click.option(
+    "--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Listen here. Default: a free port on 127.0.0.1."
+)
 @click.option(
     "--host", "names", multiple=True, metavar="NAME", help="A name that browsers reach it by, as via a proxy."
 )

@@ -20,7 +20,7 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 @click.group()
 def enclave() -> None:
-    """See what questions about private repositories cost, and what is left to pay with."""
+    """Show the cost and budget of questions about private repositories."""
 
 
 @enclave.command()
@@ -57,7 +57,7 @@ def cost(schema: str, as_json: bool) -> None:
 @enclave.command()
 @_as_json
 def ledger(as_json: bool) -> None:
-    """List the bits that your runs have spent in the last 24 hours, and what is left."""
+    """List the bits spent in the last 24 hours, and what is left."""
     with closing(Daemon()) as daemon:
         balances = daemon.call("GET", "/v1/enclaves/ledger")
     if as_json:
@@ -74,7 +74,10 @@ def ledger(as_json: bool) -> None:
 @run_argument
 @state_dir_option
 def causes(path: str, state_dir: str) -> None:
-    """For the operator: print what became of each question of anyone's run. It can hold private text."""
+    """Print what became of each question of a run.
+
+    For root, and anyone's run. It can hold private text.
+    """
     from sandboxd.enclaves.causes import FILE
 
     run = os.path.basename(path)

@@ -10,6 +10,7 @@ import click
 from sandboxd.cli import views
 from sandboxd.cli.client import Daemon
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
+from sandboxd.cli.progress import Progress
 from sandboxd.errors import Refusal
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def _listed(values: tuple[str, ...]) -> list[str]:
 @click.option("--verdict", type=click.Choice(["allowed", "denied"], False), help="Only what was allowed, or denied.")
 @click.option("--host", "hosts", multiple=True, metavar="A,B", help="These hosts and their subdomains.")
 @click.option("--since", metavar="TIME", help="14:05:30 or 2026-03-01T14:05, in UTC, or 10m for that long ago.")
-@click.option("--until", metavar="TIME", help="Likewise.")
+@click.option("--until", metavar="TIME", help="The same forms as --since.")
 @click.option("--grep", metavar="TEXT", help="Events that hold this text, in either case.")
 def logs(
     source: str,
@@ -117,7 +118,7 @@ def report(source: str, form: str | None, output: str | None) -> None:
 
     if output and os.path.exists(output) and (path := file_named(source)) and os.path.samefile(path, output):
         raise Refusal(f"{output} is the record itself; choose another --output")
-    with open_lines(source) as lines:
+    with Progress("reading the record"), open_lines(source) as lines:
         gathered = gather(lines)
     if not gathered.events:
         raise Refusal(f"{source} holds no events; give a run's id or its events.jsonl")
@@ -147,7 +148,8 @@ def verify(source: str, key: str | None, run_id: str | None) -> int:
     if run_id and not path:
         raise Refusal("--run is for checking a file; leave it out with a run's id")
     try:
-        write_lines(1, verify_file(path, key, run_id) if path else verify_run(source, key))
+        with Progress("checking the record"):
+            write_lines(1, verify_file(path, key, run_id) if path else verify_run(source, key))
     except Unverified as error:
         write_lines(1, [f"NOT VERIFIED: {error}"])
         return EXIT_UNVERIFIED

@@ -9,14 +9,18 @@ from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import EXIT_FAILED
 
 state_dir_option = click.option(
-    "--state-dir", envvar="SANDBOXD_STATE_DIR", default=DEFAULT_STATE_DIR, show_default=True, metavar="DIR"
+    "--state-dir",
+    envvar="SANDBOXD_STATE_DIR",
+    default=DEFAULT_STATE_DIR,
+    metavar="DIR",
+    help=f"Where the daemon keeps records and scratch space. Default: {DEFAULT_STATE_DIR}.",
 )
 _config = click.option(
     "--config",
     envvar="SANDBOXD_CONFIG",
     default="",
     metavar="FILE",
-    help="Default: /etc/sandboxd/config.yaml, if it exists.",
+    help="The operator's file. Default: /etc/sandboxd/config.yaml, if it exists.",
 )
 
 
@@ -32,7 +36,13 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
 
 
 @click.command()
-@click.option("--socket", envvar="SANDBOXD_SOCKET", default=DEFAULT_SOCKET, show_default=True, metavar="PATH")
+@click.option(
+    "--socket",
+    envvar="SANDBOXD_SOCKET",
+    default=DEFAULT_SOCKET,
+    metavar="PATH",
+    help=f"Listen here. Default: {DEFAULT_SOCKET}.",
+)
 @state_dir_option
 @_config
 @click.option("--metrics", default="", metavar="HOST:PORT", help="Serve Prometheus metrics and health here.")

@@ -13,17 +13,19 @@ class Option:
         self.key = name if key is None else key  # in the policy; empty if it is no part of that
 
 
-OPTIONS = {
-    option.name: option
-    for option in (
+SECTIONS = {
+    "General": (
         Option(
             "policy", "value", "FILE", "Read a policy from YAML. Flags add to its lists and replace its values.", ""
         ),
         Option("dry-run", "flag", "", "Print the mounts, rules and variables; run nothing.", ""),
+        Option("audit-dir", "value", "DIR", "Copy the record here: events.jsonl, result.json and any proposals."),
+    ),
+    "Files": (
         Option("workspace", "value", "DIR", "The directory to work on. Default: the current one."),
         Option("workdir", "value", "DIR", "Start the command here. Default: the current directory, or the workspace."),
-        Option("stage", "flag", "", "Keep the changes for `sandboxd apply`."),
-        Option("live", "flag", "", "Write to the workspace directly."),
+        Option("stage", "flag", "", "Keep the changes for `sandboxd apply`. Default: apply them at the end."),
+        Option("live", "flag", "", "Write to the workspace directly, not to a copy."),
         Option(
             "mount",
             "many",
@@ -32,9 +34,13 @@ OPTIONS = {
         ),
         Option("hide", "many", "PATH", "Hide a host path, in the workspace too."),
         Option("device", "many", "PATH", "Grant a device, such as /dev/nvidia*, if the operator allows.", "devices"),
+    ),
+    "Variables": (
         Option("env", "many", "NAME[=VALUE]", "Pass or set a variable."),
         Option("env-all", "flag", "", "Pass every variable but credentials."),
         Option("exclude-env", "commas", "A,B", "Keep these variables out, whatever passes them."),
+    ),
+    "Network (nothing is reachable unless allowed)": (
         Option(
             "allow-domains",
             "commas",
@@ -91,7 +97,15 @@ OPTIONS = {
             "Leave through this proxy. Default: HTTPS_PROXY.",
             "network.upstream-proxy",
         ),
-        Option("llm", "many", "PROVIDER[=BASE_URL]", "Offer a model provider. The key comes from its usual variable."),
+    ),
+    "Models": (
+        Option(
+            "llm",
+            "many",
+            "PROVIDER[=BASE_URL]",
+            "Offer a provider, such as anthropic, openai, gemini or copilot. Its key is read from the usual variable, "
+            "such as ANTHROPIC_API_KEY, and stays outside the jail.",
+        ),
         Option("llm-auth-header", "many", "PROVIDER=HEADER", "Send the bare key in this header.", "llm-auth-headers"),
         Option("max-ai-credits", "value", "N", "Cap the run's spend, in US cents."),
         Option("max-daily-ai-credits", "value", "N", "Cap the spend of all runs with this budget key, over 24 hours."),
@@ -108,6 +122,8 @@ OPTIONS = {
         Option("model-alias", "many", "NAME=MODEL", "Use MODEL when the agent asks for NAME.", "models.aliases"),
         Option("allow-provider-tools", "commas", "A,B", "Grant web-search, web-fetch, mcp, code, urls or other."),
         Option("transcripts", "flag", "", "Record whole model requests and replies."),
+    ),
+    "Taking turns": (
         Option("lease", "value", "NAME", "Run only while holding this lease, such as acme/app#12.", "lease.name"),
         Option(
             "if-held",
@@ -117,14 +133,16 @@ OPTIONS = {
             "lease.if-held",
         ),
         Option("max-wait", "value", "TIME", "How long to wait for the lease. Default: 1h.", "lease.max-wait"),
+    ),
+    "Limits": (
         Option("timeout", "value", "10m", "End the run after this long. Default: 6h."),
         Option("memory", "value", "2G", "Bound memory. Default: 80% of the machine's."),
         Option("cpus", "value", "1.5", "Bound CPU time, in cores. Default: no bound."),
         Option("pids", "value", "N", "Bound processes and threads. Default: 8192."),
         Option("disk", "value", "20G", "Bound what the jail writes. Default: 20G."),
-        Option("audit-dir", "value", "DIR", "Copy events.jsonl and result.json here."),
-    )
+    ),
 }
+OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
 
 
 def parse_run(words: list[str]) -> tuple[Settings, list[str]] | None:

@@ -13,6 +13,7 @@ import click
 
 from sandboxd.cli.client import Daemon
 from sandboxd.cli.output import say, write_lines
+from sandboxd.cli.progress import Progress
 from sandboxd.errors import Refusal
 
 EXIT_TROUBLE = 1
@@ -47,7 +48,9 @@ def _workflow_option(**more: Any) -> Callable[[Any], Any]:
     return click.option("--workflow", metavar="NAME", callback=_workflow, help="Its file, or that file's stem.", **more)
 
 
-_days = click.option("--days", type=click.IntRange(1, 400), default=90, show_default=True, help="Go back this far.")
+_days = click.option(
+    "--days", type=click.IntRange(1, 400), metavar="N", default=90, show_default=True, help="Go back this far."
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -100,7 +103,9 @@ def outcomes(
 @_repo_option()
 @_workflow_option()
 @_days
-@click.option("-n", "--limit", type=click.IntRange(1, 10_000), default=100, show_default=True, help="List this many.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(1, 10_000), metavar="N", default=100, show_default=True, help="List this many."
+)
 @_json
 def list_outputs(repo: str | None, workflow: str | None, days: int, limit: int, as_json: bool) -> None:
     """List single outputs and what became of them, newest first."""
@@ -117,19 +122,26 @@ def list_outputs(repo: str | None, workflow: str | None, days: int, limit: int, 
 @outcomes.command()
 @_repo_option()
 @click.option(
-    "-n", "--limit", type=click.IntRange(1, 10_000), default=100, show_default=True, help="Outputs of each repository."
+    "-n",
+    "--limit",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    default=100,
+    show_default=True,
+    help="Outputs of each repository.",
 )
 def sync(repo: str | None, limit: int) -> int:
-    """Ask GitHub what became of each output, and learn from maintainers' replies.
+    """Ask GitHub what became of each output.
 
-    The status is 1 if some could not be read.
+    Learns lessons from maintainers' replies. The status is 1 if some could not be read.
     """
     from sandboxd.feedback import syncing
 
     counts = Counter[str]()
-    with _daemon() as daemon:
+    with _daemon() as daemon, Progress("asking GitHub") as progress:
         for output, finding, problem in syncing.sync(daemon, os.environ, repo, limit):
             counts["could not be read" if problem else finding.verdict] += 1
+            progress.doing = f"asking GitHub: {counts.total():,} done"
             if problem:
                 say(f"cannot follow {output.url}: {problem}")
             elif (finding.verdict, finding.signals) != (output.verdict, output.signals):
@@ -142,7 +154,7 @@ def sync(repo: str | None, limit: int) -> int:
 
 @click.group()
 def lessons() -> None:
-    """What a workflow's next prompt says of its earlier runs."""
+    """List and edit what a workflow's next prompt says of its earlier runs."""
 
 
 @lessons.command("list")

@@ -5,6 +5,8 @@ import re
 import select
 import stat
 
+from sandboxd.cli.progress import Progress
+
 # What the Actions runner acts on, and what its log viewer marks up.
 _COMMANDS = b"""
     add-mask add-matcher add-path command debug echo endgroup error group internal-set-repo-path notice
@@ -14,6 +16,14 @@ _MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
 
 
 def write_all(fd: int, data: bytes) -> None:
+    if progress := Progress.current:
+        with progress.screen:
+            progress.erase()
+            return _write_all(fd, data)
+    return _write_all(fd, data)
+
+
+def _write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
         try:

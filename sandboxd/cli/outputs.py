@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sandboxd.cli.output import say, write_all
+from sandboxd.cli.progress import Progress
 from sandboxd.cli.views import inert_json
 from sandboxd.errors import Refusal
 
@@ -28,7 +29,8 @@ def outputs() -> None:
 def _vet(policy: str, proposals: str) -> Vetted:
     from sandboxd.outputs.proposals import vet
 
-    return vet(policy, proposals, os.environ)
+    with Progress("vetting the proposals"):
+        return vet(policy, proposals, os.environ)
 
 
 def print_outcomes(*outcomes: Outcome) -> None:
@@ -48,7 +50,10 @@ def _status(vetted: Vetted) -> int:
 @_policy
 @_proposals
 def vet(policy: str, proposals: str) -> int:
-    """Run the deterministic gates, and print a line of JSON for each item. The status is 1 if any is rejected."""
+    """Check proposals against the policy, with no model.
+
+    Prints a line of JSON for each item. The status is 1 if any is rejected.
+    """
     vetted = _vet(policy, proposals)
     print_outcomes(*vetted.outcomes)
     return _status(vetted)
@@ -60,9 +65,9 @@ def vet(policy: str, proposals: str) -> int:
 @click.option("--task", metavar="FILE", help="What the agent was asked. Default: its command and first request.")
 @click.option("-o", "--output", required=True, metavar="VERDICT", help="Write the verdict here.")
 def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
-    """Have a second agent judge a run and its proposals, then run the policy's checks.
+    """Have a second agent judge a run and its proposals.
 
-    The status is 1 unless the agent finds them clear.
+    Then runs the policy's checks. The status is 1 unless the agent finds them clear.
     """
     from sandboxd.outputs.checks.finding import told
     from sandboxd.outputs.detection.detect import detect
@@ -72,7 +77,8 @@ def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
         os.truncate(output, 0)  # or a failure here would leave an older verdict standing
     vetted = _vet(policy, audit_dir)
     evidence = _record_beside(audit_dir)
-    verdict = detect(vetted, evidence, task, output, os.environ)
+    with Progress("waiting for the detector and the checks"):
+        verdict = detect(vetted, evidence, task, output, os.environ)
     problem, is_examined = objection(output, vetted), verdict.items and vetted.policy.settings.detection
     for name in ("events.jsonl", "transcripts.jsonl") if is_examined else ():
         if not os.path.isfile(f"{evidence}/{name}"):
@@ -105,7 +111,7 @@ def apply(
     engine: str,
     prompt_version: str,
 ) -> int:
-    """Vet again, and write each item once. The status is 1 if any is rejected or fails."""
+    """Vet again, and write each item to GitHub, once. The status is 1 if any is rejected or fails."""
     from sandboxd.cli.approving import approval
     from sandboxd.feedback.recording import Recorder
     from sandboxd.outputs import applying
@@ -143,19 +149,28 @@ def apply(
 
 @outputs.command()
 def expire() -> None:
-    """Close the repository's issues, pull requests and discussions whose `expires` has passed."""
+    """Close the outputs whose `expires` has passed.
+
+    Issues, pull requests and discussions, in GITHUB_REPOSITORY, with GITHUB_TOKEN.
+    """
     from sandboxd.outputs.applying import close_expired
     from sandboxd.outputs.context import context_of
 
-    for url in close_expired(context_of(os.environ, None), os.environ):
-        say(f"closed {url}")
+    with Progress("asking GitHub what has expired"):
+        for url in close_expired(context_of(os.environ, None), os.environ):
+            say(f"closed {url}")
 
 
 @outputs.command()
 @click.argument("pull_number", type=click.IntRange(1), required=False)
-@click.option("--required", type=click.IntRange(0, 10), default=1, show_default=True, help="Approvals that count.")
+@click.option(
+    "--required", type=click.IntRange(0, 10), metavar="N", default=1, show_default=True, help="Approvals that count."
+)
 def approvals(pull_number: int | None, required: int) -> None:
-    """Set a pull request's status `sandboxd/approvals`, for which a requester's own approval does not count."""
+    """Set a pull request's status `sandboxd/approvals`.
+
+    The approval of whoever asked for the pull request does not count.
+    """
     from sandboxd.outputs.approvals import check
 
     say(check(os.environ, pull_number, required)[1])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 
+from sandboxd.cli.progress import Progress
 from sandboxd.paths import ancestors, is_within
 from sandboxd.policy.registries import Runner
 
@@ -40,7 +41,8 @@ def _registry(runner: Runner, refresh: bool) -> Registry:
 
                 threading.Thread(target=_learn, args=(runner, path, state), daemon=True).start()
             return dict(kept["registry"])
-    return _learn(runner, path, state)
+    with Progress(f"asking the package managers which hosts `{runner.family}` stands for"):
+        return _learn(runner, path, state)
 
 
 def _learn(runner: Runner, path: str, state: str) -> Registry:

@@ -83,15 +83,18 @@ def _kind_of(step: dict[str, Any]) -> str:
     return {"cover": "empty tmpfs", "scratch": "empty, writable", "text": "replaced", "device": "device"}[step["step"]]
 
 
+def state_of(run: dict[str, Any]) -> str:
+    state = "running" if run["state"] == "running" else f"{run['reason']} ({run['exit_status']})"
+    is_waiting = any(tree["state"] in ("staged", "conflict", "failed") for tree in run["changes"])
+    return state + ", changes waiting" * is_waiting
+
+
 def run_lines(runs: list[dict[str, Any]]) -> list[str]:
     rows = [["RUN", "STATE", "STARTED (UTC)", "COMMAND"]]
     for run in runs:
-        state = "running" if run["state"] == "running" else f"{run['reason']} ({run['exit_status']})"
-        if any(tree["state"] in ("staged", "conflict", "failed") for tree in run["changes"]):
-            state += ", changes waiting"
         command = shlex.join(run["command"])
         command = command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "..."
-        rows.append([run["id"], state, (run["started"] or "")[:19].replace("T", " "), command])
+        rows.append([run["id"], state_of(run), (run["started"] or "")[:19].replace("T", " "), command])
     return table(rows)
 
 

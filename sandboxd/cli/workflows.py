@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from sandboxd.cli.output import write_lines
+from sandboxd.cli.progress import Progress
 
 _STAGES = "admit activate prepare agent detect apply conclude".split()
 _engine = click.option(
-    "--engine", type=click.Choice(["copilot", "claude", "codex", "gemini"]), help="In place of the workflow's."
+    "--engine", type=click.Choice(["copilot", "claude", "codex", "gemini"]), help="Use this agent, not the workflow's."
 )
-_model = click.option("--model", metavar="NAME", help="In place of the workflow's.")
+_model = click.option("--model", metavar="NAME", help="Use this model, not the workflow's.")
 
 
 @click.command("compile")
@@ -21,10 +22,14 @@ _model = click.option("--model", metavar="NAME", help="In place of the workflow'
 @click.option("--check", is_flag=True, help="Write nothing. The status is 1 if a lock file is missing or stale.")
 @click.option("--explain", is_flag=True, help="Write nothing. Print each stage's parts, permissions and artifacts.")
 def compile_workflows(files: tuple[str, ...], check: bool, explain: bool) -> int:
-    """Write NAME.lock.yml beside each workflow. Default: those in .github/workflows."""
+    """Compile Markdown workflows for GitHub Actions.
+
+    Writes NAME.lock.yml beside each FILE. Default: those in .github/workflows.
+    """
     from sandboxd.workflows.compiling import compile_files
 
-    return compile_files(files, check, explain)
+    with Progress("compiling"):
+        return compile_files(files, check, explain)
 
 
 @click.group()
@@ -44,7 +49,7 @@ def workflow() -> None:
 def run(
     file: str, event: str | None, event_name: str | None, inputs: tuple[str, ...], apply: bool, **chosen: str | None
 ) -> int:
-    """Run a workflow's stages here, on a copy of this checkout."""
+    """Run a workflow's stages here, on a copy of this checkout. FILE is its Markdown."""
     from sandboxd.workflows.local import run_here
 
     return run_here(file, event, event_name, inputs, apply, **chosen)
@@ -52,18 +57,34 @@ def run(
 
 @workflow.command("eval")
 @click.argument("file")
-@click.option("--events", "places", multiple=True, metavar="FILE|DIR", help="Default: those of `workflow run`.")
+@click.option(
+    "--events", "places", multiple=True, metavar="FILE|DIR", help="Events to replay. Default: those of `workflow run`."
+)
 @click.option(
     "--against", metavar="COMMIT", help="The baseline. Default: HEAD; with --engine or --model, FILE as it is."
 )
 @_engine
 @_model
-@click.option("--allow-secret", "allowed", multiple=True, metavar="NAME", help="One that your steps or tools may use.")
-@click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="The newest events only.")
-@click.option("--repeat", type=click.IntRange(1, 100), default=1, show_default=True, help="Runs of each, on each side.")
+@click.option(
+    "--allow-secret", "allowed", multiple=True, metavar="NAME", help="Lend this secret to your steps and tools."
+)
+@click.option(
+    "--limit", type=click.IntRange(1, 1000), metavar="N", default=20, show_default=True, help="The newest events only."
+)
+@click.option(
+    "--repeat",
+    type=click.IntRange(1, 100),
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="Runs of each, on each side.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON, with every finding.")
 def evaluate(file: str, engine: str | None, model: str | None, **options: Any) -> int:
-    """Replay stored events against a changed prompt or model, with no writes, and compare scores and cost."""
+    """Compare two prompts or models on stored events.
+
+    Replays each event on both sides, with no writes, and prints their scores and cost.
+    """
     from sandboxd.workflows.choice import Choice
     from sandboxd.workflows.local.replaying import evaluate
 
