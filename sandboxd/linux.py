@@ -33,6 +33,10 @@ PR_SET_NO_NEW_PRIVS = 38
 
 SECCOMP_NEW_LISTENER, _SECCOMP_WAIT_KILLABLE = 0x8, 0x20
 
+FAN_CLOSE_WRITE, FAN_OPEN = 0x8, 0x20
+_FAN_UNLIMITED_QUEUE, _FAN_CLOEXEC, _FAN_NONBLOCK = 0x10, 0x1, 0x2
+_FAN_MARK_ADD, _FAN_MARK_DONT_FOLLOW, _FAN_MARK_MOUNT = 0x1, 0x4, 0x10
+
 # Calls added since Linux 5.0 have the same number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = range(428, 433)
 _OPENAT2, _MOUNT_SETATTR = 437, 442
@@ -167,6 +171,17 @@ def pivot_root(new_root: int) -> None:
     _syscall("pivot the root", number, b".", b".")
     checked(libc.umount2(b".", 2), "detach the old root")
     os.chdir("/")
+
+
+def new_fanotify() -> int:
+    """Its queue drops nothing, and is charged to the memory of the cgroup that made it."""
+    flags = _FAN_UNLIMITED_QUEUE | _FAN_CLOEXEC | _FAN_NONBLOCK
+    return checked(libc.fanotify_init(flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC), "start fanotify")
+
+
+def watch(fanotify: int, path: str, events: int, whole_mount: bool) -> None:
+    flags = _FAN_MARK_ADD | _FAN_MARK_DONT_FOLLOW | (_FAN_MARK_MOUNT if whole_mount else 0)
+    checked(libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(events), -1, os.fsencode(path)), f"watch {path}")
 
 
 def sync_filesystem(fd: int) -> None:
