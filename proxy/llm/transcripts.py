@@ -8,6 +8,7 @@ from http import HTTPStatus
 import msgspec
 
 from proxy.llm.refusal import Refused
+from proxy.writing import write_all
 
 MAX_BYTES = 4 << 30
 
@@ -32,10 +33,8 @@ class Transcripts:
             except UnicodeDecodeError:
                 entry[f"{name}_base64"] = base64.b64encode(data).decode()
         line = msgspec.json.encode(entry)
-        rest = memoryview(line + b"\n")
         try:
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
+            write_all(self._fd, line + b"\n")
         except OSError:
             os._exit(1)  # what cannot be recorded does not go on
         self._size += len(line) + 1

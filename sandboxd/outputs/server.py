@@ -17,6 +17,7 @@ from proxy.mcp.guard import Denied
 from proxy.mcp.hosting import STATUS_FOLLOWS, Failure, Host, run_to_the_end
 from proxy.mcp.policy import OUTPUTS
 from proxy.mcp.results import text_result, to_json
+from proxy.writing import write_all
 from sandboxd.outputs.briefing import PACK, READ
 from sandboxd.outputs.code import packing
 from sandboxd.outputs.code.inline import Inline
@@ -100,9 +101,7 @@ class Proposals:
     def _append(self, line: bytes) -> None:
         """The agent hears of success only once the line is on the disk."""
         try:
-            written = 0
-            while written < len(line):
-                written += os.write(self._log, memoryview(line)[written:])
+            write_all(self._log, line)
             os.fdatasync(self._log)
         except OSError as error:
             with suppress(OSError):

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from proxy.writing import write_all
 from sandboxd.processes.channel import Message
 
 
@@ -22,8 +23,7 @@ def sink_to(pipe: int) -> Callable[[object], None]:
     def report(event: object) -> None:
         line = encode((datetime.now(UTC), event)) + b"\n"
         try:
-            while line:
-                line = line[os.write(pipe, line) :]
+            write_all(pipe, line)
         except OSError:
             os._exit(1)  # what cannot be recorded does not happen
 
