@@ -10,6 +10,7 @@ LISTENERS = [(API_ADDRESS, port) for port in SIDECAR_PORTS.values()]
 SQUID_URL = f"http://{SQUID_ADDRESS}:{SQUID_PORT}"
 UNPROXIED = (SIDECAR_NAME, API_ADDRESS)
 VARIABLES = {"SQUID_PROXY_HOST": SQUID_NAME, "SQUID_PROXY_PORT": str(SQUID_PORT)}
+TIMEOUT_GRACE_SECONDS = 10  # from SIGTERM to SIGKILL, as AWF gives a command that times out
 KEY_HELPER = "/usr/local/bin/get-claude-key.sh"
 # AWF sets each of these too, to the value of the variable that it stands under.
 _ALSO = {

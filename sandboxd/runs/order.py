@@ -61,6 +61,8 @@ class Order(JailOrder):
         self.timeout, self.command, self.canaries = policy.timeout, request.command, Canaries()
         window, terminal = request.window or Window(24, 80), sorted({_DESCRIPTORS[name] for name in request.terminal})
         self.stdio = Stdio(request.stdin, terminal, request.merge_stderr, window.rows, window.columns)
+        self.timeout_grace = sidecars.TIMEOUT_GRACE_SECONDS if policy.awf_sidecars else None  # or else the usual
+        self.sidecar_listeners = sidecars.LISTENERS if policy.awf_sidecars else []
         self._decoys = self.canaries.decoys()
         proxy = choose_proxy(policy, callers, operator)
         upstreams = choose_upstreams(policy, callers, operator, proxy)

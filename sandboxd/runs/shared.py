@@ -16,12 +16,16 @@ class Shared:
     workshop: Workshop
     store: Store
     disk: DiskWatch
-    database: Storage
+    storage: Storage
     budgets: DailyBudgets
     operator: Operator
     socket: str
     telemetry: Telemetry
     paths: list[str]  # the daemon's state and sockets
+
+    @property
+    def database(self) -> Storage:
+        return self.storage
 
     @property
     def own_paths(self) -> list[str]:
