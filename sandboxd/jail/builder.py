@@ -46,7 +46,7 @@ def build(channel: Channel) -> None:
         _hand_over(channel, sidecar + network.listen_on_localhost(launch.ports, launch.abstract))
         launch = channel.receive(Launch)[0]
     assembly = mounts.Assembly(prepare.scratch, prepare.uid, launch.caller, launch.copy, launch.scratch_in_memory)
-    assembly.enter(launch.steps, kernel_filesystems)
+    assembly.enter(launch.steps, kernel_filesystems, launch.veil)
     watches.set(launch)
     _confine(prepare, launch, watches, kept=sorted([channel.fileno(), questions.fileno(), auditor]))
     return supervise(channel, questions, watches.auditor, launch, assembly.omitted)

@@ -18,7 +18,7 @@ def furnish(prepare: Prepare, order: Furnish, its_network: int, its_mounts: int)
     nobody.close()
     listeners = [*network.set_up(prepare.blueprint), asking, *network.listen_on_localhost(order.ports)]
     if order.targets:
-        mounts.Assembly(prepare.scratch, prepare.uid, order.caller, order.copy).enter(order.steps, [])
+        mounts.Assembly(prepare.scratch, prepare.uid, order.caller, order.copy).enter(order.steps)
         trees = {at: linux.open_without_links(shown) for shown, at in order.targets.items()}
         trees = {at: linux.clone_mount(fd, linux.NO_SETUID, recursive=True) for at, fd in trees.items()}
         linux.enter_namespace(its_mounts)  # its root is ours from here on, so no link of the image's leads out

@@ -7,6 +7,7 @@ links, an overlay or idmap shows it with its own modes, and the only ids remappe
 import errno
 import os
 import stat
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import assert_never
 
@@ -74,9 +75,8 @@ class Assembly:
             _attach(linux.new_filesystem("tmpfs", _WRITABLE, size=str(in_memory)), os.open("scratch", os.O_PATH))
             self._scratch = "scratch"
 
-    def enter(self, steps: list[Step], kernel: list[tuple[str, int]]) -> None:
-        veil = [step for step in steps if step.at.startswith(("/proc/", "/sys/"))]
-        for number, step in enumerate(steps[: len(steps) - len(veil)]):
+    def enter(self, steps: list[Step], kernel: Sequence[tuple[str, int]] = (), veil: Sequence[Step] = ()) -> None:
+        for number, step in enumerate(steps):
             try:
                 self._mount(step, str(number))
             except OSError as error:

@@ -41,7 +41,7 @@ class Plan(Message, frozen=True):
     variables: dict[str, str]
     decoys: list[str]
     enclosed: dict[str, str]  # the real path of each that the wishes name
-    veil: list[Step]  # these end the steps
+    veil: list[Step]  # mounted last, over the jail's own /proc and /sys
 
 
 def make_plan(site: Site, run_uid: int) -> Plan:
@@ -94,9 +94,8 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         cwd = site.place(site.absolute(site.wishes.workdir))
     elif not is_within(cwd, site.workspace) or isinstance(layout.step_for(cwd), Cover):
         cwd = site.workspace
-    covers = veil(site.wishes.apparent_memory) if site.wishes.apparent_memory else []
     return Plan(
-        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices")), *covers],
+        steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices"))],
         staged=[_staged(site, repositories.survey, overlay) for overlay in layout.staged.values()],
         workspace=site.workspace,
         cwd=cwd,
@@ -107,7 +106,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         variables=variables,
         decoys=[*decoys],
         enclosed=enclosed,
-        veil=covers,
+        veil=veil(site.wishes.apparent_memory) if site.wishes.apparent_memory else [],
     )
 
 

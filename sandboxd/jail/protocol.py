@@ -66,6 +66,7 @@ class Copy(Struct, frozen=True):
 class Launch(Message, frozen=True):
     caller: User
     steps: list[Step]
+    veil: list[Step]  # mounted last, over the jail's own /proc and /sys
     workspace: str
     cwd: str
     command: list[str]

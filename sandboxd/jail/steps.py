@@ -1,4 +1,4 @@
-"""A jail's filesystem as data. Parents come first, and steps in /proc and /sys last. `at` is a path in the jail."""
+"""A jail's filesystem as data. Parents come first. `at` is a path in the jail."""
 
 from typing import Literal
 

@@ -74,7 +74,7 @@ def idmap(scratch: str, directory: str) -> None:
 
 def _enter(scratch: str, root: Step) -> None:
     os.mkdir(f"{scratch}/bench")
-    mounts.Assembly(scratch, RESERVED[0], User(0, 0)).enter([root], [])
+    mounts.Assembly(scratch, RESERVED[0], User(0, 0)).enter([root])
 
 
 def tproxy() -> None:
@@ -131,7 +131,7 @@ def fanotify() -> None:
     linux.unshare(linux.CLONE_NEWNS)
     linux.make_mounts_private()
     linux.attach_mount(linux.new_filesystem("proc", 0), os.open("/proc", os.O_PATH))
-    kernel.watch(fd := kernel.new_fanotify(), "/proc", kernel.FAN_OPEN, whole_mount=True)
+    linux.watch(fd := linux.new_fanotify(), "/proc", linux.FAN_OPEN, whole_mount=True)
     Path("/proc/self/environ").read_bytes()
     if not kernel.fanotify_events(fd):
         raise Refusal("a read of /proc was not reported")

@@ -54,7 +54,8 @@ class EnclaveJail:
         owner = Owner(self._caller.uid, self._caller.gid)
         launch = Launch(
             caller=self._caller,
-            steps=[*layout.steps(jail.uid, owner, given, order.home_files), *self._veil],
+            steps=layout.steps(jail.uid, owner, given, order.home_files),
+            veil=self._veil,
             workspace=layout.TOP,
             cwd=layout.REPOSITORY if order.agent else layout.TOP,
             command=command,

@@ -140,6 +140,7 @@ class JailOrder:
         return Launch(
             caller=self.caller.user,
             steps=plan.steps,
+            veil=plan.veil,
             workspace=plan.workspace,
             cwd=plan.cwd,
             command=self.command,

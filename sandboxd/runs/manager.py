@@ -78,7 +78,7 @@ class Runs:
         self._is_closing = False
         self._registries: dict[str, Registry] = {}
         self._housekeeping = Housekeeping(state, shared.operator.settings.retention)
-        self.history = History(shared.store, shared.database, self._live.values)
+        self.history = History(shared.store, shared.storage, self._live.values)
 
     @property
     def shared(self) -> Shared:
@@ -107,7 +107,7 @@ class Runs:
         return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
 
     async def bit_balances(self, caller: Caller) -> list[BitBalance]:
-        owner = self._shared.database.owner(caller.user.uid)
+        owner = self._shared.storage.owner(caller.user.uid)
         return await self._shared.budgets.ask_about_bits(lambda bits: bits.balances(owner))
 
     def start(self, order: Order, is_attached: bool) -> Run:
@@ -141,8 +141,9 @@ class Runs:
         plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
         await plan_tools(self._shared, order)
         started = order.first_event("", RESERVED[0], order.launch(plan), plan)
+        steps = [*plan.steps, *plan.veil]
         return DryRun(
-            plain(started.policy), plan.cwd, plan.steps, started.variables, started.withheld_variables, started.notes
+            plain(started.policy), plan.cwd, steps, started.variables, started.withheld_variables, started.notes
         )
 
     def find(self, caller: Caller, run_id: str) -> Run | None:
