@@ -10,6 +10,7 @@ from sandboxd.jail.mount_table import HostMount
 from sandboxd.paths import ancestors, is_below, is_within, nearest_above, rebase
 from sandboxd.policy.credentials import holds_a_credential
 from sandboxd.policy.environment import RUNNER_FILE_VARIABLES
+from sandboxd.policy.registries import SYSTEM_FILES
 from sandboxd.runner import runners_above
 from sandboxd.workspace.git_config import read_small_file
 
@@ -27,11 +28,10 @@ _PRIVATE = {
         /var/lib/cloud /var/lib/waagent""",
 }
 # These hold settings that builds need, and sometimes a password too. Only then are they hidden.
-_MAYBE_PRIVATE = """
-    /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc
-    /etc/gemrc /etc/conda/.condarc /etc/maven/settings.xml /etc/apt/apt.conf /etc/apt/sources.list
-    /etc/xdg/uv/uv.toml /etc/yum.conf /etc/dnf/dnf.conf
-""".split()
+_MAYBE_PRIVATE = [
+    *(path for paths in SYSTEM_FILES.values() for path in paths),
+    *("/etc/gemrc", "/etc/apt/apt.conf", "/etc/yum.conf", "/etc/dnf/dnf.conf"),
+]
 _MAYBE_PRIVATE_DIRECTORIES = ("/etc/apt/apt.conf.d", "/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/profile.d")
 
 _PASSWORD_SETTING = re.compile(r"(?im)^[^#;\n]*(_auth|_password|<password>\s*[^\s<$]{3,}</)")

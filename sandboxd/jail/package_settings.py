@@ -9,18 +9,18 @@ from sandboxd.jail import package_formats as formats
 from sandboxd.jail.site import Site
 from sandboxd.paths import is_below, is_within, relative
 from sandboxd.policy.environment import SETTINGS_FILE_VARIABLES
+from sandboxd.policy.registries import FILE_VARIABLES, HOME_FILES
 from sandboxd.workspace.git_config import read_small_file
 
-# For each tool: its format, its files in a home, and the variables that name a file to read in their stead.
-_TOOLS: list[tuple[formats.Format, list[str], list[str]]] = [
-    (formats.npm, [".npmrc"], ["npm_config_userconfig", "NPM_CONFIG_USERCONFIG"]),
-    (formats.classic_yarn, [".yarnrc"], []),
-    (formats.yarn, [".yarnrc.yml"], []),
-    (formats.pip, [".config/pip/pip.conf", ".pip/pip.conf"], ["PIP_CONFIG_FILE"]),
-    (formats.uv, [".config/uv/uv.toml"], ["UV_CONFIG_FILE"]),
-    (formats.conda, [".condarc", ".conda/.condarc", ".config/conda/.condarc", ".mambarc"], ["CONDARC"]),
-    (formats.go, [".config/go/env"], ["GOENV"]),
-]
+_FORMATS: dict[str, formats.Format] = {
+    "npm": formats.npm,
+    "classic-yarn": formats.classic_yarn,
+    "yarn": formats.yarn,
+    "pip": formats.pip,
+    "uv": formats.uv,
+    "conda": formats.conda,
+    "go": formats.go,
+}
 _TRUST_SETTING = re.compile(r"""(?im)^\W*(?:cafile|cert|\w*cainfo|ssl_verify|\w*CaFilePath)[\s"':=]+([~/][^"'\n]*)""")
 _OTHER_SETTINGS = "/etc/pip.conf /etc/xdg/pip/pip.conf /etc/npmrc /etc/gitconfig ~/.cargo/config.toml".split()
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\sA-Za-z0-9+/=]+-----END \1-----")
@@ -29,7 +29,8 @@ _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[\sA-Za-z
 def for_home(site: Site) -> dict[str, str]:
     """Each file's text, by its path below the jail's home."""
     files: dict[str, str] = {}
-    for form, names, variables in _TOOLS:
+    for tool, form in _FORMATS.items():
+        names, variables = HOME_FILES[tool], FILE_VARIABLES.get(tool, [])
         named = next(filter(None, map(site.environment.get, variables)), None)
         sources = {names[0]: site.absolute(named)} if named else {name: _on_host(site, name) for name in names}
         for name, source in sources.items():

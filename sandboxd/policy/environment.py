@@ -10,6 +10,7 @@ from sandboxd.paths import is_within
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.policy.mirrors import without_credentials
 from sandboxd.policy.model import Policy
+from sandboxd.policy.registries import FILE_VARIABLES
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MIN_SECRET_LENGTH = 8  # a shorter value turns up in other text by chance
@@ -49,9 +50,7 @@ _MIRROR_PATTERNS = [
 ]
 _NAMES_A_MIRROR = re.compile("|".join([*GO_MIRROR_VARIABLES, *_MIRROR_VARIABLES, *_MIRROR_PATTERNS]))
 # Each names a package manager's settings. The jail has what it may of them in the tool's usual place.
-SETTINGS_FILE_VARIABLES = """
-    CONDARC GOENV NPM_CONFIG_USERCONFIG npm_config_userconfig PIP_CONFIG_FILE UV_CONFIG_FILE
-""".split()
+SETTINGS_FILE_VARIABLES = [name for names in FILE_VARIABLES.values() for name in names]
 _GITHUB_CONTEXT = """
     ACTION ACTIONS ACTOR ACTOR_ID API_URL BASE_REF EVENT_NAME GRAPHQL_URL HEAD_REF JOB REF REF_NAME
     REF_PROTECTED REF_TYPE REPOSITORY REPOSITORY_ID REPOSITORY_OWNER REPOSITORY_OWNER_ID RUN_ATTEMPT RUN_ID

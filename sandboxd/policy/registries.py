@@ -6,6 +6,8 @@ An earlier agent may have written anything into the workspace, so no program, se
 import os
 import sys
 
+from sandboxd.paths import is_within
+
 # The ecosystems that hold a registry, and whose.
 FAMILIES = {name: name for name in ("python", "node", "linux-distros", "go", "rust", "java")}
 FAMILIES["python-native"] = "python"
@@ -18,20 +20,40 @@ _PROGRAMS = {
     "linux-distros": ("apt-get",),
     "go": ("go",),
 }
-_SETTINGS = {
-    "python": """
-        /etc/pip.conf /etc/xdg/pip/pip.conf ~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf $PIP_CONFIG_FILE
-        /etc/uv/uv.toml /etc/xdg/uv/uv.toml $XDG_CONFIG_HOME/uv/uv.toml $UV_CONFIG_FILE
-        /etc/conda/.condarc ~/.condarc ~/.conda/.condarc $XDG_CONFIG_HOME/conda/.condarc ~/.mambarc $CONDARC
-    """,
-    "node": """
-        /etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc ~/.npmrc $NPM_CONFIG_USERCONFIG $NPM_CONFIG_GLOBALCONFIG
-        ~/.yarnrc ~/.yarnrc.yml
-    """,
-    "go": "$XDG_CONFIG_HOME/go/env $GOENV",
-    "rust": "$CARGO_HOME/config.toml $CARGO_HOME/config",
-    "java": "/etc/maven/settings.xml ~/.m2/settings.xml",
-    "linux-distros": "/etc/apt/sources.list /etc/apt/sources.list.d",
+# Where each tool keeps its settings: on the machine, in a home, and in a file that a variable names in their stead.
+SYSTEM_FILES = {
+    "pip": ["/etc/pip.conf", "/etc/xdg/pip/pip.conf"],
+    "uv": ["/etc/uv/uv.toml", "/etc/xdg/uv/uv.toml"],
+    "conda": ["/etc/conda/.condarc"],
+    "npm": ["/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc"],
+    "maven": ["/etc/maven/settings.xml"],
+    "apt": ["/etc/apt/sources.list"],
+}
+HOME_FILES = {
+    "pip": [".config/pip/pip.conf", ".pip/pip.conf"],
+    "uv": [".config/uv/uv.toml"],
+    "conda": [".condarc", ".conda/.condarc", ".config/conda/.condarc", ".mambarc"],
+    "npm": [".npmrc"],
+    "classic-yarn": [".yarnrc"],
+    "yarn": [".yarnrc.yml"],
+    "go": [".config/go/env"],
+    "maven": [".m2/settings.xml"],
+}
+FILE_VARIABLES = {
+    "pip": ["PIP_CONFIG_FILE"],
+    "uv": ["UV_CONFIG_FILE"],
+    "conda": ["CONDARC"],
+    "npm": ["npm_config_userconfig", "NPM_CONFIG_USERCONFIG"],
+    "go": ["GOENV"],
+}
+# Each family's tools, and any other places that say where it fetches from.
+_TOOLS = {
+    "python": ("pip uv conda", ""),
+    "node": ("npm classic-yarn yarn", "$NPM_CONFIG_GLOBALCONFIG"),
+    "go": ("go", ""),
+    "rust": ("", "$CARGO_HOME/config.toml $CARGO_HOME/config"),
+    "java": ("maven", ""),
+    "linux-distros": ("apt", "/etc/apt/sources.list.d"),
 }
 _PREFIXES = {
     "python": ("PIP_", "UV_", "CONDA", "MAMBA"),
@@ -50,7 +72,7 @@ class Runner:
 
     def __init__(self, family: str, environment: dict[str, str], untrusted: list[str]) -> None:
         self.family = family
-        self._untrusted = tuple(os.path.join(os.path.realpath(path), "") for path in untrusted)
+        self._untrusted = [os.path.realpath(path) for path in untrusted]
         directories = [path for path in environment.get("PATH", os.defpath).split(":") if path.startswith("/")]
         directories = [*filter(self.trusts, directories)]
         self.environment = {
@@ -71,7 +93,7 @@ class Runner:
 
     def trusts(self, path: str) -> bool:
         spellings = os.path.abspath(path), os.path.realpath(path)
-        return not any(f"{spelling}/".startswith(self._untrusted) for spelling in spellings)
+        return not any(is_within(spelling, directory) for spelling in spellings for directory in self._untrusted)
 
     def settings(self) -> list[str]:
         """The files that exist, of those that say where to fetch from."""
@@ -81,9 +103,8 @@ class Runner:
         home = self.environment["HOME"]
         places = {"~": home, "$XDG_CONFIG_HOME": f"{home}/.config", "$CARGO_HOME": f"{home}/.cargo"}
         places |= {f"${name.upper()}": value for name, value in self.environment.items()}
-        paths = (
-            places.get(top, top) + slash + rest for top, slash, rest in map(_split, _SETTINGS[self.family].split())
-        )
+        parts = (path.partition("/") for path in _places_of(self.family))
+        paths = (places.get(top, top) + slash + rest for top, slash, rest in parts)
         return [path for path in paths if path.startswith("/")]
 
     def state(self) -> str:
@@ -98,5 +119,12 @@ def families_in(*lists: list[str]) -> set[str]:
     return {FAMILIES[name] for rules in lists for name in FAMILIES.keys() & map(str.lower, rules)}
 
 
-def _split(path: str) -> tuple[str, str, str]:
-    return path.partition("/")
+def _places_of(family: str) -> list[str]:
+    """As a shell would write them."""
+    tools, others = _TOOLS[family]
+    places: list[str] = []
+    for tool in tools.split():
+        places += SYSTEM_FILES.get(tool, ())
+        places += (f"~/{name}".replace("~/.config/", "$XDG_CONFIG_HOME/") for name in HOME_FILES.get(tool, ()))
+        places += (f"${name}" for name in FILE_VARIABLES.get(tool, ()))
+    return places + others.split()
