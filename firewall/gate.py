@@ -13,6 +13,7 @@ from msgspec import Struct
 from firewall.addresses import AddressGuard
 from firewall.askers import Askers
 from firewall.canaries import CanaryWatch
+from firewall.connecting import ask_for_tunnel
 from firewall.events import ConnectionClosed, NameLookedUp, NetworkVerdict, Sink, Via
 from firewall.limits import Holding
 from firewall.lookup import look_up
@@ -166,7 +167,9 @@ class Gate:
                     stream = await self._secured(stream, route.through)
                 upstream = Upstream(number, to, address, stream)
                 if route.through and via != "http":  # a proxy takes plain HTTP request by request
-                    upstream.early = await _open_tunnel(stream, route.through, to)
+                    stream.expire_in(2 * CONNECT_SECONDS)
+                    upstream.early = await ask_for_tunnel(route.through, to, stream.send, stream.receive)
+                    stream.expire_in(None)
                 return upstream
             except OSError as error:
                 stream.close()
@@ -214,13 +217,3 @@ class Gate:
         upstream.stream.close()
         outcome = upstream.address, upstream.sent, upstream.received, upstream.error, upstream.statuses
         self._sink(ConnectionClosed(upstream.number, upstream.to.host, upstream.to.port, *outcome))
-
-
-async def _open_tunnel(stream: Stream, proxy: UpstreamProxy, to: Destination) -> bytes:
-    stream.expire_in(2 * CONNECT_SECONDS)
-    await stream.send(proxy.connect_request(to))
-    reply = more = await stream.receive()
-    while (early := proxy.read_reply(reply, is_last=not more)) is None:
-        reply += (more := await stream.receive())
-    stream.expire_in(None)
-    return early

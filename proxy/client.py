@@ -9,12 +9,13 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import urlsplit
 
 import httptools
 
 from firewall.codings import CODINGS, Decoder
+from firewall.connecting import ask_for_tunnel
 from firewall.lookup import look_up
 from firewall.names import Destination, parse_host
 from firewall.tls_proxy import secure
@@ -308,10 +309,7 @@ async def _open_tunnel(sock: socket.socket, proxy: UpstreamProxy, to: Destinatio
     loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            await loop.sock_sendall(sock, proxy.connect_request(to))
-            reply = more = await loop.sock_recv(sock, 4096)
-            while proxy.read_reply(reply, is_last=not more) is None:
-                reply += (more := await loop.sock_recv(sock, 4096))
+            await ask_for_tunnel(proxy, to, partial(loop.sock_sendall, sock), partial(loop.sock_recv, sock, 4096))
     except BaseException:
         sock.close()
         raise
