@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sandboxd.errors import Refusal
-from sandboxd.workspace.git_variables import token_header
+from sandboxd.workspace.git_variables import as_variables, token_header
 
 _QUIET = [
     "core.hooksPath=/dev/null",
@@ -45,8 +45,7 @@ def git(directory: Path, *arguments: str | Path, check: bool = True, variables: 
 
 def authorising(server: str, token: str) -> dict[str, str]:
     """Variables for git, since anyone can read a command line."""
-    setting = {"KEY_0": f"http.{server}/.extraheader", "VALUE_0": token_header(token), "COUNT": "1"}
-    return {f"GIT_CONFIG_{name}": value for name, value in setting.items()} if token else {}
+    return as_variables({f"http.{server}/.extraheader": token_header(token)}) if token else {}
 
 
 class Snapshot:
