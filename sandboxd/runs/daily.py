@@ -129,6 +129,7 @@ class DailyAccount:
         self._asking: dict[int, asyncio.Task[None]] = {}
         self._settling: set[asyncio.Task[None]] = set()
         self._next_to_ask = asyncio.Lock()  # or one run's waiting calls could keep a whole fleet's store busy
+        self._unasked: set[int] = set()  # calls that the store has not heard of
         self._unanswered: set[int] = set()  # calls that the store may have granted, though the proxy was not told
         self._owed: deque[Settle] = deque()  # until the store confirms them
         self._renewing = self._start(self._renew())
@@ -137,10 +138,14 @@ class DailyAccount:
 
     def handle(self, message: Hold | Settle, proxy: Child) -> None:
         if isinstance(message, Hold):
+            self._unasked.add(message.call)
             self._asking[message.call] = self._start(self._hold(message, proxy))
             return
         if asking := self._asking.pop(message.call, None):
             asking.cancel()
+        if message.call in self._unasked and not message.charged:
+            self._unasked.remove(message.call)
+            return
         self._unanswered.discard(message.call)
         self._owed.append(message)
         self._settling.add(task := self._start(self._settle()))
@@ -173,6 +178,9 @@ class DailyAccount:
             return ledger.try_hold(self._account, cap, *call, hold.wanted, hold.if_lost, owners)
 
         async with self._next_to_ask:
+            if self._settling:  # or a run that abandons its calls could queue work ahead of all others, without end
+                await asyncio.wait(self._settling)
+            self._unasked.discard(hold.call)
             self._unanswered.add(hold.call)
             settled = self._budgets.settled
             while (amount := await self._persist(attempt)) is None:
