@@ -185,7 +185,7 @@ class Auditor:
     def _report_file(self, path: str, kind: int, pid: int) -> None:
         if len(self._reported) >= MAX_REMEMBERED:
             self._reported.clear()
-        if kind & kernel.FAN_CLOSE_WRITE:
+        if kind & linux.FAN_CLOSE_WRITE:
             if path not in self._reported:
                 self._sink(FileTouched("written", self._mask(path), *self._programs.get(pid, ())))
         elif (is_environ := _ENVIRON.fullmatch(path)) or not path.startswith("/proc/"):

@@ -11,9 +11,6 @@ from typing import NamedTuple
 
 from sandboxd.linux import checked, libc
 
-FAN_CLOSE_WRITE, FAN_OPEN = 0x8, 0x20
-_FAN_UNLIMITED_QUEUE, _FAN_CLOEXEC, _FAN_NONBLOCK = 0x10, 0x1, 0x2
-_FAN_MARK_ADD, _FAN_MARK_DONT_FOLLOW, _FAN_MARK_MOUNT = 0x1, 0x4, 0x10
 _FAN_EVENT = struct.Struct("8xQii")
 _IN_OPEN, _IN_ONESHOT = 0x20, 0x80000000
 _IN_EVENT = struct.Struct("iI8x")
@@ -98,17 +95,6 @@ class Memory:
                 return
             yield pointer
             address += 8
-
-
-def new_fanotify() -> int:
-    """Its queue drops nothing, and is charged to the memory of the cgroup that made it."""
-    flags = _FAN_UNLIMITED_QUEUE | _FAN_CLOEXEC | _FAN_NONBLOCK
-    return checked(libc.fanotify_init(flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC), "start fanotify")
-
-
-def watch(fanotify: int, path: str, events: int, whole_mount: bool) -> None:
-    flags = _FAN_MARK_ADD | _FAN_MARK_DONT_FOLLOW | (_FAN_MARK_MOUNT if whole_mount else 0)
-    checked(libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(events), -1, os.fsencode(path)), f"watch {path}")
 
 
 def fanotify_events(fanotify: int) -> list[tuple[int, int, int]]:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import msgspec
 
 from proxy.llm.events import ModelCallEnded, ModelCallStarted
+from proxy.writing import write_all
 from sandboxd import linux
 from sandboxd.records.durability import Syncer, reserve, sync_paths
 from sandboxd.records.events import Event, RunEnded
@@ -195,8 +196,7 @@ class Record:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._reserved = end
         try:
-            while data:
-                data = data[os.write(self._fd, data) :]
+            write_all(self._fd, data)
         except OSError:
             self._trim()
             raise
