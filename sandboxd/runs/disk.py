@@ -20,6 +20,7 @@ FULL_BYTES = 1 << 20  # or a hundredth of a small disk. With less than this left
 FULL_INODES = 16
 RELIEF_SECONDS = 2  # for the space of a run that was ended to come back
 _NOT_A_WRITER = 1 << 20
+_BYTES_A_FILE = 4096  # by which files are weighed when it is inodes that are short
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Allowance:
     exceeded: Callable[[str], None]
     measured: int = 0
     growth: int = 0  # of the whole disk, since then
+    weight: int = 0  # how much it has of what the disk is short of
     due: float = field(default_factory=lambda: time.monotonic() + REMEASURE_SECONDS)
     measuring: asyncio.Task[None] | None = None
 
@@ -38,6 +40,7 @@ class DiskWatch:
         self._directory = directory
         self._allowances: set[Allowance] = set()
         self._free = 0
+        self._lacks_inodes = False
         self._relief_due = 0.0
         self.full_message = f"the disk of {directory} is full; free some space there"
         self._watching: asyncio.Task[None] | None = None
@@ -45,6 +48,11 @@ class DiskWatch:
     def check_room(self) -> None:
         if self._is_low():
             raise Refusal(f"the disk of {self._directory} is almost full; free some space there")
+
+    def room_for_a_record(self) -> int:
+        """A record outlasts its run, so one that reached the floor would be paid for by the other runs."""
+        disk = os.statvfs(self._directory)
+        return max((disk.f_bavail * disk.f_frsize - _floor(disk)) // 2, _floor(disk) // 8)
 
     def is_full(self) -> bool:
         disk = os.statvfs(self._directory)
@@ -75,8 +83,8 @@ class DiskWatch:
         for allowance in self._allowances:
             allowance.growth += max(0, self._free - free)
         self._free = free
-        floor = min(FLOOR_BYTES, disk.f_blocks * disk.f_frsize // 20)
-        return disk.f_bavail * disk.f_frsize < floor or (disk.f_files > 0 and disk.f_ffree < FLOOR_INODES)
+        self._lacks_inodes = disk.f_files > 0 and disk.f_ffree < FLOOR_INODES
+        return disk.f_bavail * disk.f_frsize < _floor(disk) or self._lacks_inodes
 
     async def _watch(self) -> None:
         while self._allowances:
@@ -87,25 +95,29 @@ class DiskWatch:
                 if is_due and (not each.measuring or each.measuring.done()):
                     each.measuring = asyncio.create_task(self._measure(each))
             if is_low:
-                before = {each: each.measured for each in self._allowances}
-                await asyncio.gather(*(each.measuring for each in self._allowances if each.measuring))
-                self._relieve(before)
+                before, by_files = {each: each.weight for each in self._allowances}, self._lacks_inodes
+                await asyncio.gather(*(self._weigh(each, by_files) for each in self._allowances))
+                self._relieve(before, "made the most files" if by_files else "written the most")
             else:
                 self._relief_due = 0
 
-    def _relieve(self, before: dict[Allowance, int]) -> None:
+    async def _weigh(self, allowance: Allowance, by_files: bool) -> None:
+        if allowance.measuring:
+            await allowance.measuring
+        files = await asyncio.to_thread(_du, "--inodes", allowance.jail) if by_files else 0
+        allowance.weight = files * _BYTES_A_FILE if by_files else allowance.measured
+
+    def _relieve(self, before: dict[Allowance, int], deed: str) -> None:
         """Ends the largest writer. If that frees nothing, or there is none, a full disk ends every run."""
         is_waiting = time.monotonic() < self._relief_due
         # While space is on its way back, only a run that keeps writing is in the way.
-        writers = [
-            each for each in self._allowances if each.measured - is_waiting * before.get(each, 0) > _NOT_A_WRITER
-        ]
+        writers = [each for each in self._allowances if each.weight - is_waiting * before.get(each, 0) > _NOT_A_WRITER]
         if not is_waiting and (self._relief_due or not writers) and self.is_full():
             for each in self._allowances:
                 each.exceeded(self.full_message)
         elif writers:
-            largest = max(writers, key=lambda each: each.measured)
-            largest.exceeded("the disk is almost full, and this run has written the most")
+            largest = max(writers, key=lambda each: each.weight)
+            largest.exceeded(f"the disk is almost full, and this run has {deed}")
             self._relief_due = time.monotonic() + RELIEF_SECONDS
 
     async def _measure(self, allowance: Allowance) -> None:
@@ -116,13 +128,22 @@ class DiskWatch:
             allowance.exceeded(f"the run reached its disk limit of {allowance.limit >> 20}M; raise it with --disk")
 
 
+def _floor(disk: os.statvfs_result) -> int:
+    return min(FLOOR_BYTES, disk.f_blocks * disk.f_frsize // 20)
+
+
+def _du(unit: str, jail: Jail) -> int:
+    du = subprocess.run(["du", "-s", unit, jail.scratch], env={"PATH": os.defpath}, capture_output=True, check=False)
+    return int(du.stdout.partition(b"\t")[0] or 0)
+
+
 def _bytes_used(jail: Jail) -> int:
-    du = subprocess.run(["du", "-sk", jail.scratch], env={"PATH": os.defpath}, capture_output=True, check=False)
+    named = _du("-k", jail) * 1024
     unnamed: dict[tuple[int, int], int] = {}
     for pid in jail.cgroup.processes():
         with suppress(OSError):
             unnamed |= _deleted_but_held(pid)
-    return int(du.stdout.partition(b"\t")[0] or 0) * 1024 + sum(unnamed.values())
+    return named + sum(unnamed.values())
 
 
 def _deleted_but_held(pid: int) -> dict[tuple[int, int], int]:

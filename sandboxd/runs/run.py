@@ -17,7 +17,6 @@ from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
 from sandboxd.jail.plan import RECORD_FILES, TRANSCRIPTS, Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
-from sandboxd.policy import sidecars
 from sandboxd.policy.lease_model import Lease
 from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Died
@@ -45,7 +44,6 @@ from sandboxd.workers.service import ServeModels
 
 START_SECONDS = 60
 GRACE_SECONDS = 2  # from SIGTERM to SIGKILL
-AWF_GRACE_SECONDS = 10  # the same, when a command of AWF's times out
 RESTOCK_SECONDS = 0.05  # a short command is over before spares compete with it
 MAX_RECORD_BYTES = 1 << 30
 
@@ -54,6 +52,7 @@ class Run:
     _jail: Jail
     _crew: Crew
     _record: Record
+    _most_record_bytes: int
 
     def __init__(self, shared: Shared, order: Order, is_attached: bool) -> None:
         self.id = new_run_id()
@@ -118,6 +117,7 @@ class Run:
     async def _live(self, undo: AsyncExitStack) -> None:
         order, shared = self._order, self._shared
         shared.disk.check_room()
+        self._most_record_bytes = min(MAX_RECORD_BYTES, shared.disk.room_for_a_record())
         if order.policy.lease:
             await self._take_lease(order.policy.lease, undo)
         try:
@@ -168,7 +168,7 @@ class Run:
 
     async def _take_lease(self, lease: Lease, undo: AsyncExitStack) -> None:
         """Before the workspace is looked at, so that a run which has waited sees the last holder's changes."""
-        self._tenancy = Tenancy(self._shared.database, lease, self.owner, self.id, partial(self.end, "lease-lost"))
+        self._tenancy = Tenancy(self._shared.storage, lease, self.owner, self.id, partial(self.end, "lease-lost"))
         undo.push_async_callback(self._tenancy.release)  # the last thing undone, when no process is left
         if not self._cause:
             self._opening = asyncio.create_task(self._tenancy.take())
@@ -191,7 +191,7 @@ class Run:
         self._jail = jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
         self._crew = crew = Crew(workshop, undo, self._note_all, self._fail)
-        sidecar = sidecars.LISTENERS if order.policy.awf_sidecars else []
+        sidecar = order.sidecar_listeners
         await jail.listen(order.policy.network.allow_host_ports, GH_SOCKET if order.gateway else None, sidecar)
         if order.enclaves:
             self._enclaves = Enclaves(self._shared, order.enclaves, order.daily, self._note_all, self._fail)
@@ -238,7 +238,7 @@ class Run:
         if self._cause:
             return None
         message = f"the run reached its time limit of {timeout}; raise it with --timeout"
-        grace = AWF_GRACE_SECONDS if self._order.policy.awf_sidecars else GRACE_SECONDS
+        grace = self._order.timeout_grace or GRACE_SECONDS
         self._timers.append(loop.call_later(timeout.seconds, self.end, "timeout", message, grace))
         self._timers.append(loop.call_later(RESTOCK_SECONDS, self._shared.workshop.stock_up))
         try:
@@ -282,8 +282,9 @@ class Run:
             self._record.extend(events + [(datetime.now(UTC), alert) for alert in self._patterns.alerts_in(events)])
         except OSError as error:
             self.end("disk", f"cannot write the record: {explain(error)}")
-        if self._record.size > MAX_RECORD_BYTES:
-            self.end("record-full", f"the run's record reached its limit of {MAX_RECORD_BYTES >> 30} GiB")
+        if self._record.size > (most := self._most_record_bytes):
+            limit = f"{most >> 30} GiB" if most == MAX_RECORD_BYTES else f"{most >> 20} MiB, its share of the free disk"
+            self.end("record-full", f"the run's record reached its limit of {limit}")
 
     def _fail(self, message: str) -> None:
         self.end("failed", message)
