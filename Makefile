@@ -3,16 +3,19 @@
 .DELETE_ON_ERROR:
 
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+PIP := $(BIN)/python -m pip --disable-pip-version-check $(if $(MAKE_TERMOUT),,--quiet)
 # The lab: namespaces of its own, with no route out. It asks for sudo if it must.
 LAB := $(BIN)/python -B -m lab
 
 all: .venv/base.done
+	@echo "Built $(BIN)/sandboxd. Next: make demo, or sudo make install"
 
 include install.mk
 include vm.mk
 include toolchains.mk
 include monitoring.mk
+include soak.mk
+include fuzz.mk
 
 .venv/pyvenv.cfg:
 	@[ -n "$(PYTHON)$$(scripts/newest-python)" ] || scripts/need python3 python3-venv
@@ -77,7 +80,7 @@ bench: .venv/test.done .tools/peers/done .tools/mcp/done
 PIN := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 pins:
 	$(PIN) -o requirements/base.txt
-	for group in lab test all; do $(PIN) --group $$group -c requirements/base.txt -o requirements/$$group.txt; done
+	for group in lab test all fuzz; do $(PIN) --group $$group -c requirements/base.txt -o requirements/$$group.txt; done
 
 clean:
-	rm -rf .venv .tools
+	rm -rf .venv .tools .fuzz
