@@ -46,6 +46,12 @@ for unit in /etc/systemd/system/actions.runner.*.service; do
     fi
 done
 """
+# Where each shell looks for completions that no package brought.
+COMPLETIONS = {
+    "bash": Path("/usr/local/share/bash-completion/completions/sandboxd"),
+    "zsh": Path("/usr/local/share/zsh/site-functions/_sandboxd"),
+    "fish": Path("/usr/local/share/fish/vendor_completions.d/sandboxd.fish"),
+}
 _LAUNCHER = "from sandboxd.{} import main\n\nmain()\n"
 _ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
 
@@ -65,9 +71,12 @@ def install(bundle: Path) -> None:
     _lock()
     tree = Path(tempfile.mkdtemp(prefix=f"{about['version']}-", dir=VERSIONS))
     try:
+        if sys.stderr.isatty():
+            print(f"Installing sandboxd {about['version']} into {TOP}", file=sys.stderr)
         _build(tree, bundle, python)
         _provide_for_the_daemon(bundle)
         _switch_to(tree)
+        _link_completions()
     finally:
         _remove_unused()
     print(f"sandboxd {about['version']} is installed. Admit a user with: sudo usermod -aG {GROUP} NAME")
@@ -124,6 +133,8 @@ def _build(tree: Path, bundle: Path, python: Path) -> None:
     _call(tree / "bin/python", "-I", "-m", "compileall", "-q", packages)
     _call("chmod", "-R", "u=rwX,go=rX", tree)
     _call(tree / "bin/sandboxd", "--version")
+    for shell in COMPLETIONS:
+        _write(tree / "completions" / shell, _call(tree / "bin/sandboxd", "completion", shell), 0o644)
     _call("sync", "--file-system", tree)
 
 
@@ -178,6 +189,16 @@ def _activate(tree: Path) -> None:
         _write(UNITS / unit.name, unit.read_text(), 0o644)
     if _has_systemd():
         _call("systemctl", "daemon-reload")
+
+
+def _link_completions() -> None:
+    """sandboxd works without them, so a place that will not do is no failure."""
+    for shell, link in COMPLETIONS.items():
+        try:
+            _check_place(link.parent.resolve(), "see `sandboxd completion --help`")
+            _link(link, CURRENT / "completions" / shell)
+        except (Refusal, OSError) as error:
+            print(f"Completion for {shell} is not installed: {error}")
 
 
 def claim_awf() -> None:
@@ -249,6 +270,9 @@ def uninstall(purge: bool) -> None:
     _give_awf_back()
     for path in (*units, GENERATOR, COMMAND):
         path.unlink(missing_ok=True)
+    for link in COMPLETIONS.values():
+        if link.is_symlink() and link.readlink().is_relative_to(CURRENT):
+            link.unlink()
     if _has_systemd():
         _call("systemctl", "daemon-reload")
     shutil.rmtree(TOP)
@@ -273,10 +297,11 @@ def _systemctl_says(question: str, unit: str) -> bool:
     return subprocess.run(["systemctl", "--quiet", question, unit], env=_ENVIRONMENT, check=False).returncode == 0
 
 
-def _call(*command: str | Path) -> None:
+def _call(*command: str | Path) -> str:
     done = subprocess.run(command, env=_ENVIRONMENT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         raise Refusal(f"`{' '.join(map(str, command))}` failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout
 
 
 def _write(path: Path, text: str, mode: int) -> None:

@@ -69,6 +69,9 @@ def test_install_upgrade_and_uninstall(bundle, root):
     loaded = succeed(*AS_ALICE, TOP / "current/bin/python", "-Iv", COMMAND, "--version")
     assert "/sandboxd/cli/__pycache__/commands" in loaded and "stale" not in loaded
 
+    for link in ("bash-completion/completions/sandboxd", "zsh/site-functions/_sandboxd", "fish/*/sandboxd.fish"):
+        assert "_SANDBOXD_COMPLETE" in succeed(*AS_ALICE, "sh", "-c", f"cat /usr/local/share/{link}")
+
     [first] = versions()
     CONFIG.write_text(settings := "ecosystems: {company: [git.corp.test]}\n")
     command = [COMMAND, "run", "--", "sh", "-c", "echo ready; cat > file"]
@@ -86,7 +89,7 @@ def test_install_upgrade_and_uninstall(bundle, root):
     [run] = json.loads(succeed(COMMAND, "ps", "--all", "--json"))
 
     succeed("make", "uninstall", cwd=CHECKOUT)
-    assert succeed("find", "/usr/local", "/etc/systemd", "-name", "sandboxd*") == ""
+    assert succeed("find", "/usr/local", "/etc/systemd", "-name", "*sandboxd*") == ""
     assert CONFIG.exists() and (STATE / "runs/0" / run["id"]).exists()
     succeed("make", "uninstall", "PURGE=1", cwd=CHECKOUT)
     assert (CONFIG.parent.exists(), STATE.exists(), "sandboxd" in Path("/etc/group").read_text()) == (False,) * 3
