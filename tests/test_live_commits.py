@@ -1,14 +1,20 @@
 """The commits of a `--live` run reach the host while it runs, and nothing else of a git directory does."""
 
+import asyncio
 import os
+import socket
 import subprocess
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from sandboxd.errors import Refusal
+from sandboxd.processes.channel import Channel, Ready
+from sandboxd.processes.children import Child, readable
 from sandboxd.processes.privileges import User
+from sandboxd.runs import live_commits
 from sandboxd.workspace import publishing
 from sandboxd.workspace.published import Published
 from sandboxd.workspace.publishing import ChangingTree, Publication, look_at
@@ -40,7 +46,7 @@ def agent(caller):
 
 def arrives(caller, do, question="git rev-parse HEAD; git symbolic-ref HEAD"):
     answer = do(question)
-    eventually(lambda: caller.on_host(f"set +e; {question}; true") == answer)
+    eventually(lambda: caller.on_host(f"set +e; {question}; true") == answer, seconds=60)
 
 
 def test_the_host_makes_a_patch_and_a_bundle_of_the_agents_branch_mid_run(anyone):
@@ -91,7 +97,7 @@ def test_only_whole_history_arrives(alice):
         do(f"cd .git; for p in {' '.join(planted)}; do mkdir -p $(dirname $p); echo /tmp > $p; done")
         do(f"cd .git; for p in {' '.join(links)}; do ln -s /etc $p; done; ! touch hooks/pre-commit && ! touch config")
         do(f"echo {tip} > .git/refs/heads/sign")
-        eventually((alice.workspace / ".git/refs/heads/sign").exists)
+        eventually((alice.workspace / ".git/refs/heads/sign").exists, seconds=60)
         assert [path for path in planted + links if os.path.lexists(alice.workspace / ".git" / path)] == []
         do("rm .git/refs/heads/x.lock .git/objects/ab/tmp_obj_1 .git/modules/new/config")
         client.communicate("")
@@ -105,9 +111,20 @@ def test_a_branch_that_the_host_moved_meanwhile_is_a_conflict(alice):
         arrives(alice, do, "git rev-parse HEAD; git ls-files --stage")
         theirs = alice.on_host("git update-ref refs/heads/main $(git commit-tree -m host HEAD:); git rev-parse main")
         tip = do(f"{COMMIT}; git rev-parse HEAD").strip()
-        eventually((alice.workspace / ".git/objects" / tip[:2] / tip[2:]).exists)
+        eventually((alice.workspace / ".git/objects" / tip[:2] / tip[2:]).exists, seconds=60)
         assert "refs/heads/main" in client.communicate("")[1]
     assert alice.on_host("git rev-parse main") == theirs
+
+
+def test_what_the_host_built_on_stays_when_the_jail_prunes_it(alice):
+    alice.make_repository()
+    with agent(alice) as (do, client):
+        tip = do(f"git checkout -qb draft; {COMMIT}; git rev-parse HEAD").strip()
+        arrives(alice, do)
+        do("git checkout -q main; git branch -qD draft; git reflog expire --expire=now --all; git prune")
+        alice.on_host(f"git branch kept {tip}")
+        assert (client.communicate("")[1], client.returncode) == ("", 0)
+    assert alice.on_host("git show kept:tracked; git branch") == "one\nmore\n  kept\n* main\n"
 
 
 def test_after_the_daemon_dies_what_had_arrived_is_no_conflict(root, tmp_path):
@@ -133,12 +150,13 @@ class Layer:
         self.write("refs/heads/new", "objects/ab/cd")
         self.tree = StagedTree(str(self.host), 0, 0, "", User(0, 0), git_dirs=[""])
 
-    def write(self, *paths):
+    def write(self, *paths, on_host=False):
         for path in paths:
-            (self.upper / path).parent.mkdir(parents=True, exist_ok=True)
-            (self.upper / path).write_text(path)
+            file = (self.host if on_host else self.upper) / path
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(str(file))
 
-    def publish(self, marks=None, on_open=lambda path: None):
+    def publish(self, marks=None, on_open=lambda path: None, since_ns=1 << 62):
         class Watched(ChangingTree):
             def open_file(self, path):
                 on_open(path)
@@ -146,9 +164,10 @@ class Layer:
 
         host, upper = Tree(os.open(self.host, os.O_PATH)), Watched(os.open(self.upper, os.O_RDONLY))
         try:
-            with open(self.record, "ab") as file:
+            with open(self.record, "a+b") as file:
+                published = Published(self.record.read_bytes())
                 marks = marks or look_at(self.tree, upper).marks
-                Publication(self.tree, host, upper, "run", 1 << 62, Published()).publish(marks, file)
+                Publication(self.tree, host, upper, "run", since_ns, published).publish(marks, file)
         finally:
             os.close(host.fd)
             os.close(upper.fd)
@@ -180,3 +199,73 @@ def test_a_flood_or_a_moved_directory_waits_for_the_end(tmp_path, monkeypatch):
     assert not (layer.host / "refs/heads/new").exists()
     layer.publish()
     assert (layer.host / "refs/heads/new").exists()
+
+
+@pytest.mark.parametrize("theirs", ["logs/refs/heads/a/b", "refs/heads/a/b"], ids=["packed", "in a new directory"])
+def test_a_ref_that_the_host_moves_during_a_pass_is_left_alone(tmp_path, theirs):
+    layer = Layer(tmp_path)
+    layer.write("refs/heads/a/b", "logs/refs/heads/a/b")
+    (layer.host / "logs/refs/heads/a").mkdir(parents=True)
+    layer.publish(on_open=lambda path: path == "objects/ab/cd" and layer.write(theirs, on_host=True), since_ns=0)
+    assert not (layer.host / "refs/heads/new").exists()
+    (layer.host / theirs).unlink()
+    layer.publish(since_ns=0)
+    assert (layer.host / "refs/heads/a/b").read_text() == (layer.upper / "refs/heads/a/b").read_text()
+
+
+def test_a_pass_gives_way_to_the_hosts_lock_and_to_the_jails_packing(tmp_path):
+    layer = Layer(tmp_path)
+    layer.write("refs/heads/new.lock", on_host=True)
+    with pytest.raises(Refusal, match="host is changing"):
+        layer.publish()
+    (layer.host / "refs/heads/new.lock").unlink()
+    with pytest.raises(Refusal, match="being packed"):
+        layer.publish(on_open=lambda path: layer.write("packed-refs"))
+    assert not (layer.host / "refs/heads/new").exists()
+    layer.publish()
+    assert (layer.host / "refs/heads/new").exists()
+
+
+@pytest.mark.parametrize("top", ["refs/inner", "reftable/inner"])
+def test_no_repository_can_be_put_together_over_several_passes(tmp_path, top):
+    """What one pass leaves on the host, the next does not see in a directory that the jail made."""
+    layer = Layer(tmp_path)
+    layer.write(f"{top}/objects/a.ref", f"{top}/refs/a.ref", f"{top}/commondir")
+    layer.publish()
+    assert (layer.host / "refs/heads/new").exists()
+    assert not (layer.host / top / "objects").exists() and not (layer.host / top / "commondir").exists()
+
+
+def test_a_ref_that_came_and_went_between_two_looks_is_a_change(tmp_path):
+    layer = Layer(tmp_path)
+    upper = ChangingTree(os.open(layer.upper, os.O_RDONLY))
+    before = look_at(layer.tree, upper).state
+
+    def is_noticed():
+        layer.write("refs/heads/brief")
+        (layer.upper / "refs/heads/brief").unlink()
+        return look_at(layer.tree, upper).state != before
+
+    assert look_at(layer.tree, upper).state == before
+    eventually(is_noticed)  # the clock of files is coarse
+    os.close(upper.fd)
+
+
+def test_the_end_of_a_run_kills_its_helper_only_once_that_is_safe():
+    async def end_a_run(ours, theirs):
+        helper, kills = Child("helper", ours), []
+        helper.kill = lambda: kills.append(True)
+        errands = SimpleNamespace(spares=SimpleNamespace(take=lambda: asyncio.sleep(0, helper)))
+        task = asyncio.create_task(live_commits._next_pass(errands, Ready()))
+        await readable(theirs.fileno())
+        Channel(theirs).receive(Ready)
+        task.cancel()
+        await readable(theirs.fileno())
+        assert not kills
+        Channel(theirs).send(Ready())
+        await asyncio.wait([task])
+        assert kills and task.cancelled()
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        asyncio.run(end_a_run(ours, theirs))

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from sandboxd.errors import Refusal
+from sandboxd.processes.channel import Ready
 from sandboxd.runs.staging import Claim
 from sandboxd.runs.workshop import Errands
 from sandboxd.workers.applying import Apply
@@ -41,7 +42,25 @@ async def _follow(errands: Errands, claim: Claim, scratch: str, tree: StagedTree
     while True:
         seen = Seen(None, 0)
         with suppress(Refusal, OSError):  # whatever lasts, the last apply reports
-            seen = (await errands.run(Publish(what, state), Seen))[0]
+            seen = await _next_pass(errands, Publish(what, state))
         state = seen.state
         pause = min(2 * pause, MAX_RETRY_SECONDS) if state is None else POLL_SECONDS
         await asyncio.sleep(max(pause, REST_SHARE * seen.busy_seconds))
+
+
+async def _next_pass(errands: Errands, job: Publish) -> Seen:
+    helper = await errands.spares.take()
+    try:
+        await helper.send(job)
+        try:
+            await helper.receive(Ready)
+        except asyncio.CancelledError:
+            # Killed while it makes a user namespace, it would leave the process that holds that asleep for ever.
+            helper.dismiss()
+            with suppress(Refusal):
+                await helper.receive(Ready)
+            raise
+        seen: Seen = (await helper.receive(Seen))[0]
+        return seen
+    finally:
+        await helper.close()

@@ -63,5 +63,5 @@ def open_host(job: Apply) -> Tree:
 
 def locked_publications(layer: str) -> BinaryIO:
     fd = os.open(f"{layer}/{PUBLISHED}", os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(fd, fcntl.LOCK_EX)
+    fcntl.lockf(fd, fcntl.LOCK_EX)  # unlike flock's, no child can inherit this lock and outlive us
     return open(fd, "r+b")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from sandboxd import linux
 from sandboxd.errors import Refusal
-from sandboxd.processes.channel import Channel, Message
+from sandboxd.processes.channel import Channel, Message, Ready
 from sandboxd.processes.privileges import become_master_of_own_files
 from sandboxd.workers.applying import Apply, locked_publications, open_host
 from sandboxd.workspace.published import Published
@@ -27,12 +27,14 @@ class Seen(Message, frozen=True):
 
 
 def publish(channel: Channel, job: Publish) -> None:
+    """Says `Ready` once it is safe to kill."""
     what, tree = job.what, job.what.tree
     layer = f"{what.scratch}/{tree.layer}"
     os.nice(5)
     upper = ChangingTree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
     with locked_publications(layer) as published_file:
         if not (look := _wait_for_change(channel, job, upper)):
+            channel.send(Ready())
             return
         began, state = time.process_time(), None
         # A layer in use cannot be handed over, so its owner gets a view in which the jail's files are theirs.
@@ -43,6 +45,7 @@ def publish(channel: Channel, job: Publish) -> None:
         if os.fstat(host.fd).st_ino != tree.inode:
             raise Refusal(f"{tree.path} was replaced")
         become_master_of_own_files(tree.owner)
+        channel.send(Ready())
         os.umask(0)  # a directory gets its mode as it is made, since this may be killed at any point
         with suppress(OSError, Refusal):
             published = Published(published_file.read())
@@ -52,7 +55,7 @@ def publish(channel: Channel, job: Publish) -> None:
 
 
 def _wait_for_change(channel: Channel, job: Publish, upper: ChangingTree) -> Look | None:
-    """None if the daemon has gone."""
+    """None if it was dismissed, or the daemon has gone."""
     pause = 0.0
     while not channel.closes_within(pause):
         began = time.process_time()

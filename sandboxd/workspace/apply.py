@@ -97,7 +97,7 @@ class Application:
 
     def _compare(self, sealed: Sealed) -> Comparison:
         comparison = Comparison(self._tree, self._host, self._upper, sealed.marks, self._holding, self._since_ns)
-        comparison.changes += self._published.withdrawals(comparison.changes, self._host, self._upper)
+        comparison.changes = self._published.amend(comparison.changes, self._tree.git_dirs, self._host, self._upper)
         return comparison
 
     def _decide(self, comparison: Comparison, sealed: Sealed, force: bool) -> _Journal:

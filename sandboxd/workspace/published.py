@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 
 from sandboxd.processes.channel import decode, encode
+from sandboxd.workspace import git_layout
 from sandboxd.workspace.tree import Tree, ancestors, is_directory
 from sandboxd.workspace.types import Change
 
@@ -26,17 +27,30 @@ class Published:
         """Whether publishing accounts for its being new. A directory's content is judged file by file."""
         return path in self._directories if is_directory(present) else _stamp(present) in self._files.get(path, ())
 
-    def withdrawals(self, changes: list[Change], host: Tree, upper: Tree) -> list[Change]:
+    def amend(self, changes: list[Change], git_dirs: list[str], host: Tree, upper: Tree) -> list[Change]:
+        """A pointer goes once the jail's has. An object stays, since the host may have built on it."""
+        if not self._files:
+            return changes
+        objects = {path for path in self._files if git_layout.is_object(git_layout.within(git_dirs, path))}
+        pointers = sorted(self._files.keys() - objects - {change.path for change in changes})
+        withdrawals = [Change("delete", path) for path in pointers if self._is_withdrawn(path, host, upper)]
+        return _sparing(objects, changes, git_dirs) + withdrawals
+
+    def _is_withdrawn(self, path: str, host: Tree, upper: Tree) -> bool:
         """The jail can remove a file of its own and leave no whiteout, as when git packs a ref."""
+        if upper.status(path) or not (present := host.status(path)) or _stamp(present) not in self._files[path]:
+            return False
+        nearest = next(filter(None, map(upper.status, ancestors(path))), None)
+        return nearest is None or is_directory(nearest)
 
-        def is_gone(path: str) -> bool:
-            if upper.status(path) or not (present := host.status(path)) or _stamp(present) not in self._files[path]:
-                return False
-            nearest = next(filter(None, map(upper.status, ancestors(path))), None)
-            return nearest is None or is_directory(nearest)
 
-        changed = {change.path for change in changes} if self._files else ()
-        return [Change("delete", path) for path in self._files if path not in changed and is_gone(path)]
+def _sparing(objects: set[str], changes: list[Change], git_dirs: list[str]) -> list[Change]:
+    """Unless their whole repository goes, or something else takes their place."""
+    removals = ("delete", "rmdir")
+    lost = {each.path for each in changes if each.action not in (*removals, "chmod") or each.path in git_dirs}
+    lines = ((path, *ancestors(path)) for path in objects)
+    spared = {path for line in lines if lost.isdisjoint(line) for path in line}
+    return [change for change in changes if change.action not in removals or change.path not in spared]
 
 
 def entry_for(paths: dict[str, os.stat_result | None]) -> bytes:

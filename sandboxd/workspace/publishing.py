@@ -7,7 +7,7 @@ and a pass that fails or is killed at any point leaves nothing that the next, or
 import errno
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple, NoReturn
 
@@ -65,11 +65,10 @@ def look_at(tree: StagedTree, upper: ChangingTree) -> Look:
         with linux.closing(upper.open(directory := pending.pop(), os.O_RDONLY | os.O_DIRECTORY)) as fd:
             read_marks(fd, directory, marks)
         for name, status in upper.entries(directory).items():
-            inside = _in_git_dir(tree, path := join(directory, name))
-            if is_directory(status):
-                if inside not in ("objects", "lfs", "logs") and not is_too_deep(path):
-                    pending.append(path)
-            elif git_layout.is_pointer(inside):
+            inside = git_layout.within(tree.git_dirs, path := join(directory, name))
+            if is_directory(status) and inside not in ("objects", "lfs", "logs") and not is_too_deep(path):
+                pending.append(path)
+            if git_layout.is_pointer(inside):  # directories too, for a ref that came and went between two looks
                 stamps.add((path, status.st_ino, status.st_ctime_ns, status.st_size))
     return Look(hash((frozenset(stamps), frozenset(marks.items()))), marks)
 
@@ -91,25 +90,39 @@ class Publication(Application):
     def _publish(self, sealed: Sealed, holding: int, published_file: BinaryIO) -> None:
         # Git writes objects before the ref that names them. So refs are copied first, and put in place last.
         pointers = self._hold(every := self._changes_now(sealed), self._is_new_pointer, "pointer", holding)
-        objects = self._hold(self._changes_now(sealed), self._is_new_object, "object", holding)
+        objects = self._hold(later := self._changes_now(sealed), self._is_new_object, "object", holding)
         self._release(objects, holding, published_file)
-        conflicts = find_conflicts([*pointers], set(), self._host, self._upper, self._since_ns, self._published)
-        every, conflicts = settle_indexes(every, conflicts, self._tree.git_dirs)
+        if any(self._inside(change) == "packed-refs" for change in {*later} - {*every}):
+            raise Refusal("refs were being packed, so one that looked deleted may not be")
+        every, conflicts = settle_indexes(every, self._conflicts(pointers, every), self._tree.git_dirs)
         if not conflicts:
             paths = {change.path for change in every}
-            self._release(
-                {each: name for each, name in pointers.items() if each.path in paths}, holding, published_file
-            )
+            self._release({each: pointers[each] for each in pointers if each.path in paths}, holding, published_file)
+
+    def _conflicts(self, pointers: Iterable[Change], every: list[Change]) -> list[str]:
+        # Not new directories, whose content would pass unseen, though the host may have made them since.
+        judged, reflogs = [change for change in pointers if change.action != "mkdir"], set()
+        for change in judged:
+            # Taking the lock would leave it behind whenever this is killed.
+            if (inside := self._inside(change)) != "index" and self._host.status(f"{change.path}.lock"):
+                raise Refusal(f"git on the host is changing {change.path}")
+            reflogs.add(f"{change.path.removesuffix(inside)}logs/{inside}")
+        # If the host moved a ref and then packed it, only the reflog shows that.
+        judged += [change for change in every if change.path in reflogs]
+        return find_conflicts(judged, set(), self._host, self._upper, self._since_ns, self._published)
+
+    def _inside(self, change: Change) -> str:
+        return git_layout.within(self._tree.git_dirs, change.path)
 
     def _changes_now(self, sealed: Sealed) -> list[Change]:
         self._upper.room = MAX_ENTRIES
         return self._compare(sealed).changes
 
     def _hold(
-        self, every: list[Change], is_wanted: Callable[[Change, str], bool], label: str, holding: int
+        self, every: list[Change], is_wanted: Callable[[Change], bool], label: str, holding: int
     ) -> dict[Change, str]:
         """The wanted changes in order, each with the name of its copy."""
-        wanted = {change for change in every if is_wanted(change, _in_git_dir(self._tree, change.path))}
+        wanted = {change for change in every if is_wanted(change)}
         parents = {parent for change in wanted if change.action == "write" for parent in ancestors(change.path)}
         modes = {change.path: change.mode for change in every if change.action == "chmod"}
         changes = [
@@ -117,7 +130,7 @@ class Publication(Application):
             for change in every
             if change in wanted or (change.action == "mkdir" and change.path in parents)
         ]
-        changes.sort(key=lambda change: git_layout.turn(_in_git_dir(self._tree, change.path)))
+        changes.sort(key=lambda change: git_layout.turn(self._inside(change)))
         held = {change: f"{label}-{number}" for number, change in enumerate(changes)}
         for change, name in held.items():
             if change.action == "write":
@@ -136,19 +149,14 @@ class Publication(Application):
         for change, name in held.items():
             self._step(change, name, holding)
 
-    def _is_new_object(self, change: Change, inside: str) -> bool:
-        return change.action == "write" and git_layout.is_object(inside) and not self._host.status(change.path)
+    def _is_new_object(self, change: Change) -> bool:
+        is_object = change.action == "write" and git_layout.is_object(self._inside(change))
+        return is_object and not self._host.status(change.path)
 
-    def _is_new_pointer(self, change: Change, inside: str) -> bool:
-        if not git_layout.is_pointer(inside):
+    def _is_new_pointer(self, change: Change) -> bool:
+        if not git_layout.is_pointer(inside := self._inside(change)):
             return False
         if change.action != "write":
             return change.action in ("delete", "rmdir") and (inside.startswith("refs/") or inside == "shallow")
         present = self._host.status(change.path)
         return not present or not has_same_content(self._host, self._upper, change.path, present)
-
-
-def _in_git_dir(tree: StagedTree, path: str) -> str:
-    """The path from the nearest git directory that was there at the start."""
-    top = max((top for top in tree.git_dirs if path.startswith(join(top, ""))), key=len, default="")
-    return path.removeprefix(join(top, ""))
