@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from lab.places import SANDBOXD
+from lab.places import CHECKOUT, SANDBOXD
 from sandboxd.cli.commands import sandboxd
 from sandboxd.cli.completion import script as script_for
 from tests.caller import eventually
@@ -78,3 +78,10 @@ def test_progress_is_on_a_terminal_alone_and_makes_way_for_output():
     eventually(lambda: shows(b"a line"), 60)
     assert b" s)\r\x1b[Ksandboxd: a line" in seen
     os.close(screen), os.close(terminal)
+
+
+def test_possessive_patterns_work_on_the_systems_python():
+    """The installer uses that one, and Debian 12's needs mending."""
+    code = r"import re, sandboxd; print(re.match(r'(?:[^}]|\}(?!\}))*+', 'a}b}}')[0], re.match('(?:ab?c)*+', 'aca')[0])"
+    said = subprocess.check_output(["/usr/bin/python3", "-B", "-c", code], cwd=CHECKOUT, text=True)
+    assert said == "a}b ac\n"
