@@ -39,11 +39,13 @@ def build(directory: Path, scratch: Path) -> Path:
 def _install_packages(venv: Path) -> Path:
     """pip stays among them: sandboxd asks it for its default index."""
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    pip: list[str | Path] = [venv / "bin/python", "-m", "pip", "--disable-pip-version-check", "--quiet"]
-    subprocess.run([*pip, "install", "--no-deps", "-r", CHECKOUT / "requirements/base.txt", CHECKOUT], check=True)
+    pip: list[str | Path] = [venv / "bin/python", "-m", "pip", "--disable-pip-version-check"]
+    pip += [] if sys.stderr.isatty() else ["--quiet"]  # this can take minutes, so a person sees it move
+    wanted = ["-r", CHECKOUT / "requirements/base.txt", CHECKOUT]
+    subprocess.run([*pip, "install", "--no-deps", *map(str, wanted)], stdout=sys.stderr, check=True)
     [packages] = venv.glob("lib/python*/site-packages")
     if (packages / "setuptools").exists():  # Python 3.11 adds it, and it slows every start
-        subprocess.run([*pip, "uninstall", "--yes", "setuptools"], check=True)
+        subprocess.run([*pip, "uninstall", "--yes", "setuptools"], stdout=sys.stderr, check=True)
     for origin in packages.glob("sandboxd-*.dist-info/direct_url.json"):
         origin.unlink()
     return packages

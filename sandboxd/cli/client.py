@@ -56,8 +56,9 @@ class Daemon:
                 ) from None
             if os.geteuid() != 0:
                 raise Refusal(
-                    f"no daemon answers at {self._address}. {_JOIN}, start one with `sudo {own_path()} serve`, and log "
-                    f'in again. Or do without: `sudo --preserve-env=HOME,YOUR_KEY env PATH="$PATH" {own_path()} ...`'
+                    f"no daemon answers at {self._address}. Install one with `sudo make install`, or start one with "
+                    f"`sudo {own_path()} serve`. {_JOIN} first, and log in again. Root needs none: "
+                    f'`sudo --preserve-env=HOME,YOUR_KEY env PATH="$PATH" {own_path()} ...`'
                 ) from None
             self._start_private(needs)
 
