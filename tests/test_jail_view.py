@@ -87,6 +87,13 @@ def test_a_home_behind_a_link_keeps_its_spelling(alice):
     assert alice.output("tool", env=linked) == "works\n"
 
 
+def test_hiding_what_the_jail_has_of_its_own_is_refused(root):
+    assert root.run("true", "--hide=/etc/hostname").returncode == 0
+    for path in ("/proc/cpuinfo", "/proc", "/sys/kernel"):
+        refused = root.run("true", f"--hide={path}")
+        assert refused.returncode == 125 and f"--hide {path} cannot be enforced" in refused.stderr
+
+
 def test_likely_mistakes_are_pointed_out(root):
     root.make_repository()
     root.on_host("mkdir sub; touch untracked")

@@ -127,6 +127,7 @@ def _chosen_grants(site: Site) -> list[Grant]:
     """The workspace, then each mount."""
     workspace = site.workspace
     _check_workspace(site)
+    _check_hidden(site)
     chosen = [
         Grant(workspace, workspace, "the workspace", "direct" if site.wishes.live else "staged", site.owner(workspace))
     ]
@@ -159,8 +160,15 @@ def _check_workspace(site: Site) -> None:
         if is_within(home, workspace):
             relation = "is a home" if home == workspace else f"holds the home {home}"
             raise Refusal(f"the workspace {workspace} {relation}, with its keys; {fix}")
+
+
+def _check_hidden(site: Site) -> None:
     if "/" in site.chosen_hidden:
         raise Refusal("--hide / would leave nothing to run")
+    for path in sorted(site.chosen_hidden):
+        for top in ("/proc", "/sys"):
+            if is_within(path, top) and os.path.lexists(path):
+                raise Refusal(f"--hide {path} cannot be enforced: a jail has a fresh {top} of its own; leave it out")
 
 
 def _check_grant(site: Site, grant: Grant) -> None:
