@@ -59,7 +59,7 @@ class RecentDenials(Recent, frozen=True):
 
 async def ask_as_caller(call: Call, work: Callable[[Database, int], T]) -> T:
     """`work` gets what stands for the caller in the store."""
-    storage = call.runs.shared.database
+    storage = call.runs.shared.storage
     return await storage.ask(lambda database: work(database, storage.owner(call.caller.user.uid)))
 
 

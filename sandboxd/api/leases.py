@@ -20,7 +20,7 @@ class WhichLease(Strict, frozen=True):
 
 async def list_leases(call: Call) -> list[Claimant]:
     """Your runs that hold a lease or wait for one, on any machine that shares the store. Each line is in order."""
-    storage = call.runs.shared.database
+    storage = call.runs.shared.storage
     owner = storage.owner(call.caller.user.uid)
 
     def read(database: Database) -> list[Claimant]:

@@ -34,7 +34,7 @@ class Rewording(Struct, forbid_unknown_fields=True):
 
 
 async def _ask(call: Call, work: Callable[[Outcomes], T]) -> T:
-    storage = call.runs.shared.database
+    storage = call.runs.shared.storage
 
     def with_own(database: Database) -> T:
         from sandboxd.store.outcomes import Outcomes  # slow to import
