@@ -24,9 +24,5 @@ class Shared:
     paths: list[str]  # the daemon's state and sockets
 
     @property
-    def database(self) -> Storage:
-        return self.storage
-
-    @property
     def own_paths(self) -> list[str]:
         return [*self.paths, *self.operator.files]
