@@ -12,8 +12,10 @@ MAX_BUFFERED_BYTES = 64 << 20
 AWS_EVENTS = "application/vnd.amazon.eventstream"
 
 _decode = msgspec.json.Decoder().decode
-_AN_OBJECT_FOLLOWS = re.compile(rb"\s*:\s*\{")
-_ONLY_USAGE = re.compile(rb'(?m)^data:[^\n]*"choices"\s*:\s*\[\s*\][^\n]*\n')  # a spare blank line is no event
+_OPENING = re.compile(rb"[^\xef\xbb\xbf \t\r\n]")
+# No pattern reaches past its line, since the next may not have come yet.
+_AN_OBJECT_FOLLOWS = re.compile(rb"[ \t]*:[ \t]*\{")
+_NO_CHOICES = re.compile(rb'"choices"[ \t]*:[ \t]*\[[ \t]*\]')
 
 
 class Meter:
@@ -31,17 +33,16 @@ class Meter:
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what to pass on."""
-        if self._is_events is None:  # by its look, since servers label streams in many ways
-            opening = (self._pending + chunk[:4096]).lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
-            self._is_events = opening not in b"{[" if opening else None
+        if self._is_events is None and (opening := _OPENING.search(chunk)):
+            self._is_events = opening[0] not in b"{["  # by its look, since servers label streams in many ways
         if self._is_aws_events:
             self._read_aws_events(chunk)
         elif self._is_events and (end := chunk.rfind(b"\n") + 1):
             lines = bytes(self._pending) + chunk[:end] if self._pending else chunk[:end]
             self._pending = bytearray(chunk[end:])
-            has_usage = self._read_lines(lines)
-            if self._drops_usage_event and has_usage:
-                lines = _ONLY_USAGE.sub(self._unless_usage, lines)
+            found = self._read_lines(lines)
+            if self._drops_usage_event and found:
+                lines = _without_usage_events(lines, found)
             if self._holds_back:
                 return self._shown(lines)
         else:
@@ -64,20 +65,16 @@ class Meter:
     def _shown(self, text: bytes) -> bytes:
         return without_quota(text, bool(self._is_events)) if self._drops_quota else text
 
-    def _read_lines(self, lines: bytes) -> bool:
-        """Few events of a stream carry usage. The others are never parsed."""
-        key, at, found = self._dialect.usage_key, 0, list[tuple[int, int]]()
+    def _read_lines(self, lines: bytes) -> list[tuple[int, int]]:
+        """Returns where those with usage start and end. Few events of a stream have any; the others are not parsed."""
+        key, at, found = self._dialect.usage_key, 0, []
         while (at := lines.find(key, at)) >= 0:
             at += len(key)
             if _AN_OBJECT_FOLLOWS.match(lines, at):
-                found.append((lines.rfind(b"\n", 0, at) + 1, at := lines.find(b"\n", at)))
-        # Where every event has a running count, the first and the last few say it all.
-        for start, end in found[:1] + found[1:][-3:]:
-            self._read(lines[start:end].partition(b"data:")[2])
-        return bool(found)
-
-    def _unless_usage(self, event: re.Match[bytes]) -> bytes:
-        return b"" if re.search(rb'"usage"\s*:\s*\{', event[0]) else event[0]
+                start, at = lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at) + 1
+                self._read(lines[start:at].partition(b"data:")[2])
+                found.append((start, at))
+        return found
 
     def _read_aws_events(self, chunk: bytes) -> None:
         """Each is its length, its headers' length, a checksum, headers, JSON and a checksum."""
@@ -101,3 +98,13 @@ class Meter:
         for document in parsed if isinstance(parsed, list) else [parsed]:  # Gemini can stream one long array
             if isinstance(document, dict):
                 self._dialect.read(document, self.report)
+
+
+def _without_usage_events(lines: bytes, with_usage: list[tuple[int, int]]) -> bytes:
+    """Those that have nothing else. The blank line after each stays, and is no event."""
+    kept, at = [], 0
+    for start, end in with_usage:
+        if lines.startswith(b"data:", start) and _NO_CHOICES.search(lines, start, end):
+            kept.append(lines[at:start])
+            at = end
+    return b"".join([*kept, lines[at:]])
