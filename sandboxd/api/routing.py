@@ -99,6 +99,8 @@ def application(operations: list[Operation], daemon: Daemon, only_root: bool) ->
             caller = _caller(request, only_root)
             if operation.is_operators and caller.user.uid != 0:
                 raise _Forbidden("only root may do this; use sudo")
+            if request.headers.get("Content-Encoding", "identity").lower() != "identity":  # root unpacks nothing
+                raise Invalid((), "the body is compressed; send it as it is, with no Content-Encoding")
             # A run outlives an upgrade, so it stays within reach of the old version and of the new.
             if not operation.is_about_a_run:
                 version = __version__ if operation.is_operators else request.headers.get(VERSION_HEADER, __version__)

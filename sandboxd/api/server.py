@@ -30,6 +30,7 @@ from sandboxd.runs.workshop import Workshop
 from sandboxd.telemetry.service import Telemetry
 
 SPARES = 2
+MAX_URL_BYTES = 16384  # room for the longest filters, at 12 bytes a character
 TIDYING_SECONDS = 90  # what systemd is asked to allow beyond the patience, to apply the changes of ended runs
 LINGER_SECONDS = 600  # for which a replaced daemon with no run left still serves its open connections
 RELOAD_SECONDS = 15  # from an installer's switch of the command to its request for a reload
@@ -68,7 +69,13 @@ class Server:
         # Cancelling a handler when its client goes away is what ends an attached run.
         app = application(OPERATIONS, self, only_root=is_private)
         self._runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, lingering_time=1, shutdown_timeout=1
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            lingering_time=1,
+            shutdown_timeout=1,
+            auto_decompress=False,
+            max_line_size=MAX_URL_BYTES,
         )
         self._notifier, self._reloading = Notifier(), asyncio.Lock()
         self._leaving = asyncio.Event()  # stopped or replaced

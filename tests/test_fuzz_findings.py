@@ -1,0 +1,59 @@
+"""What `make fuzz` has found, each in its smallest form."""
+
+import json
+import socket
+from urllib.parse import urlencode
+
+import pytest
+
+from lab.models import server_sent_event
+from proxy.llm.dialects.google import GENERATE_CONTENT
+from proxy.llm.dialects.openai import CHAT
+from proxy.llm.meter import Meter
+
+USAGE_EVENT = b'data: {"choices": [], "usage": {"prompt_tokens": 5}}\n'
+
+
+def metered(dialect, chunks, **options):
+    meter = Meter(dialect, False, **options)
+    return b"".join(map(meter.feed, chunks)) + meter.finish(), meter.report
+
+
+def test_searches_in_the_middle_of_a_stream_that_comes_at_once_are_counted():
+    plain = {"candidates": [{}], "usageMetadata": {"promptTokenCount": 5}}
+    searching = plain | {"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "b"]}}]}
+    stream = b"".join(map(server_sent_event, [plain, searching, *[plain] * 5]))
+    assert metered(GENERATE_CONTENT, [stream])[1].counts["web_searches"] == 2
+
+
+def test_a_stream_is_metered_after_many_blank_lines():
+    assert metered(CHAT, [b"\n" * 5000 + USAGE_EVENT])[1].counts["prompt_tokens"] == 5
+
+
+@pytest.mark.parametrize("broken", [b'data: "usage"usage":{ "choices": []\n', b'data: "choices":\n[] "usage":{\n'])
+def test_whether_a_line_is_passed_on_does_not_depend_on_its_neighbours(broken):
+    for chunks in ([broken + USAGE_EVENT], [*broken.splitlines(keepends=True), USAGE_EVENT]):
+        assert metered(CHAT, chunks, drops_usage_event=True)[0] == broken
+
+
+def exchange(daemon, request):
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(daemon.socket))
+        client.sendall(request.encode())
+        head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
+    return int(head.split()[1]), json.loads(body)
+
+
+@pytest.mark.parametrize("coding", ["gzip", "deflate", "br", "zstd"])
+def test_a_body_that_is_not_compressed_as_it_claims_is_the_callers_mistake(daemon, coding):
+    head = f"POST /v1/plans HTTP/1.0\r\nContent-Encoding: {coding}\r\nContent-Length: 14\r\n\r\n"
+    status, problem = exchange(daemon, head + '{"command": 1}')
+    assert status == 400
+    assert "no Content-Encoding" in problem["error"]
+
+
+def test_the_longest_filters_that_the_description_allows_are_read(daemon):
+    query = urlencode(dict.fromkeys(("repository", "workflow", "text"), "\U0001f60d" * 300))
+    # A wrong limit shows that the query was read, and spares indexing every run.
+    status, problem = exchange(daemon, f"GET /v1/history/runs?{query}&limit=0 HTTP/1.0\r\n\r\n")
+    assert (status, problem["location"]) == (400, ["limit"])
