@@ -49,7 +49,8 @@ class Page(HTMLParser):
         self.harm += re.findall(r"(?ai)\b(?:fixes|closes):?\s*(?:(?:o/r)?#(?:\d|aw_)|GH-\d)", self.prose)
 
     def _find_mentions(self, text):
-        self.harm += [name for name in re.findall(r"(?a)(?<!\w)@([a-zA-Z0-9][a-zA-Z0-9-]*)", text) if name != "alice"]
+        names = re.findall(r"(?a)(?<!\w)@([a-zA-Z0-9][a-zA-Z0-9-]*)", text)
+        self.harm += [name for name in names if name.lower() != "alice"]
 
     def handle_starttag(self, tag, attributes):
         self._inside[tag] = self._inside.get(tag, 0) + 1
