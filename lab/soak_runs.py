@@ -34,7 +34,7 @@ _SCRIPTS = {
     "plain": "ls /usr > /dev/null",
     "network": "for i in 1 2 3 4 5 6; do curl -fsS https://site.test/NAME; sleep 0.1; done; ! curl -s http://other.test",
     "models": f"for i in 1 2 3; do {_CALL} & {_CALL}; wait $!; done",
-    "tools": f'python3 -Bc "{_USE_TOOLS}"',
+    "tools": f'python3 -Bc "{_USE_TOOLS}" 2>&1',  # its traceback, when a tool is killed, is not sandboxd's
     "lease": "sleep 0.2",
     "staged": "mkdir many; cd many; seq 200 | xargs touch",
 }
