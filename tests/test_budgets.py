@@ -48,6 +48,7 @@ def greedy(internet):
 
 
 def test_50_calls_at_once_pass_the_cap_by_at_most_one_input(anyone, greedy):
+    greedy.seconds = 0.5  # so that calls overlap on a busy machine too
     done = anyone.run(calls(50, at_once=True), *ALL, "--max-ai-credits=20.5", **KEYS)
     run = anyone.last_run()
     assert 20 < billed(greedy) <= 20.5 + ONE_INPUT
