@@ -53,8 +53,7 @@ def examine(state_dir: str, config: str) -> Iterator[Finding]:
     yield _mitmproxy()
     # A private daemon reads these.
     os.environ.update(SANDBOXD_STATE_DIR=state_dir, SANDBOXD_CONFIG=config)
-    fixes = ["If it is installed, see `systemctl status sandboxd`.", *[_PRIVILEGES] * (os.geteuid() == 0)]
-    yield (daemon := _try("daemon", _daemon, *fixes))
+    yield (daemon := _try("daemon", _daemon, "If it is installed, see `systemctl status sandboxd`.", _PRIVILEGES))
     if daemon.verdict == "ok":
         yield _try("a whole run", _run, "Mend what failed above, or else what the message names.")
     else:
