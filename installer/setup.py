@@ -50,7 +50,7 @@ done
 COMPLETIONS = {
     "bash": Path("/usr/local/share/bash-completion/completions/sandboxd"),
     "zsh": Path("/usr/local/share/zsh/site-functions/_sandboxd"),
-    "fish": Path("/usr/local/share/fish/vendor_completions.d/sandboxd.fish"),
+    "fish": Path("/etc/fish/completions/sandboxd.fish"),  # Debian's does not look in /usr/local
 }
 _LAUNCHER = "from sandboxd.{} import main\n\nmain()\n"
 _ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}

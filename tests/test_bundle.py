@@ -69,8 +69,8 @@ def test_install_upgrade_and_uninstall(bundle, root):
     loaded = succeed(*AS_ALICE, TOP / "current/bin/python", "-Iv", COMMAND, "--version")
     assert "/sandboxd/cli/__pycache__/commands" in loaded and "stale" not in loaded
 
-    for link in ("bash-completion/completions/sandboxd", "zsh/site-functions/_sandboxd", "fish/*/sandboxd.fish"):
-        assert "_SANDBOXD_COMPLETE" in succeed(*AS_ALICE, "sh", "-c", f"cat /usr/local/share/{link}")
+    for link in ("/usr/local/share/bash*/*/sandboxd", "/usr/local/share/zsh/*/_sandboxd", "/etc/fish/*/sandboxd.fish"):
+        assert "_SANDBOXD_COMPLETE" in succeed(*AS_ALICE, "sh", "-c", f"cat {link}")
 
     [first] = versions()
     CONFIG.write_text(settings := "ecosystems: {company: [git.corp.test]}\n")
