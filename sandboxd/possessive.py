@@ -4,8 +4,13 @@ There, `(?:...)*+` keeps the position of a last, failed turn, so patterns that g
 `(?>(?:...)*)` means the same and works. The private names are safe to use, since those releases no longer change.
 """
 
+from __future__ import annotations
+
 import re
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _compiler: Any = re._compiler  # type: ignore[attr-defined]
 _compile = _compiler._compile

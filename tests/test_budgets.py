@@ -33,7 +33,7 @@ def calls(count, body=HAIKU, url=MESSAGES, at_once=False):
 
 def billed(model):
     """By the provider's own count, at Haiku's prices."""
-    return sum(each.input * 1e-4 + each.cached * 1e-5 + each.output * 5e-4 for each in model.billed)
+    return sum(each.input * 10 + each.cached + each.output * 50 for each in model.billed) / 100_000
 
 
 @pytest.fixture

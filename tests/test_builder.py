@@ -24,6 +24,7 @@ def test_the_builder_is_small_and_loads_only_what_is_listed():
     section = page.partition("### The builder")[2].partition("###")[0]
 
     listed = set(re.findall(r"`((?!tests/)[\w/]+\.py)`", section))
+    listed -= {"possessive.py"} if sys.version_info >= (3, 11, 5) else set()
     assert {str(file.relative_to(PACKAGE)) for file in ours if file.name != "__init__.py"} == listed
     assert sum(file.read_text().count("\n") for file in ours) < 1500
     libraries = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names

@@ -46,5 +46,5 @@ def refusal(caller, policy, *flags, **options):
     """What is said of a run that must not begin."""
     done = attempt(caller, policy, "show('began')", *flags, **options)
     assert (done.returncode, done.stdout) == (125, ""), done.stdout + done.stderr
-    assert "Traceback" not in done.stderr and "internal error" not in done.stderr
+    assert "Traceback" not in done.stderr and "internal error" not in done.stderr, done.stderr
     return done.stderr

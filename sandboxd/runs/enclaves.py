@@ -77,7 +77,7 @@ class Enclaves:
                 tasks.create_task(self._shared.budgets.ask_about_bits(lambda bits: bits.balances(0)))  # is it there?
                 for subject, job in jobs.items():
                     tasks.create_task(self._stock(subject, job))
-        except* (Refusal, OSError) as errors:
+        except ExceptionGroup as errors:  # Python 3.11.2 would wrap what an `except*` raises
             raise errors.exceptions[0] from None
         for order in self._order.kinds.values():
             with about("enclaves"):
