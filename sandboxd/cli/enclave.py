@@ -3,14 +3,13 @@
 import glob
 import json
 import os
-from contextlib import closing
 
 import click
 
 from sandboxd.cli.arguments import run_argument
-from sandboxd.cli.client import Daemon
+from sandboxd.cli.listing import print_listing
 from sandboxd.cli.operating import state_dir_option
-from sandboxd.cli.output import say, write_all, write_lines
+from sandboxd.cli.output import write_all, write_lines
 from sandboxd.cli.views import inert_json, table
 from sandboxd.errors import Refusal, own_path
 
@@ -58,16 +57,8 @@ def cost(schema: str, as_json: bool) -> None:
 @_as_json
 def ledger(as_json: bool) -> None:
     """List the bits spent in the last 24 hours, and what is left."""
-    with closing(Daemon()) as daemon:
-        balances = daemon.call("GET", "/v1/enclaves/ledger")
-    if as_json:
-        write_lines(1, json.dumps(balances, indent=2).splitlines())
-    elif balances:
-        keys = "repository", "spent", "limit", "left", "more_at"
-        rows = ([str(each[key]) for key in keys] for each in balances)
-        write_lines(1, table([[key.upper().replace("_", " ") for key in keys], *rows]))
-    else:
-        say("your runs have spent no bits in the last 24 hours")
+    keys = "repository", "spent", "limit", "left", "more_at"
+    print_listing("/v1/enclaves/ledger", keys, as_json, "your runs have spent no bits in the last 24 hours")
 
 
 @enclave.command()
