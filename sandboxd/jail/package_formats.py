@@ -63,7 +63,7 @@ _MAVEN: Shape = {
 def cut_down(content: bytes, form: Format) -> str:
     """Empty if nothing is worth keeping, or if the file is not well formed."""
     try:
-        return form(content)
+        return form(content) if content else ""
     except (ValueError, LookupError, RecursionError, configparser.Error, ElementTree.ParseError):
         return ""
 
