@@ -42,9 +42,9 @@ def measure(setting: Setting) -> Iterator[Row]:
         timed = {name: milliseconds(each) for name, each in work.items()}
         ms = in_turns(timed, rounds=20)
     faster = min(("docker run", "srt"), key=ms.__getitem__)
-    yield Row("`sandboxd run -- true`", "ms", ms["command"], faster, ms[faster], at_most=1 / 4)
+    yield Row("`sandboxd run -- true`", "ms", ms["command"], faster, ms[faster], at_most=1 / 5)
     yield Row("the same in a checkout of 50,000 files", "ms", ms["large"], faster, ms[faster])
-    yield Row("the same through the API", "ms", ms["api"], "bubblewrap", ms["bubblewrap"], at_most=5)
+    yield Row("the same through the API", "ms", ms["api"], "bubblewrap", ms["bubblewrap"], at_most=3)
     ours, theirs = (in_turns({name: timed[name]}, rounds=200, rest=0)[name] for name in ("api", "bubblewrap"))
     yield Row("the same through the API, back to back", "ms", ours, "bubblewrap", theirs)
     yield from _with_policies(setting)

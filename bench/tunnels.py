@@ -43,4 +43,4 @@ def measure(setting: Setting) -> Iterator[Row]:
         yield Row("bulk through one tunnel", "GB/s", ours, "Squid", theirs, at_least=2)
         small = seconds("small.bench.test", f"{PUBLIC_PREFIX}3", SMALL_BYTES, CLIENTS, TUNNELS_EACH)
         ours, theirs = (CLIENTS * TUNNELS_EACH / small[name] for name in ("ours", "Squid"))
-        yield Row(f"new tunnels, {CLIENTS} clients, both logging", "a second", ours, "Squid", theirs, at_least=1.5)
+        yield Row(f"new tunnels, {CLIENTS} clients, both logging", "a second", ours, "Squid", theirs, at_least=2)

@@ -5,6 +5,7 @@ import pwd
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 
 from sandboxd.jail.mount_table import HostMount
 from sandboxd.paths import ancestors, is_below, is_within, nearest_above, rebase
@@ -35,6 +36,7 @@ _MAYBE_PRIVATE = [
 _MAYBE_PRIVATE_DIRECTORIES = ("/etc/apt/apt.conf.d", "/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/profile.d")
 
 _PASSWORD_SETTING = re.compile(r"(?im)^[^#;\n]*(_auth|_password|<password>\s*[^\s<$]{3,}</)")
+_COMMENT = re.compile(r"(?ms)<!--.*?-->|^\s*(#|;|//(?=\s))[^\n]*")
 _SYSTEM_TOPS = {"bin", "sbin", "usr", "lib", "lib64", "etc", "proc", "sys", "dev"}
 _SHARED = {"/", "/opt", "/srv", "/var", "/var/lib", "/mnt", *TEMPORARY_DIRECTORIES}
 _FIRST_PERSON_UID = 1000
@@ -110,17 +112,20 @@ def configuration_with_passwords() -> Iterator[str]:
 
 
 def holds_a_password(path: str) -> bool:
-    text = os.fsdecode(read_small_file(path) or b"")
-    settings = re.sub(r"(?ms)<!--.*?-->|^\s*(#|;|//(?=\s))[^\n]*", "", text)
+    return _has_a_password(read_small_file(path) or b"")
+
+
+@cache
+def _has_a_password(content: bytes) -> bool:
+    settings = _COMMENT.sub("", os.fsdecode(content))
     return holds_a_credential(settings) or bool(_PASSWORD_SETTING.search(settings))
 
 
-def aliases(path: str, mounts: list[HostMount]) -> Iterator[str]:
+def aliases(path: str, mounts: Mapping[str, HostMount]) -> Iterator[str]:
     """Other places where the same file shows, because its filesystem is mounted more than once."""
-    own = max((mount for mount in mounts if is_within(path, mount.at)), key=lambda mount: len(mount.at), default=None)
-    if own:
+    if own := mounts.get(path) or mounts.get(nearest_above(path, mounts) or ""):
         inside = rebase(path, own.at, own.root)
-        for other in mounts:
+        for other in mounts.values():
             if other.device == own.device and other is not own and is_within(inside, other.root):
                 with suppress(OSError):
                     if os.path.samefile(alias := rebase(inside, other.root, other.at), path):

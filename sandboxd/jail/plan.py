@@ -205,18 +205,19 @@ def _hide_record(site: Site, chosen: list[Grant]) -> None:
 def _lay_out(site: Site, grants: list[Grant], masked: dict[str, str]) -> Layout:
     mounts = read_mounts()
     if len({mount.device for mount in mounts}) < len(mounts):
+        by_place = {mount.at: mount for mount in mounts}
         for table in (site.hidden, masked):
             for path, value in list(table.items()):
-                table.update(dict.fromkeys(host.aliases(path, mounts), value))
+                table.update(dict.fromkeys(host.aliases(path, by_place), value))
     layout = Layout(mounts, site.hidden, masked, package_settings.stand_ins(site))
     layout.show(Grant("/", "/", "the host"))
     scratch = dict.fromkeys(map(host.real_path, host.TEMPORARY_DIRECTORIES), ("temporary files", 0o1777))
     scratch.setdefault(site.home, ("HOME", 0o700))
-    by_place = {grant.at: grant for grant in grants}
-    scratch |= dict.fromkeys(tools.missing_caches(site, {*scratch, *by_place}), ("a tool's cache", 0o700))
-    for at in sorted({*scratch, *by_place}):
-        if at in by_place:
-            layout.show(by_place[at])
+    shown = {grant.at: grant for grant in grants}
+    scratch |= dict.fromkeys(tools.missing_caches(site, {*scratch, *shown}), ("a tool's cache", 0o700))
+    for at in sorted({*scratch, *shown}):
+        if at in shown:
+            layout.show(shown[at])
         else:
             layout.add_scratch(at, *scratch[at])
     return layout

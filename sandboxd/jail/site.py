@@ -1,6 +1,5 @@
 """The host as one caller sees it: who they are, where their workspace is, and what must stay out of sight."""
 
-import fnmatch
 import os
 import pwd
 import re
@@ -15,6 +14,9 @@ from sandboxd.jail.steps import Owner
 from sandboxd.paths import ancestors, is_within, rebase
 from sandboxd.policy.environment import private_places
 from sandboxd.processes.privileges import User
+
+_GOOGLE_CREDENTIALS = re.compile(r"/gha-creds-[^/]*\.json\Z")
+_PLAIN_PATH = re.compile(r"/[^:\n]*")  # which a line of /etc/passwd can hold
 
 
 class AllowedPaths(Struct, frozen=True):
@@ -76,7 +78,7 @@ class Site:
         self.hide(self.chosen_hidden, "--hide")
         self.hide(host.existing(host.configuration_with_passwords()), "credentials")
         for checkout in {self.workspace, *host.existing([self.environment.get("GITHUB_WORKSPACE", "")])}:
-            self.hide(host.existing(fnmatch.filter(host.names_in(checkout), "*/gha-creds-*.json")), "credentials")
+            self.hide(host.existing(filter(_GOOGLE_CREDENTIALS.search, host.names_in(checkout))), "credentials")
 
     def hide(self, paths: Iterable[str], why: str) -> None:
         self.hidden |= dict.fromkeys(paths, why)
@@ -133,10 +135,6 @@ def _account(uid: int, environment: dict[str, str]) -> tuple[str, str]:
     except KeyError:
         name, homes = f"user{uid}", [environment.get("HOME", "")]
     for home in homes:
-        if (
-            re.fullmatch(r"/[^:\n]*", home)
-            and host.is_fit_for_a_home(host.real_path(home))
-            and not os.path.isfile(home)
-        ):
+        if _PLAIN_PATH.fullmatch(home) and host.is_fit_for_a_home(host.real_path(home)) and not os.path.isfile(home):
             return name, "/" + os.path.normpath(home).lstrip("/")
     return name, f"/home/{name}"

@@ -35,6 +35,12 @@ def decode(data: bytes | bytearray, expected: Any) -> Any:
     return msgspec.convert(json.loads(data), expected, str_keys=True)
 
 
+def compile_messages() -> None:
+    """msgspec reads a type's annotations at its first use, which would be in each child."""
+    for kind in Message.__subclasses__():
+        msgspec.json.Decoder(kind)
+
+
 def frame(message: Message) -> bytes:
     body = encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body

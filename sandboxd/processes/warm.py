@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from sandboxd import linux
 from sandboxd.errors import explain
-from sandboxd.processes.channel import Channel, Failed, Ready
+from sandboxd.processes.channel import Channel, Failed, Ready, compile_messages
 from sandboxd.processes.privileges import harden
 
 
@@ -26,6 +26,7 @@ def serve_forks(
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     requests = socket.socket(fileno=0)
+    compile_messages()
     gc.freeze()  # or each child's collector would copy every page that it looks at
     while fds := socket.recv_fds(requests, 1, 1)[1]:
         os.set_inheritable(fds[0], False)

@@ -44,7 +44,7 @@ from sandboxd.workers.service import ServeModels
 
 START_SECONDS = 60
 GRACE_SECONDS = 2  # from SIGTERM to SIGKILL
-RESTOCK_SECONDS = 0.05  # a short command is over before spares compete with it
+CHORES_SECONDS = 0.05  # a short command is over before tidying and new spares compete with it
 MAX_RECORD_BYTES = 1 << 30
 
 
@@ -186,10 +186,15 @@ class Run:
             (self._note if isinstance(outcome, FilesChanged) else record.add)(outcome)  # `add` may use reserved room
 
     async def _prepare(self, undo: AsyncExitStack) -> tuple[Plan, list[int]]:
-        """The services take their orders while the plan is made."""
+        """The plan takes longest, so the services get their orders while it is made."""
         order, workshop = self._order, self._shared.workshop
         self._jail = jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
+        planner = await workshop.errands.spares.take()
+        undo.push_async_callback(planner.close)
+        plan_job = partial(order.plan_job, jail.uid, self._shared.own_paths, False)
+        if not order.firewall.inspects:  # or else it needs the firewall's authority
+            await planner.send(plan_job())
         self._crew = crew = Crew(workshop, undo, self._note_all, self._fail)
         sidecar = order.sidecar_listeners
         await jail.listen(order.policy.network.allow_host_ports, GH_SOCKET if order.gateway else None, sidecar)
@@ -215,9 +220,10 @@ class Run:
             crew.hire_proxy_when_asked(ServeModels(order.proxy, False), jail.listeners[:1] + jail.sidecar)
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.pids, order.policy.cpus)
-        authority = (await firewall.wait_until_serving()).authority if order.firewall.inspects else None
-        job = order.plan_job(jail.uid, self._shared.own_paths, False, authority)
-        plan, audit = await workshop.errands.run(job, Plan)
+        if order.firewall.inspects:
+            await planner.send(plan_job((await firewall.wait_until_serving()).authority))
+        plan, audit = await planner.receive(Plan)
+        self._timers.append(asyncio.get_running_loop().call_later(CHORES_SECONDS, planner.kill))
         for fd in audit:
             undo.callback(os.close, fd)
         if self._tools:
@@ -240,7 +246,7 @@ class Run:
         message = f"the run reached its time limit of {timeout}; raise it with --timeout"
         grace = self._order.timeout_grace or GRACE_SECONDS
         self._timers.append(loop.call_later(timeout.seconds, self.end, "timeout", message, grace))
-        self._timers.append(loop.call_later(RESTOCK_SECONDS, self._shared.workshop.stock_up))
+        self._timers.append(loop.call_later(CHORES_SECONDS, self._shared.workshop.stock_up))
         try:
             self._is_running = True
             await init.send(launch)

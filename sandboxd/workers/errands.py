@@ -5,10 +5,12 @@ import os
 import shutil
 from contextlib import suppress
 
+from sandboxd import linux
 from sandboxd.enclaves import clerk
 from sandboxd.enclaves.clerk import Examine
 from sandboxd.enclaves.stocking import CopySeed, Equip, FetchSeed, Stocking, stock
 from sandboxd.errors import Refusal, explain
+from sandboxd.jail import host
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
 from sandboxd.jail.steps import Owner
@@ -16,12 +18,15 @@ from sandboxd.paths import ancestors
 from sandboxd.policy.environment import DEFAULT_PATH
 from sandboxd.policy.registries import Runner
 from sandboxd.processes.channel import Channel, Message, Ready
-from sandboxd.processes.privileges import NOBODY, User, become
+from sandboxd.processes.privileges import NOBODY, User, acting_as, become
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.applying import Apply, apply
 from sandboxd.workers.neighbours import FindContainers, find
 from sandboxd.workers.publishing import Publish, publish
 from sandboxd.workers.tool_errands import ToolErrand, run_tool_errand
+
+IDLE_SECONDS = 0.03  # a spare that has waited so long has time to get ready
+_MCL_CURRENT = 1
 
 
 class MakePlan(Message, frozen=True):
@@ -58,6 +63,8 @@ class Learnt(Message, frozen=True):
 
 
 def run_errand(channel: Channel) -> None:
+    if not channel.closes_within(IDLE_SECONDS):
+        _get_ready_to_plan()
     job, fds = channel.receive(
         MakePlan | Apply | Publish | Export | Learn | Examine | Stocking | FindContainers | ToolErrand
     )
@@ -83,6 +90,15 @@ def run_errand(channel: Channel) -> None:
             channel.send(Ready())
         case _:
             run_tool_errand(channel, job, fds)
+
+
+def _get_ready_to_plan() -> None:
+    """Half of a plan's time would go on first uses. The plan still looks at the host afresh."""
+    with acting_as(NOBODY), suppress(Refusal):
+        host.homes("/")
+        list(host.configuration_with_passwords())
+    linux.libc.mlockall(_MCL_CURRENT)  # which takes the page faults that a fork owes
+    linux.libc.munlockall()
 
 
 def _plan(channel: Channel, job: MakePlan) -> None:
