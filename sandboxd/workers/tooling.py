@@ -77,6 +77,7 @@ class RunContainer(Message, frozen=True, kw_only=True):
     memory_bytes: int
     pids: int
     cpus: float | None
+    writes_directly: bool = False  # it has a :rw mount
 
 
 class Waiting(Message, frozen=True):
