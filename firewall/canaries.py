@@ -7,6 +7,7 @@ import base64
 from collections.abc import Callable, Container, Iterable
 
 from firewall.alerts import Alert
+from firewall.searching import holds_any
 
 CORE_LENGTH, LENGTH = 12, 16  # in hexadecimal digits
 MAX_ALERTS = 100
@@ -35,11 +36,11 @@ class CanaryWatch:
 
     def check(self, data: bytes, place: str, at_home: Container[str] = ()) -> None:
         """Each canary raises one alert for each place."""
-        if not any(map(data.__contains__, self._cores)):
+        if not holds_any(data, self._cores):
             return
         for name, forms in self._forms.items():
             message = f"{name} was seen in {place}"
             is_news = name not in at_home and message not in self._raised and len(self._raised) < MAX_ALERTS
-            if is_news and any(map(data.__contains__, forms)):
+            if is_news and holds_any(data, forms):
                 self._raised.add(message)
                 self._sink(Alert("canary", message))

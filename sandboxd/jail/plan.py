@@ -14,6 +14,7 @@ from sandboxd.jail.notes import notes_on
 from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
 from sandboxd.jail.steps import Cover, Overlay, Scratch, Step
+from sandboxd.jail.trust import Trust
 from sandboxd.jail.veil import veil
 from sandboxd.paths import PROPOSALS, is_below, is_within, relative
 from sandboxd.policy import tool_access
@@ -64,8 +65,6 @@ def make_plan(site: Site, run_uid: int) -> Plan:
         identity.system_files(site.user_name, site.home, run_uid, site.wishes.hosts) | site.wishes.system_files
     )
     if site.wishes.authority:
-        from sandboxd.jail.trust import Trust  # slow to import, so the errand has done it only if it must
-
         trust = Trust(site, site.wishes.authority, settings)
         rewritten, system_files, variables = trust.rewritten | rewritten, trust.added | system_files, trust.variables
     layout = _lay_out(site, grants, rewritten)

@@ -143,7 +143,7 @@ class Run:
         shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
         if self._tools and not self._cause:
             await self._open_tools(self._tools, plan)
-        async with publishing_commits(shared.workshop.errands, claim, jail.scratch, order.policy.live):
+        async with publishing_commits(shared.workshop.errands, claim, jail.scratch, order.policy.live, jail.cgroup):
             exited = await self._run_command(launch)
             self._has_exited = True
         allowance.growth = max(allowance.growth, exited.written_bytes if exited else 0)  # others' deletions hide it

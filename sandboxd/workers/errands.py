@@ -5,6 +5,8 @@ import os
 import shutil
 from contextlib import suppress
 
+import msgspec
+
 from sandboxd import linux
 from sandboxd.enclaves import clerk
 from sandboxd.enclaves.clerk import Examine
@@ -103,8 +105,8 @@ def _get_ready_to_plan() -> None:
 
 def _plan(channel: Channel, job: MakePlan) -> None:
     callers_root = _root_if_foreign(job.caller_pid)
-    if job.wishes.authority:  # now, since the caller may be unable to read our code
-        importlib.import_module("sandboxd.jail.trust")
+    if job.wishes.authority and not _can_import(job.caller):  # it takes 20 ms, and only some Java stores need it
+        importlib.import_module("cryptography.hazmat.primitives.serialization.pkcs12")
     become(job.caller)
     os.umask(job.umask)
     site = Site(job.wishes, job.caller, job.caller_pid, job.own_paths)
@@ -116,6 +118,11 @@ def _plan(channel: Channel, job: MakePlan) -> None:
                 continue
         raise Refusal(f"{path} is another directory to the daemon than to you; run both in one mount namespace")
     channel.send(plan, audit)
+
+
+def _can_import(user: User) -> bool:
+    with acting_as(user):
+        return all(os.access(module.__file__ or "", os.R_OK, effective_ids=True) for module in (os, msgspec))
 
 
 def _root_if_foreign(pid: int) -> int | None:

@@ -16,11 +16,15 @@ from sandboxd.workers.service import Confine, ServeFirewall, confine
 Equip = Callable[[FirewallPolicy], Extras]
 
 
-def serve(equip: Equip | Refusal, channel: Channel) -> None:
+def serve(kind: str, equip: Equip | Refusal, channel: Channel) -> None:
     confinement = channel.receive(Confine)[0]
     if isinstance(equip, Refusal):
         raise equip
     confine(channel, confinement)
+    if kind == "inspecting":
+        from firewall.inspection.tls import own_authority
+
+        own_authority()  # while this is still a spare
     order, (events, *sockets) = channel.receive(ServeFirewall)
     lives = {name: sockets.pop() for name in reversed(order.policy.containers)}
     transparent, proxy, dns, askers, *host_ports = (socket.socket(fileno=fd) for fd in sockets)
@@ -52,4 +56,4 @@ def _load(kind: str, file: str, directory: str) -> Equip | Refusal:
 
 
 if __name__ == "__main__":
-    serve_forks("fw", partial(serve, _load(*sys.argv[1:])))
+    serve_forks("fw", partial(serve, sys.argv[1], _load(*sys.argv[1:])))
