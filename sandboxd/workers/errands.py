@@ -27,7 +27,7 @@ from sandboxd.workers.neighbours import FindContainers, find
 from sandboxd.workers.publishing import Publish, publish
 from sandboxd.workers.tool_errands import ToolErrand, run_tool_errand
 
-IDLE_SECONDS = 0.03  # a spare that has waited so long has time to get ready
+IDLE_SECONDS = 0.2  # getting ready costs more than it saves, so only a spare with time on its hands does it
 _MCL_CURRENT = 1
 
 
