@@ -195,8 +195,7 @@ class Stream:
         del self._reactor.streams[self.fd]
         self.socket.close()
         self.fd = -1
-        if self.reader:
-            self._reactor.spawn(self.reader)
+        self.wake_reader()
         if self.writer:
             self._reactor.spawn(self.writer)
 
