@@ -1,15 +1,17 @@
 """Asking the daemon about outcomes and lessons."""
 
 import os
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
 from sandboxd.cli.client import DEFAULT_STATE_DIR, Daemon
 from sandboxd.cli.output import printable
-from sandboxd.outputs.context import Context
 from sandboxd.store.feedback_types import MAX_NAME
+
+if TYPE_CHECKING:
+    from sandboxd.outputs.context import Context
 
 T = TypeVar("T")
 
@@ -34,7 +36,7 @@ def repository_key(server_url: str, repository: str) -> str:
     return (repository if host == "github.com" else f"{host}/{repository}").lower()
 
 
-def names_of(context: Context) -> tuple[str, str]:
+def names_of(context: "Context") -> tuple[str, str]:
     """The job's repository and workflow, as the store knows them."""
     return name(repository_key(context.server_url, context.repository or "")), name(context.workflow_id)
 

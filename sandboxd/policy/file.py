@@ -10,9 +10,8 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.policy import tool_file
+from sandboxd.policy.locations import TOOL_KEYS, Invalid, Location
 from sandboxd.policy.long_lists import LongLists
-from sandboxd.policy.model import Invalid, Location, Policy, convert
 from sandboxd.policy.scalars import as_written, scalar
 
 T = TypeVar("T")
@@ -25,18 +24,25 @@ _LISTS = """
 _MAX_DEPTH = 3  # the policy's own, which also stops aliases from multiplying
 
 
-def read_policy(path: str) -> dict[str, Any]:
-    """The keys that the file sets, checked, as plain data for flags to add to."""
+def read_policy(path: str, checks: bool = True) -> dict[str, Any]:
+    """The keys that the file sets, as plain data for flags to add to. Checking them loads the model, which is slow."""
+
+    def check(settings: dict[str, Any]) -> None:
+        if checks or not settings.keys().isdisjoint(TOOL_KEYS):  # for those it is loaded already
+            from sandboxd.policy.model import Policy, convert
+
+            convert(settings, Policy)
+
     content = _content(path)
     if (lists := LongLists(content)).runs:
         with suppress(Refusal):  # a mistake is located in the text as it was written
             settings = respell(parse_yaml(path, lists.text))
-            convert(settings, Policy)
+            check(settings)
             for key in {"allowed", "blocked"}.intersection(network := settings.get("network", {})):
-                network[key] = lists.put_back(network[key])
+                network[key] = lists.put_back(network[key]) if isinstance(network[key], list) else network[key]
             if not lists.runs:
                 return settings
-    return _read(path, parse_yaml(path, content), respell, lambda settings: convert(settings, Policy))[0]
+    return _read(path, parse_yaml(path, content), respell, check)[0]
 
 
 def line_in(path: str, location: Location) -> int:
@@ -115,9 +121,13 @@ def yaml_problem(error: MarkedYAMLError) -> str:
 
 def respell(document: dict[str, Any], may_hold_a_password: bool = False) -> dict[str, Any]:
     """Turn the workflow frontmatter's spellings into the model's."""
-    sections = {key: document[key] for key in tool_file.KEYS if key in document}
-    rest = {key: value for key, value in document.items() if key not in sections}
-    return _respell_run(rest, may_hold_a_password) | tool_file.respell(sections)
+    sections = {key: document[key] for key in TOOL_KEYS if key in document}
+    settings = _respell_run({key: value for key, value in document.items() if key not in sections}, may_hold_a_password)
+    if sections:
+        from sandboxd.policy import tool_file
+
+        settings |= tool_file.respell(sections)
+    return settings
 
 
 def _respell_run(document: dict[str, Any], may_hold_a_password: bool) -> dict[str, Any]:

@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from proxy.llm.policy import ProviderTool
-from sandboxd.errors import Refusal
 from sandboxd.policy.enclave_model import Enclave, catalogue
 from sandboxd.policy.lease_model import Lease
+from sandboxd.policy.locations import Invalid as Invalid
+from sandboxd.policy.locations import Location as Location
 from sandboxd.policy.network_model import Credential, Network
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools, check_script_name, check_server_name
 from sandboxd.policy.values import (
@@ -36,7 +37,6 @@ from sandboxd.policy.values import (
 )
 
 T = TypeVar("T")
-Location = tuple[str | int, ...]
 
 _Credits = Annotated[float, Meta(ge=0, le=100_000_000)]
 _Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
@@ -159,15 +159,6 @@ class RunRequest(Strict, frozen=True):
         texts = " ".join((self.cwd, *self.command, *self.environment, *self.environment.values()))
         if UNUSABLE.search(texts):
             raise ValueError("a command, a path or a variable holds a NUL character, or is not Unicode")
-
-
-class Invalid(Refusal):
-    """A value is wrong. Whoever knows where it came from (a flag, a file's line) can say so."""
-
-    def __init__(self, location: Location, problem: str) -> None:
-        self.location, self.problem = location, problem
-        keys = ".".join(key for key in location if isinstance(key, str))
-        super().__init__(f"{keys}: {problem}" if keys else problem)
 
 
 def convert(data: object, model: type[T]) -> T:

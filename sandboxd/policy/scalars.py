@@ -3,7 +3,7 @@
 from ruamel.yaml.comments import TaggedScalar
 from ruamel.yaml.scalarbool import ScalarBoolean
 
-from sandboxd.policy.model import Invalid, Location
+from sandboxd.policy.locations import Invalid, Location
 
 
 def scalar(node: object, location: Location) -> object:

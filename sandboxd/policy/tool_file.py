@@ -7,13 +7,12 @@ from datetime import date
 from typing import Any, get_args
 
 from proxy.mcp.policy import Language
-from sandboxd.policy.model import Invalid, Location, convert_at
+from sandboxd.policy.locations import FLOWS, Invalid, Location
+from sandboxd.policy.model import convert_at
 from sandboxd.policy.scalars import as_written, scalar
 from sandboxd.policy.templates import literal_secrets, named_words
 from sandboxd.policy.tool_model import Input, McpScript, McpServer, check_script_name, check_server_name
 
-FLOWS = "private-to-public-flows"
-KEYS = ("tools", "mcp-servers", "mcp-scripts", "safe-outputs", "enclaves", FLOWS)
 MAX_DEPTH, MAX_VALUES = 12, 100_000  # which also stop aliases from multiplying
 _LISTS = ("allowed", "args", "entrypointArgs", "mounts", "credentials")
 _TEXTS = ("env", "headers", "args", "entrypointArgs")

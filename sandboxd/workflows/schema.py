@@ -8,8 +8,8 @@ from sandboxd.outputs.settings import General
 from sandboxd.outputs.types import TYPES
 from sandboxd.policy.enclave_model import Enclave
 from sandboxd.policy.lease_model import Lease
+from sandboxd.policy.locations import FLOWS
 from sandboxd.policy.network_model import Network
-from sandboxd.policy.tool_file import FLOWS
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools
 from sandboxd.workflows import apps, import_inputs, jobs, keys, permissions, tools, triggers, writes
 from sandboxd.workflows.agent import settings as engine_settings

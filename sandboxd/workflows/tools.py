@@ -4,8 +4,8 @@ from typing import Any, get_args
 
 from proxy.mcp.policy import Language
 from sandboxd.policy.github import TOKEN_VARIABLES, GitHubTools
+from sandboxd.policy.locations import FLOWS
 from sandboxd.policy.model import Invalid, Location
-from sandboxd.policy.tool_file import FLOWS
 from sandboxd.workflows import reach
 from sandboxd.workflows.agent import settings as engine_settings
 from sandboxd.workflows.basics import SHARED, Json, Warn, listed
