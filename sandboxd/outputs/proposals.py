@@ -66,8 +66,11 @@ class Vetted:
         return {"items": items, "errors": []}
 
 
-def vet(policy_path: str, path: str, environment: Mapping[str, str]) -> Vetted:
-    """`path` is the file, or an --audit-dir that holds it. Each file is read once. Raises Refusal."""
+def vet(policy_path: str, path: str, environment: Mapping[str, str], is_scanned: bool = False) -> Vetted:
+    """`path` is the file, or an --audit-dir that holds it. Each file is read once. Raises Refusal.
+
+    `is_scanned` is for a caller that writes only what an earlier job's scanners passed.
+    """
     policy, context = read_outputs_policy(policy_path), context_of(environment, read_trigger(environment))
     path = os.path.join(path, PROPOSALS) if os.path.isdir(path) else path
     content, gates = _content(path), policy.settings.general.gates
@@ -82,7 +85,8 @@ def vet(policy_path: str, path: str, environment: Mapping[str, str]) -> Vetted:
         raise Refusal(f"{path} has over {MAX_ITEMS:,} items")
     outcomes = [_vet_line(vetter, number, line) for number, line in enumerate(lines, 1)]
     vetted = Vetted(policy, context, vetter, outcomes, files.digest.hexdigest())
-    for number, reason in check_outside(vetted.approved, gates, context, environment).items():
+    objections = check_outside(vetted.approved, gates, context, environment, None if is_scanned else policy)
+    for number, reason in objections.items():
         outcomes[number - 1].reject(reason)
     _reject_dangling(vetted)
     return vetted

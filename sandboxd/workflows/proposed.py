@@ -21,7 +21,7 @@ class Proposed:
     gate: SecretGate
 
 
-def read_proposed(job: Job) -> Proposed:
+def read_proposed(job: Job, is_scanned: bool = False) -> Proposed:
     """Every rule comes from the activation. Raises Refusal."""
     policy, proposals = job.activation / POLICY, str(job.directory / "agent")
     if not os.path.isdir(proposals):
@@ -29,7 +29,7 @@ def read_proposed(job: Job) -> Proposed:
     if (settings := json.loads(policy.read_bytes())).get(KEY) is None:  # memory alone is gated and examined as well
         policy, proposals = job.directory / "memory-policy.json", os.devnull
         policy.write_text(json.dumps(settings | {KEY: {}}, ensure_ascii=False), "utf-8")
-    vetted = vet(str(policy), proposals, job.environment)
+    vetted = vet(str(policy), proposals, job.environment, is_scanned)
     vetted = replace(vetted, context=msgspec.structs.replace(vetted.context, tracker_id=job.workflow.tracker_id))
     gate = SecretGate(vetted.policy.settings.general.gates, secrets_in(job.environment))
     return Proposed(vetted, offers(job, gate), gate)
