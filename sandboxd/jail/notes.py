@@ -17,7 +17,7 @@ def notes_on(site: Site, is_checkout: bool) -> Iterator[str]:
             if any(wildcard in path for wildcard in "*?"):
                 raise Refusal(f"--hide {path} matches nothing: it takes a path, not a pattern")
             yield f"--hide {path} matches nothing"
-        elif is_below(path, workspace) and _is_tracked(workspace, relative(path, workspace)):
+        elif is_below(path, workspace) and is_tracked(workspace, relative(path, workspace)):
             yield f"--hide {path} is tracked: git still has its content, and `git commit -a` commits its deletion"
     for above in () if is_checkout else ancestors(workspace):
         if os.access(f"{above}/.git", os.F_OK) and above not in site.homes:
@@ -25,7 +25,7 @@ def notes_on(site: Site, is_checkout: bool) -> Iterator[str]:
             break
 
 
-def _is_tracked(checkout: str, path: str) -> bool:
+def is_tracked(checkout: str, path: str) -> bool:
     """An index spells each path after its 2 bytes of flags, whose low byte is the path's length."""
     name = os.fsencode(path)
     wanted = name + b"/" if os.path.isdir(f"{checkout}/{path}") else bytes([len(name) % 256]) + name + b"\0"

@@ -52,6 +52,7 @@ class Wishes(Struct, frozen=True):
     passed_summary: str | None = None  # the jail's GITHUB_STEP_SUMMARY
     hosts: dict[str, str] = {}  # more for /etc/hosts: each name's address
     system_files: dict[str, str] = {}
+    credential_files: list[str] = []  # that the caller's variables name
 
 
 class Site:
