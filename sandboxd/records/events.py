@@ -8,7 +8,6 @@ from firewall.events import FirewallEvent
 from proxy.llm.events import BudgetName, ProxyEvent
 from proxy.mcp.events import GatewayEvent
 from sandboxd.audit.events import AuditEvent
-from sandboxd.policy.enclave_model import Sensitivity
 from sandboxd.workspace.types import TreeReport
 
 Reason = Literal[
@@ -86,7 +85,7 @@ class BitsPaid(Struct, tag="enclave.paid", frozen=True):
     """Before the enclave starts. What it then does is in no record of the caller's."""
 
     repository: str
-    sensitivity: Sensitivity
+    sensitivity: str
     bits: int
     left: int | None  # in this run; None if it is not metered
 
