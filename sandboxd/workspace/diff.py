@@ -3,6 +3,7 @@
 import difflib
 import io
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from sandboxd.workspace.types import KEPT_MODE_BITS, Change
 MAX_SHOWN_BYTES = 1 << 20
 MAX_SHOWN_LINES = 20_000
 
+_UNUSUAL = re.compile(rb'[^ -~]|["\\]')
 _ESCAPES = {ord('"'): b'\\"', ord("\\"): b"\\\\", ord("\n"): b"\\n", ord("\t"): b"\\t"}
 
 
@@ -72,7 +74,7 @@ def _read(tree: Tree, path: str) -> _Version | None:
     if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_SHOWN_BYTES:
         return _Version(mode, None)
     with open(tree.open_file(path), "rb") as file:
-        content = file.read(MAX_SHOWN_BYTES)
+        content = file.read(status.st_size)
     return _Version(mode, None if b"\0" in content or content.count(b"\n") > MAX_SHOWN_LINES else content)
 
 
@@ -94,17 +96,18 @@ def _file(path: str, old: _Version | None, new: _Version | None) -> Iterator[byt
     if before is None or after is None:
         yield b"Binary files %b and %b differ\n" % labels
         return
-    for line in difflib.diff_bytes(difflib.unified_diff, _lines(before), _lines(after), *labels):
-        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+    lines = difflib.unified_diff(_lines(before), _lines(after), labels[0].decode(), labels[1].decode())
+    ended = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    yield "".join(ended).encode("latin-1")
 
 
-def _lines(content: bytes) -> list[bytes]:
-    """Only a newline ends a line, as for git."""
-    return io.BytesIO(content).readlines()
+def _lines(content: bytes) -> list[str]:
+    """Only a newline ends a line, as for git. difflib's own way with bytes decodes each line apart."""
+    return io.StringIO(content.decode("latin-1"), "\n").readlines()
 
 
 def _quoted(path: str) -> bytes:
     """As git does, so that a name cannot pass for a line of the diff."""
     raw = os.fsencode(path)
-    spelled = b"".join(_ESCAPES.get(byte) or (bytes([byte]) if 32 <= byte < 127 else b"\\%03o" % byte) for byte in raw)
+    spelled = _UNUSUAL.sub(lambda found: _ESCAPES.get(found[0][0]) or b"\\%03o" % found[0][0], raw)
     return raw if spelled == raw else b'"%b"' % spelled
