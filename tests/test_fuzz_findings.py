@@ -57,3 +57,20 @@ def test_the_longest_filters_that_the_description_allows_are_read(daemon):
     # A wrong limit shows that the query was read, and spares indexing every run.
     status, problem = exchange(daemon, f"GET /v1/history/runs?{query}&limit=0 HTTP/1.0\r\n\r\n")
     assert (status, problem["location"]) == (400, ["limit"])
+
+
+def test_requests_that_are_too_long_or_not_http_leave_nothing_in_the_journal(operate):
+    """The fixture checks what the daemon printed."""
+    daemon = operate({})
+    for head, said in (
+        (f"GET /v1/runs?{'a' * 17000} HTTP/1.0", b"more than 16384 bytes"),
+        (f"GET /v1/runs HTTP/1.0\r\nA: {'a' * 17000}", b"more than 8190 bytes"),
+        ("GET /v1/runs HTTP/1.0" + "\r\nA: a" * 1000, b" 400 "),
+        ("GET http://[ HTTP/1.0", b" 400 "),
+        ("POST /v1/plans HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nz", b" 400 "),
+        ("GET /v1/runs HTTP/1.1\r\nHost: a\r\nConnection: close\r\nExpect: \xff", b"HTTP/"),
+    ):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(str(daemon.socket))
+            client.sendall(f"{head}\r\n\r\n".encode("latin-1"))
+            assert said in client.makefile("rb").read()

@@ -1,6 +1,7 @@
 """Serves the API until told to stop or replaced, then sees its runs out and leaves nothing behind."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -72,6 +73,7 @@ class Server:
             app,
             handler_cancellation=True,
             access_log=None,
+            logger=logging.Logger("quiet", logging.CRITICAL),  # it sees only bad HTTP: routing.py reports our faults
             lingering_time=1,
             shutdown_timeout=1,
             auto_decompress=False,
