@@ -106,11 +106,12 @@ def enter_namespace(fd: int) -> None:
 
 def user_namespace(uids: Iterable[tuple[int, int, int]], gids: Iterable[tuple[int, int, int]]) -> int:
     """A namespace that no process is in, mapping ranges of (first id inside, first id outside, count)."""
-    # Only a process can make one. This one shares our memory, so it is cheap, and only ever sleeps.
+    # Only a process can make one. This one shares our memory, so it is cheap. It exits at once, so that it cannot
+    # outlive us, and keeps its namespace until it is reaped.
     stack = ctypes.create_string_buffer(1 << 16)
     top = ctypes.c_void_p((ctypes.addressof(stack) + len(stack)) & ~15)
     flags = CLONE_VM | CLONE_NEWUSER | signal.SIGCHLD
-    pid = checked(libc.clone(libc.pause, top, flags, None), "make a user namespace")
+    pid = checked(libc.clone(libc.getpid, top, flags, None), "make a user namespace")
     try:
         # /proc may number processes for another PID namespace than ours.
         with closing(os.pidfd_open(pid)) as pidfd, open(f"/proc/self/fdinfo/{pidfd}", "rb") as info:
@@ -119,7 +120,6 @@ def user_namespace(uids: Iterable[tuple[int, int, int]], gids: Iterable[tuple[in
             write_setting(f"{proc}/{name}", "".join(f"{a} {b} {count}\n" for a, b, count in ranges if count))
         return os.open(f"{proc}/ns/user", os.O_RDONLY)
     finally:
-        os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 from unittest.mock import AsyncMock
@@ -118,3 +119,16 @@ def test_calls_that_are_abandoned_do_not_queue_up_before_the_ledger(tmp_path, mo
         return await account.close()
 
     assert (asyncio.run(flood()).credits, settled) == (3e-9, [0, 100])
+
+
+def test_a_helper_that_is_killed_while_it_makes_a_user_namespace_leaves_no_child():
+    """A child would hold the helper's descriptors, so their other ends would never learn of its death."""
+    program = """
+import os
+from sandboxd import linux
+linux.write_setting = lambda *_: os.kill(os.getpid(), 9)
+linux.user_namespace([], [])
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=20, check=False).returncode == -9
+    )
