@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 from contextlib import suppress
+from functools import cache
 
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail.mount_table import read_mounts
@@ -65,6 +66,16 @@ def _words(path: str) -> list[str]:
         return file.read().split()
 
 
+@cache
+def tcp_pool_bytes() -> int:
+    """The first figure of `tcp_mem`. A third above it, the kernel starts to shrink every socket on the machine."""
+    try:
+        pages = int(_words("/proc/sys/net/ipv4/tcp_mem")[0])
+    except FileNotFoundError:  # only the first network namespace shows it, so this is its default
+        pages = os.sysconf("SC_PHYS_PAGES") * 3 // 64
+    return pages * os.sysconf("SC_PAGE_SIZE")
+
+
 class Cgroup:
     """In version 2 the jail's group lies inside a holder, which does nothing but hand controllers down to it.
 
@@ -95,11 +106,13 @@ class Cgroup:
                 os.chmod(directory, 0o755)
         except OSError as error:
             raise Refusal(f"cannot make a cgroup: {explain(error)}; /sys/fs/cgroup must be writable") from None
+        self._limit_tcp(tcp_pool_bytes())  # the first limit turns the counting on, which is slow
         return {path: "/sys/fs/cgroup" + ("" if self._is_v2 else f"/{name}") for name, path in self._of.items()}
 
     def limit(self, memory: int, pids: int, cpus: float | None) -> None:
         self._set("pids", "max", pids + 1)  # init is not the command's to pay for
         self._set("memory", "max" if self._is_v2 else "limit_in_bytes", memory)
+        self._limit_tcp(memory)
         try:
             self._set("memory", *(("swap.max", 0) if self._is_v2 else ("memsw.limit_in_bytes", memory)))
         except FileNotFoundError:  # this kernel does not count swap
@@ -119,6 +132,12 @@ class Cgroup:
                 f"--cpus {cpus:g} cannot be enforced: sandboxd's own cgroup has less, or no cpu controller"
             ) from None
 
+    def _limit_tcp(self, most: int) -> None:
+        """Version 1 keeps TCP buffers apart from the rest of memory."""
+        if not self._is_v2:
+            with suppress(FileNotFoundError):  # it is deprecated, and runs/buffers.py does not need it
+                self._set("memory", "kmem.tcp.limit_in_bytes", min(most, tcp_pool_bytes() // 2))
+
     def limits_hit(self) -> list[str]:
         counters = {"memory": ("events" if self._is_v2 else "oom_control", "oom_kill"), "pids": ("events", "max")}
         hit = []
@@ -133,6 +152,10 @@ class Cgroup:
 
     def processes(self) -> list[int]:
         return [*map(int, _words(f"{self._of['pids']}/cgroup.procs"))]
+
+    @property
+    def directories(self) -> list[str]:
+        return sorted(set(self._of.values()))
 
     @property
     def exists(self) -> bool:
