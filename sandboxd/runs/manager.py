@@ -6,7 +6,7 @@ import glob
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, BinaryIO
 
 from msgspec import Struct
@@ -23,7 +23,7 @@ from sandboxd.policy.model import Registry, RunRequest, convert, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.policy.registries import families_in
 from sandboxd.processes.uids import RESERVED
-from sandboxd.records.events import Reason, WorkspaceSettled
+from sandboxd.records.events import Reason
 from sandboxd.records.result import BitBalance, Result
 from sandboxd.runs import staging
 from sandboxd.runs.history import History
@@ -32,7 +32,7 @@ from sandboxd.runs.jail_order import Caller
 from sandboxd.runs.order import Order
 from sandboxd.runs.run import GRACE_SECONDS, Run
 from sandboxd.runs.shared import Shared
-from sandboxd.runs.state import remove_tree, try_lock
+from sandboxd.runs.state import try_lock
 from sandboxd.runs.tools import plan_tools
 from sandboxd.workers.errands import Learn, Learnt
 from sandboxd.workers.tool_errands import Find, Found
@@ -210,26 +210,10 @@ class Runs:
     async def decide(self, caller: Caller, run_id: str, apply: bool, force: bool = False) -> Result:
         """Apply or discard the changes that an ended run left waiting."""
         with self._waiting(caller, run_id, must_be_whole=not apply) as (claim, kept):
-            return await self._decide(claim, kept, apply, force)
-
-    async def _decide(self, claim: staging.Claim, kept: str, apply: bool, force: bool) -> Result:
-        record = await asyncio.to_thread(self.store.reopen, claim.caller.uid, claim.run_id)
-        try:
-            for tree in staging.changed_trees(claim, kept):
-                outcome = WorkspaceSettled(tree.path, "discarded")
-                if apply:
-                    outcome = await staging.apply_tree(self._shared.workshop.errands, claim, kept, tree, force)
-                record.add(outcome)
-                if outcome.state in ("applied", "discarded"):
-                    # In one step: half a layer would read as other changes than the whole.
-                    os.rename(f"{kept}/{tree.layer}", f"{kept}/{tree.layer}.done")
-            record.write_result()
-            await asyncio.to_thread(record.finish)
-            if not staging.changed_trees(claim, kept):
-                await asyncio.to_thread(remove_tree, kept)
-            return record.result
-        finally:
-            record.close()
+            record = await asyncio.to_thread(self.store.reopen, claim.caller.uid, claim.run_id)
+            with closing(record):
+                await staging.decide(self._shared.workshop.errands, claim, kept, record, apply, force)
+                return record.result
 
     def end_all(self, message: str, reason: Reason = "failed") -> None:
         for run in self._live.values():

@@ -87,9 +87,9 @@ class Order(JailOrder):
         self.signs_for_aws = any(upstream.provider == "bedrock" for upstream in upstreams)
         cap, self._daily_line = operator.daily_cap(caller.user.uid)
         self.daily = daily_budget(caller.user.uid, policy, callers, cap)
-        self.proxy = replace(services.proxy_policy(policy, upstreams, operator, cap), canaries=self.canaries.minted)
         self.proxy = replace(
-            self.proxy,
+            services.proxy_policy(policy, upstreams, operator, cap),
+            canaries=self.canaries.minted,
             hides_key_usage=any(each.agent for each in policy.enclaves),
             warns_within=self.timeout.seconds if policy.budget_warnings else None,
             is_sidecar=policy.awf_sidecars,

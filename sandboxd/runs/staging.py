@@ -14,7 +14,8 @@ from sandboxd.processes.channel import decode, encode
 from sandboxd.processes.children import Died
 from sandboxd.processes.privileges import User
 from sandboxd.records.events import Event, FilesChanged, WorkspaceSettled
-from sandboxd.records.record import replace_file
+from sandboxd.records.record import Record, replace_file
+from sandboxd.runs.state import remove_tree
 from sandboxd.runs.workshop import Errands
 from sandboxd.workers.applying import Applied, Apply
 from sandboxd.workspace.published import PUBLISHED
@@ -130,3 +131,19 @@ def is_partly_applied(directory: str, tree: StagedTree) -> bool:
     """Then files may have left the upper layer, and the host's own may be in the holding directory."""
     journal = f"{directory}/{tree.layer}/journal"
     return os.path.exists(journal) and os.path.getsize(journal) > 0
+
+
+async def decide(errands: Errands, claim: Claim, kept: str, record: Record, apply: bool, force: bool) -> None:
+    """Applies or discards what was kept."""
+    for tree in changed_trees(claim, kept):
+        outcome = WorkspaceSettled(tree.path, "discarded")
+        if apply:
+            outcome = await apply_tree(errands, claim, kept, tree, force)
+        record.add(outcome)
+        if outcome.state in ("applied", "discarded"):
+            # In one step: half a layer would read as other changes than the whole.
+            os.rename(f"{kept}/{tree.layer}", f"{kept}/{tree.layer}.done")
+    record.write_result()
+    await asyncio.to_thread(record.finish)
+    if not changed_trees(claim, kept):
+        await asyncio.to_thread(remove_tree, kept)
