@@ -18,7 +18,7 @@ from sandboxd.cli.options import OPTIONS, add_to_policy, parse_run
 from sandboxd.outputs.policy_file import read_outputs_policy
 from sandboxd.policy.file import read_policy
 from sandboxd.policy.model import Policy, convert
-from sandboxd.policy.operator import read_operator
+from sandboxd.policy.operator_file import read_operator
 from sandboxd.workflows import lock, reading
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("examples/*/README.md"))]

@@ -19,7 +19,8 @@ from lab.postgres import PASSWORD
 from sandboxd.cli import doctor
 from sandboxd.cli.client import Daemon as Client
 from sandboxd.errors import Refusal
-from sandboxd.policy.operator import StoreSettings, StoreUrl, read_operator
+from sandboxd.policy.operator import StoreSettings, StoreUrl
+from sandboxd.policy.operator_file import read_operator
 from sandboxd.runs import storage
 from sandboxd.store import Unreachable
 from sandboxd.store.bits import Bits
