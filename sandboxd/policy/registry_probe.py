@@ -1,9 +1,6 @@
-"""Asks a runner's package managers for their indexes, and a mirror where it sends downloads. It is slow."""
+"""Asks a runner's package managers for their indexes, and learns the hosts behind them. It is slow."""
 
-import base64
-import encodings.idna  # noqa: F401  getaddrinfo would import it after privileges are gone
 import html
-import http.client
 import json
 import re
 import subprocess
@@ -11,25 +8,21 @@ import sys
 import threading
 import time
 import tomllib
-import urllib.request
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote, urljoin, urlsplit
 
-from firewall.names import Destination, bracketed, parse_host
+from firewall.names import bracketed
+from sandboxd.policy.mirror_trail import MAX_PAGE_BYTES, URL, Index, destinations, follow
 from sandboxd.policy.registries import NOWHERE, Runner
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 PROGRAM_SECONDS = 20
-FETCH_SECONDS = 4  # of silence
 TRAIL_SECONDS = 10
-MAX_PAGE_BYTES = 1 << 20
 MAX_INDEXES = 50
 
-_URL = re.compile(r"""https?://(?:[^\s/"]*@)?[^\s'"\\,]+""")  # a password may hold a comma or an apostrophe
 _PIPS_DEFAULT = (
     "from pip._internal.models.index import PyPI as p; print(p.simple_url, 'https://' + p.file_storage_domain)"
 )
@@ -43,24 +36,18 @@ class Learnt(NamedTuple):
     is_whole: bool  # every mirror answered
 
 
-class _Index(NamedTuple):
-    url: str
-    is_default: bool = False
-    page: str | None = None  # below it: one that any mirror has, and that links to a download
-
-
 def learn(runner: Runner, user: tuple[int, int] | None = None) -> Learnt:
     """`user` is who runs the programs."""
     asking = _Asking(runner, user)
     answers = _all_at_once(lambda ask: [*ask(asking)], _QUESTIONS[runner.family], 2 * PROGRAM_SECONDS)
     indexes = list(dict.fromkeys(index for answer in answers for index in answer or ()))[:MAX_INDEXES]
-    defaults = _destinations(index.url for index in indexes if index.is_default)
-    mirrors = [index for index in indexes if not _destinations([index.url]) <= defaults]
-    trails = _all_at_once(asking.trail, mirrors, TRAIL_SECONDS)
-    reached = _destinations([*(index.url for index in indexes), *(url for trail in trails for url in trail or ())])
+    defaults = destinations(index.url for index in indexes if index.is_default)
+    mirrors = [index for index in indexes if not destinations([index.url]) <= defaults]
+    trails = _all_at_once(follow, mirrors, TRAIL_SECONDS)
+    reached = destinations([*(index.url for index in indexes), *(url for trail in trails for url in trail or ())])
     rules = {f"={bracketed(to.host) if to.port in (80, 443) else to}" for to in reached}
     is_whole = None not in answers and None not in trails
-    return Learnt(sorted(rules), sorted(map(str, _destinations(each.url for each in mirrors))), is_whole)
+    return Learnt(sorted(rules), sorted(map(str, destinations(each.url for each in mirrors))), is_whole)
 
 
 def _all_at_once(work: Callable[[T], R], items: list[T], seconds: float) -> list[R | None]:
@@ -77,17 +64,6 @@ def _all_at_once(work: Callable[[T], R], items: list[T], seconds: float) -> list
     for thread in threads:
         thread.join(deadline - time.monotonic())
     return list(results)
-
-
-def _destinations(urls: Iterable[str]) -> set[Destination]:
-    found = set()
-    for url in urls:
-        with suppress(ValueError):
-            parts = urlsplit(url)
-            host = parse_host(parts.hostname or "")
-            if host not in ("localhost", "::1", "0.0.0.0") and not host.startswith("127."):  # those are the jail's own
-                found.add(Destination(host, parts.port or (80 if parts.scheme == "http" else 443)))
-    return found
 
 
 class _Asking:
@@ -127,119 +103,84 @@ class _Asking:
             with suppress(ValueError):
                 yield tomllib.loads(text)
 
-    def trail(self, index: _Index) -> list[str] | None:
-        """The URLs on the way to one download. None if the mirror did not answer."""
-        trail: list[str] = []
-        if index.page:
-            try:
-                page, text = _fetch(f"{index.url.rstrip('/')}/{index.page}", index.url, trail, MAX_PAGE_BYTES)
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                return trail if getattr(error, "code", 500) < 500 else None
-            if index.page == "config.json":  # Cargo's; elsewhere a package's author could have written this
-                return trail + re.findall(r'"dl"\s*:\s*"(https?://[^"]*)', text)[:1]
-            for link in re.findall(r"""(?:href=|"tarball": ?)["']([^"']+\.(?:whl|t?gz)\b[^"']*)""", text)[-1:]:
-                with suppress(OSError, ValueError, http.client.HTTPException):
-                    _fetch(urljoin(page, html.unescape(link)), index.url, trail, 0)
-        return trail
-
-
-def _fetch(url: str, index: str, trail: list[str], limit: int) -> tuple[str, str]:
-    """Where it ended, and the text there. The index's password goes to the index alone."""
-
-    class Noting(urllib.request.BaseHandler):
-        def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-            trail.append(request.full_url)
-            return request
-
-        https_request = http_request
-
-    if not _URL.fullmatch(url):
-        raise ValueError(url)
-    request, own = urllib.request.Request(re.sub("(?<=://)[^/]*@", "", url, count=1)), urlsplit(index)
-    if own.username and _destinations([url]) == _destinations([index]):
-        password = base64.b64encode(unquote(f"{own.username}:{own.password or ''}").encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {password}")
-    with urllib.request.build_opener(Noting).open(request, timeout=FETCH_SECONDS) as reply:
-        return reply.url, reply.read(limit).decode(errors="replace")
-
 
 def _at(table: object, key: str) -> object:
     return table.get(key) if isinstance(table, dict) else None
 
 
-def _pips_default(asking: _Asking) -> Iterator[_Index]:
+def _pips_default(asking: _Asking) -> Iterator[Index]:
     said = asking.output(sys.executable, "-Ic", _PIPS_DEFAULT) or asking.output("python3", "-Ic", _PIPS_DEFAULT)
-    return (_Index(url, is_default=True) for url in _URL.findall(said))
+    return (Index(url, is_default=True) for url in URL.findall(said))
 
 
-def _pip(asking: _Asking) -> Iterator[_Index]:
+def _pip(asking: _Asking) -> Iterator[Index]:
     name = next((name for name in ("pip", "pip3") if name in asking.runner.programs), None)
     said = asking.output(*([name] if name else [sys.executable, "-Im", "pip"]), "config", "list")
     for key, value in re.findall(r"(?m)^(?::env:|global|install|download)\.(.*index-url|find-links)=(.*)", said):
-        yield from (_Index(url, page=None if key == "find-links" else "pip/") for url in _URL.findall(value))
+        yield from (Index(url, page=None if key == "find-links" else "pip/") for url in URL.findall(value))
 
 
-def _uv(asking: _Asking) -> Iterator[_Index]:
+def _uv(asking: _Asking) -> Iterator[Index]:
     values: list[object] = [asking.runner.environment.get(name) for name in _UV_VARIABLES]
     for settings in asking.tables():
         for table in (settings, settings.get("pip")):
             values += (_at(table, key) for key in ("index", "index-url", "extra-index-url"))
-    return (_Index(url, page="pip/") for url in _URL.findall(repr(values)))
+    return (Index(url, page="pip/") for url in URL.findall(repr(values)))
 
 
-def _conda(asking: _Asking) -> Iterator[_Index]:
+def _conda(asking: _Asking) -> Iterator[Index]:
     if name := next((name for name in ("micromamba", "mamba", "conda") if name in asking.runner.programs), None):
         bare = {"HOME": NOWHERE, "CONDA_CHANNELS": "defaults,conda-forge"}
         for environment in (bare, None):
             with suppress(ValueError, LookupError, TypeError):
                 channels = json.loads(asking.output(name, "info", "--json", environment=environment))["channels"]
                 # What it says with no home may still be the machine's own mirror.
-                yield from (_Index(url) for url in _URL.findall(repr(channels)))
+                yield from (Index(url) for url in URL.findall(repr(channels)))
 
 
 _QUIETLY = ("--logs-max=0", "--no-update-notifier", f"--cache={NOWHERE}")
 
 
-def _npms_default(asking: _Asking) -> Iterator[_Index]:
+def _npms_default(asking: _Asking) -> Iterator[Index]:
     environment = {name: value for name, value in asking.runner.environment.items() if "NPM_" not in name.upper()}
     unset = (f"--userconfig={NOWHERE}/user", f"--globalconfig={NOWHERE}/global")
     said = asking.output("npm", "config", "get", "registry", *unset, *_QUIETLY, environment=environment)
-    return (_Index(url, is_default=True) for url in _URL.findall(said))
+    return (Index(url, is_default=True) for url in URL.findall(said))
 
 
-def _npm(asking: _Asking) -> Iterator[_Index]:
+def _npm(asking: _Asking) -> Iterator[Index]:
     said = asking.output("npm", "config", "list", "--json", *_QUIETLY)
     for scope, url in re.findall(r'(?m)^ *"(@[^"]*:)?registry": "(https?://[^"]*)"', said):
-        yield _Index(url, page=None if scope else "ms/latest")
+        yield Index(url, page=None if scope else "ms/latest")
     # npm leaves out a value that holds a password.
     variables = (f"{name[len('npm_config_') :]}={value}" for name, value in asking.runner.environment.items())
     for scope, url in _NPMS_WITH_PASSWORD.findall("\n".join([*asking.texts("npmrc"), *variables])):
-        yield _Index(url, page=None if scope else "ms/latest")
+        yield Index(url, page=None if scope else "ms/latest")
 
 
-def _apt(asking: _Asking) -> Iterator[_Index]:
+def _apt(asking: _Asking) -> Iterator[Index]:
     said = asking.output("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
     for path in set(re.findall(r"(?m)^mirror\+file:(/.*?)/?$", said)):
         with suppress(OSError), open(path, errors="replace") as file:
             said += "\n" + re.sub("#.*", "", file.read(MAX_PAGE_BYTES))
-    return map(_Index, _URL.findall(said))
+    return map(Index, URL.findall(said))
 
 
-def _yarn(asking: _Asking) -> Iterator[_Index]:
+def _yarn(asking: _Asking) -> Iterator[Index]:
     settings = "\n".join(asking.texts(".yarnrc", ".yarnrc.yml"))
     values = re.findall(r'(?im)^\s*"?(?:@[^:]*:)?(?:npm)?registry(?:server)?\b(.*)', settings)
     values += (value for name, value in asking.runner.environment.items() if name.upper().startswith("YARN_"))
-    return (_Index(url, page="ms/latest") for url in _URL.findall(" ".join(values)))
+    return (Index(url, page="ms/latest") for url in URL.findall(" ".join(values)))
 
 
-def _go(asking: _Asking) -> Iterator[_Index]:
+def _go(asking: _Asking) -> Iterator[Index]:
     for unset in ({"GOENV": "off", "GOPROXY": "", "GOSUMDB": ""}, {}):
         environment = asking.runner.environment | unset | {"GOTOOLCHAIN": "local"}
         said = asking.output("go", "env", "GOPROXY", "GOSUMDB", environment=environment)
-        yield from (_Index(url, is_default=bool(unset)) for url in _URL.findall(said.replace("|", ",")))
+        yield from (Index(url, is_default=bool(unset)) for url in URL.findall(said.replace("|", ",")))
 
 
-def _cargo(asking: _Asking) -> Iterator[_Index]:
+def _cargo(asking: _Asking) -> Iterator[Index]:
     values: list[object] = [
         value for name, value in asking.runner.environment.items() if name.endswith(("_INDEX", "_SERVER"))
     ]
@@ -247,15 +188,15 @@ def _cargo(asking: _Asking) -> Iterator[_Index]:
         for section, key in (("registries", "index"), ("source", "registry")):
             entries = settings.get(section)
             values += (_at(entry, key) for entry in (entries.values() if isinstance(entries, dict) else ()))
-    return (_Index(url, page="config.json") for url in _URL.findall(repr(values)))
+    return (Index(url, page="config.json") for url in URL.findall(repr(values)))
 
 
-def _maven(asking: _Asking) -> Iterator[_Index]:
+def _maven(asking: _Asking) -> Iterator[Index]:
     settings = re.sub("(?s)<!--.*?-->", "", "".join(asking.texts(".xml")))
-    return (_Index(html.unescape(url)) for url in re.findall(r"<url>\s*(https?://[^<\s]+)", settings))
+    return (Index(html.unescape(url)) for url in re.findall(r"<url>\s*(https?://[^<\s]+)", settings))
 
 
-_QUESTIONS: dict[str, list[Callable[[_Asking], Iterator[_Index]]]] = {
+_QUESTIONS: dict[str, list[Callable[[_Asking], Iterator[Index]]]] = {
     "python": [_pips_default, _pip, _uv, _conda],
     "node": [_npms_default, _npm, _yarn],
     "go": [_go],
