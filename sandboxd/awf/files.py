@@ -3,21 +3,18 @@
 import json
 import os
 
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal
+from sandboxd.files import read_whole
 
 MAX_FILE_BYTES = 4 << 20
 
 
 def read_text(path: str) -> str:
     """`-` is stdin."""
+    too_large = f"{_named(path)}: this file may have at most {MAX_FILE_BYTES >> 20} MiB"
+    content = read_whole(os.dup(0) if path == "-" else path, MAX_FILE_BYTES, too_large, _named(path))
     try:
-        with open(os.dup(0) if path == "-" else path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise Refusal(f"{_named(path)}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
         return content.decode(json.detect_encoding(content))  # by its byte-order mark, and else as UTF-8
-    except OSError as error:
-        raise Refusal(f"cannot read {explain(error)}") from None
     except ValueError:
         raise Refusal(f"{_named(path)} is not text; save it as UTF-8") from None
 

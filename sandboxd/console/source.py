@@ -3,10 +3,10 @@
 import json
 import socket
 from typing import Any, TypeVar
-from urllib.parse import urlencode
 
 from sandboxd.console import menu
 from sandboxd.errors import Refusal
+from sandboxd.feedback.asking import with_query
 from sandboxd.processes.channel import Channel, decode
 
 PATIENCE_SECONDS = 300
@@ -56,5 +56,5 @@ class Source:
 
 
 def address(path: str, **query: object) -> str:
-    given = {name: value for name, value in query.items() if value not in (None, "")}
-    return f"{path}?{urlencode(given)}" if given else path
+    """A form sends the fields that were left empty too."""
+    return with_query(path, {name: value for name, value in query.items() if value != ""})

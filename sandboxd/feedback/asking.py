@@ -1,6 +1,7 @@
 """Asking the daemon about outcomes and lessons."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from urllib.parse import urlencode, urlsplit
 
@@ -21,8 +22,12 @@ class Asker(Protocol):
 
 
 def fetch(daemon: Asker, path: str, reply: type[T], **query: object) -> T:
+    return msgspec.convert(daemon.call("GET", with_query(path, query)), reply)
+
+
+def with_query(path: str, query: Mapping[str, object]) -> str:
     given = {key: value for key, value in query.items() if value is not None}
-    return msgspec.convert(daemon.call("GET", f"{path}?{urlencode(given, errors='replace')}"), reply)
+    return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 
 def daemon_in_passing() -> Daemon:

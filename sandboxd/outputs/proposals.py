@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal
+from sandboxd.files import read_whole
 from sandboxd.outputs.attachments import Files
 from sandboxd.outputs.changes import FileChange
 from sandboxd.outputs.context import Context, context_of, read_trigger
@@ -73,7 +74,8 @@ def vet(policy_path: str, path: str, environment: Mapping[str, str], is_scanned:
     """
     policy, context = read_outputs_policy(policy_path), context_of(environment, read_trigger(environment))
     path = os.path.join(path, PROPOSALS) if os.path.isdir(path) else path
-    content, gates = _content(path), policy.settings.general.gates
+    content = read_whole(path, MAX_FILE_BYTES, f"{path} is over {MAX_FILE_BYTES >> 30} GiB")
+    gates = policy.settings.general.gates
     files = Files(os.path.dirname(os.path.abspath(path)), hashlib.sha256(b"%d\0" % len(content)))
     files.digest.update(content)
     vetter = Vetter(policy.settings, context, policy.hosts, SecretGate(gates, secrets_in(environment)), files)
@@ -90,17 +92,6 @@ def vet(policy_path: str, path: str, environment: Mapping[str, str], is_scanned:
         outcomes[number - 1].reject(reason)
     _reject_dangling(vetted)
     return vetted
-
-
-def _content(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(min(os.fstat(file.fileno()).st_size or MAX_FILE_BYTES, MAX_FILE_BYTES) + 1)
-    except OSError as error:
-        raise Refusal(f"cannot read {explain(error)}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise Refusal(f"{path} is over {MAX_FILE_BYTES >> 30} GiB")
-    return content
 
 
 def _vet_line(vetter: Vetter, number: int, line: str) -> Outcome:

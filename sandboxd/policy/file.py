@@ -9,7 +9,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal
+from sandboxd.files import read_whole
 from sandboxd.policy.locations import TOOL_KEYS, Invalid, Location
 from sandboxd.policy.long_lists import LongLists
 from sandboxd.policy.scalars import as_written, scalar
@@ -85,14 +86,7 @@ def _read(
 
 
 def _content(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise Refusal(f"cannot read {explain(error)}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise Refusal(f"{path}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
-    return content
+    return read_whole(path, MAX_FILE_BYTES, f"{path}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
 
 
 def parse_yaml(path: str, content: bytes) -> CommentedMap:

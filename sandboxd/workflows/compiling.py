@@ -9,6 +9,7 @@ from pathlib import Path
 from sandboxd.cli.output import say, write_lines
 from sandboxd.errors import EXIT_FAILED, Refusal
 from sandboxd.errors import explain as explain_error
+from sandboxd.files import write_whole
 from sandboxd.workflows import advice, lock, reading
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.inert import Fault
@@ -81,7 +82,10 @@ def _compile(path: Path, check: bool, explain: bool) -> int:
         return 1
     if not check and not explain:
         if text != existing:
-            _replace(target, content)
+            try:
+                write_whole(target, content)
+            except OSError as error:
+                raise Refusal(f"cannot write {target}: {error.strerror}") from None
         write_lines(1, [f"{target}: {'unchanged' if text == existing else 'written'}, {len(content):,} bytes"])
     return 0
 
@@ -93,19 +97,6 @@ def _existing(target: Path) -> str:
             return file.read(MAX_LOCK_BYTES + 1)
     except FileNotFoundError:
         return ""
-
-
-def _replace(target: Path, content: bytes) -> None:
-    """Whole or not at all, and never through a link."""
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        with open(draft, "xb") as file:
-            file.write(content)
-        draft.replace(target)
-    except OSError as error:
-        raise Refusal(f"cannot write {target}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _report_orphan(target: Path, check: bool) -> int:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sandboxd.errors import Refusal, explain
+from sandboxd.errors import Refusal
+from sandboxd.files import read_whole
+from sandboxd.outputs.context import MAX_EVENT_BYTES
 from sandboxd.workflows.basics import Json
 
-MAX_EVENT_BYTES = 26 << 20  # GitHub's own limit is 25 MB
 MAX_TEXT_CHARACTERS = 1 << 16  # GitHub's own limit on a body
 
 _VARIABLES = """
@@ -18,15 +19,11 @@ _VARIABLES = """
 
 
 def read_event(path: str) -> Json:
+    too_large = f"{path}:1: this is not an event's JSON: it has over {MAX_EVENT_BYTES >> 20} MiB"
+    content = read_whole(path, MAX_EVENT_BYTES, too_large, f"the event: {path}")
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_EVENT_BYTES + 1)
-        if len(content) > MAX_EVENT_BYTES:
-            raise ValueError(f"it has over {MAX_EVENT_BYTES >> 20} MiB")
         if not isinstance(event := json.loads(content), dict):
             raise ValueError("expected an object, in braces")
-    except OSError as error:
-        raise Refusal(f"cannot read the event: {explain(error)}") from None
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{path}:{getattr(error, 'lineno', 1)}: this is not an event's JSON: {error}") from None
     return event

@@ -10,6 +10,7 @@ from sandboxd.errors import Refusal
 from sandboxd.policy.model import Invalid, Location, convert_at
 from sandboxd.policy.values import Strict
 from sandboxd.workflows.basics import Json
+from sandboxd.workflows.contexts import field
 from sandboxd.workflows.source import MAX_CHARACTERS, Source
 
 # A literal may follow, for an input that is not given.
@@ -68,11 +69,9 @@ def substitute(source: Source, values: Json) -> None:
 
     def value_of(path: str, place: str, otherwise: str | None = None) -> Any:
         nonlocal room
-        value: Any = values
         if (names := path.split("."))[0] not in values and otherwise is None:
             raise Refusal(f"{place}: there is no input {names[0]!r}; declare it in `import-schema`")
-        for name in names:
-            value = value.get(name) if isinstance(value, dict) else None
+        value = field(values, *names)
         if (room := room - len(_as_text(value))) < 0:
             raise Refusal(f"{place}: inputs may add {MAX_CHARACTERS >> 20} MiB to a file; use them less often")
         return otherwise if value in (None, "") and otherwise is not None else value

@@ -2,12 +2,12 @@
 
 import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 from sandboxd.errors import Refusal, explain
+from sandboxd.files import write_whole
 from sandboxd.workflows.source import MAX_FILE_BYTES
 
 CACHE = ".github/aw/imports"
@@ -72,8 +72,7 @@ def _write(file: Path, content: bytes, root: Path) -> None:
     if not file.resolve().is_relative_to(root):
         raise Refusal(f"its copy would be outside the repository; remove the link in {CACHE}")
     file.parent.mkdir(parents=True, exist_ok=True)
-    (partial := file.with_name(f".{os.urandom(8).hex()}")).write_bytes(content)
-    partial.replace(file)
+    write_whole(file, content)
 
 
 def _fetch(remote: Remote) -> tuple[str, bytes]:
@@ -87,8 +86,7 @@ def _fetch(remote: Remote) -> tuple[str, bytes]:
     token = (os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN") or "").strip()
     api = addresses(os.environ)[1]
     try:
-        with ExitStack() as stack:
-            github = stack.enter_context(GitHub(token or None, base_url=api, auto_retry=False, timeout=30))
+        with GitHub(token or None, base_url=api, auto_retry=False, timeout=30) as github:
             commit = github.request("GET", f"/repos/{remote.repository}/commits/{quote(remote.ref)}").json()["sha"]
             url = f"/repos/{remote.repository}/contents/{quote(remote.path)}"
             file = github.request("GET", url, params={"ref": commit}).json()

@@ -12,6 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from sandboxd.errors import Refusal
+from sandboxd.files import read_whole
 from sandboxd.policy.file import yaml_problem
 from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows.basics import Json, Passage
@@ -64,15 +65,10 @@ def load_yaml(file: Path, root: Path) -> Source:
 
 
 def _text(file: Path, shown: str) -> str:
-    try:
-        if file.exists() and not file.is_file():
-            raise Refusal(f"{shown} is not a file; name a Markdown file")
-        with open(file, "rb") as stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise Refusal(f"cannot read {shown}: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise Refusal(f"{shown}:1: this file may have at most {MAX_FILE_BYTES >> 20} MiB; move text to another")
+    if os.path.exists(file) and not file.is_file():
+        raise Refusal(f"{shown} is not a file; name a Markdown file")
+    too_large = f"{shown}:1: this file may have at most {MAX_FILE_BYTES >> 20} MiB; move text to another"
+    content = read_whole(str(file), MAX_FILE_BYTES, too_large, shown)
     try:
         text = decoded(content)
     except UnicodeDecodeError as error:
