@@ -17,14 +17,16 @@ from lab.hub.rest import sent
 from lab.hub.state import BOT, USERS
 from lab.places import SANDBOXD
 from sandboxd.errors import Refusal
-from sandboxd.outputs.applying import marks
+from sandboxd.outputs import marks
 from sandboxd.policy.model import Invalid
 from sandboxd.workflows import admission, expressions, reading, schedules, signals, triggers
 from sandboxd.workflows.job import Job, seal
 from sandboxd.workflows.occasion import Occasion
+from sandboxd.workflows.schema import json_schema
 from sandboxd.workflows.stages import activate, conclude
 
 heavy = pytest.mark.heavy
+ON_SCHEMA = json_schema()["properties"]["on"]
 BY_HAND = {"workflow_dispatch": None}
 AGENTS_TEXT = marks.join("/fix it", [(marks.WORKFLOW, "triage"), (marks.KEY, "abc")])
 AGENTS_COMMIT = "Fix it\n\nSandboxd-Key: abc-1\nSandboxd-Requester: mona\nSandboxd-Run: none"
@@ -33,7 +35,7 @@ AGENTS_COMMIT = "Fix it\n\nSandboxd-Key: abc-1\nSandboxd-Requester: mona\nSandbo
 def read(text, warnings=None):
     on = YAML(typ="safe").load(text)
     found = triggers.read(on, "triage", lambda *warning: warnings.append(warning))
-    jsonschema.validate(json.loads(json.dumps(on, default=str)), triggers.SCHEMA)
+    jsonschema.validate(json.loads(json.dumps(on, default=str)), ON_SCHEMA)
     return found
 
 

@@ -1,6 +1,5 @@
 """A record's arguments, checked against its type's and cleaned. No I/O."""
 
-import difflib
 import math
 import re
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.declaration import TEMPORARY_ID, Argument, OutputType
 from sandboxd.outputs.item import Json, Rejected
+from sandboxd.policy.nearest import nearest
 
 MAX_TEXT_LENGTH = 1 << 20  # beyond it a text is refused, and below it cut to its field's length
 MAX_NUMBER = (1 << 53) - 1
@@ -20,8 +20,8 @@ _IGNORED = {"type", "secrecy", "integrity", "fileName", "targetFileName", "sha",
 
 def clean(kind: OutputType, record: Json, rules: sanitise.Rules) -> Json:
     for name in record.keys() - kind.arguments.keys() - _IGNORED - (ATTACHED if kind.carries else set()):
-        nearest = difflib.get_close_matches(name[:80], kind.arguments, 1, cutoff=0)
-        raise Rejected(f"{kind.name} has no argument {name[:80]!r}" + "".join(f"; the nearest is {n}" for n in nearest))
+        hint = f"; the nearest is {nearest(name, kind.arguments)}" if kind.arguments else ""
+        raise Rejected(f"{kind.name} has no argument {name[:80]!r}{hint}")
     fields = {}
     for name, argument in kind.arguments.items():
         try:

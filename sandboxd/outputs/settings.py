@@ -1,6 +1,5 @@
 """The key `safe-outputs`."""
 
-import difflib
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
@@ -14,6 +13,7 @@ from sandboxd.outputs.gates.settings import Gates
 from sandboxd.outputs.types import SYSTEM, TYPES
 from sandboxd.outputs.types.pulls import PatchFiles, PatchKilobytes
 from sandboxd.policy.model import Invalid, Location, convert_at
+from sandboxd.policy.nearest import nearest
 from sandboxd.policy.values import Strict
 
 KEY = "safe-outputs"
@@ -137,8 +137,8 @@ def _check_type_key(key: str, others: set[str]) -> None:
         raise Invalid((KEY, key), "nothing approves, merges or marks ready; that is for a person")
     keys = [kind.key for kind in TYPES.values()]
     if key not in keys:
-        nearest = difflib.get_close_matches(key[:80].lower().replace("_", "-"), [*keys, *others], 1, cutoff=0)[0]
-        raise Invalid((KEY, key[:80]), f"unknown key; the nearest is {nearest}")
+        meant = nearest(key.lower().replace("_", "-"), [*keys, *others])
+        raise Invalid((KEY, key[:80]), f"unknown key; the nearest is {meant}")
 
 
 def _options(kind: OutputType, given: object) -> Any:

@@ -1,12 +1,12 @@
 """A policy's allowed and blocked entries, checked, with each ecosystem's name replaced by its hosts."""
 
-import difflib
 import re
 from collections.abc import Mapping
 
 from firewall.rules import MAX_PATTERNS, Rule, parse_rule, unusual_rules
 from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, HOSTS, SHARED_HOSTING
 from sandboxd.policy.model import Invalid, Location, Registry
+from sandboxd.policy.nearest import nearest
 from sandboxd.policy.network_model import Network
 from sandboxd.policy.registries import FAMILIES, UNLISTED
 
@@ -92,8 +92,8 @@ class Domains:
 def _unknown(name: str, lists: Mapping[str, object]) -> str:
     if name == "localhost":
         return "a jail's own localhost needs no rule; for a port of the host's, use --allow-host-ports"
-    nearest = difflib.get_close_matches(name, [*lists, *_ALSO_CALLED], 1, cutoff=0)[0]
+    meant = nearest(name, [*lists, *_ALSO_CALLED])
     return (
-        f"{name!r} is not a domain or an ecosystem; the nearest is {_ALSO_CALLED.get(nearest, nearest)}, and "
+        f"{name!r} is not a domain or an ecosystem; the nearest is {_ALSO_CALLED.get(meant, meant)}, and "
         f"`sandboxd ecosystems` lists them all. For a host of that very name, write '={name}'"
     )

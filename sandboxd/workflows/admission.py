@@ -12,7 +12,8 @@ from sandboxd.outputs.item import Rejected
 from sandboxd.workflows import expressions, rate_limit, schedules
 from sandboxd.workflows.contexts import field
 from sandboxd.workflows.occasion import Occasion
-from sandboxd.workflows.triggers import TEXTS, Triggers, Way, account
+from sandboxd.workflows.trigger_ways import TEXTS, Way
+from sandboxd.workflows.triggers import Triggers, account
 
 _JOBS_OWN = "github-actions[bot]"
 _UNATTENDED = ("schedule", "merge_group")  # their actor did not ask for this run

@@ -1,11 +1,11 @@
 """The top-level keys: those that are honoured, those that are ignored or refused, and their older names."""
 
-import difflib
 from typing import Annotated, Any
 
 from msgspec import Meta, field, structs
 
 from sandboxd.policy.model import Invalid, Location, convert
+from sandboxd.policy.nearest import nearest
 from sandboxd.policy.values import Strict
 from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.source import Source
@@ -160,8 +160,7 @@ def drop(section: Json, at: Location, warn: Warn, ignored: dict[str, str], refus
 def check_known(section: Json, at: Location, *known: str) -> None:
     for key in section:
         if key not in known:
-            nearest = difflib.get_close_matches(key[:80], known, 1, cutoff=0)[0]
-            raise Invalid((*at, key[:80]), f"unknown key; the nearest is {nearest}")
+            raise Invalid((*at, key[:80]), f"unknown key; the nearest is {nearest(key, known)}")
 
 
 def names_of(model: type[Strict]) -> list[str]:

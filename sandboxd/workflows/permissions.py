@@ -1,8 +1,7 @@
 """The key `permissions`, which is for the agent's job."""
 
-import difflib
-
 from sandboxd.policy.model import Invalid
+from sandboxd.policy.nearest import nearest
 from sandboxd.workflows.basics import Warn
 from sandboxd.workflows.source import Source
 
@@ -39,8 +38,7 @@ def read(given: object, warn: Warn) -> dict[str, str]:
         elif scope in _OF_APPS or scope.startswith("organization-"):
             warn((KEY, scope), "a job's token has no such scope, so it is ignored")
         elif scope != "all":
-            nearest = difflib.get_close_matches(scope[:80], SCOPES, 1, cutoff=0)[0]
-            raise Invalid((KEY, scope), f"unknown scope; the nearest is {nearest}")
+            raise Invalid((KEY, scope), f"unknown scope; the nearest is {nearest(scope, SCOPES)}")
     return granted
 
 

@@ -11,10 +11,11 @@ from sandboxd.policy.lease_model import Lease
 from sandboxd.policy.locations import FLOWS
 from sandboxd.policy.network_model import Network
 from sandboxd.policy.tool_model import McpScript, McpServer, Tools
-from sandboxd.workflows import apps, import_inputs, jobs, keys, permissions, tools, triggers, writes
+from sandboxd.workflows import apps, import_inputs, jobs, keys, permissions, tools, trigger_keys, writes
 from sandboxd.workflows.agent import settings as engine_settings
+from sandboxd.workflows.agent.schema import ENGINE_SCHEMAS
 from sandboxd.workflows.basics import Json, listed
-from sandboxd.workflows.memory import settings as memory_settings
+from sandboxd.workflows.memory.schema import MEMORY_SCHEMAS
 from sandboxd.workflows.rate_limit import RateLimit
 
 _TEXT = {"type": "string"}
@@ -34,9 +35,9 @@ def json_schema() -> Json:
     definitions = {"expression": _TEXT | {"pattern": r"\$\{\{"}, "step": _of(jobs.Step), "job": _job()}
     definitions["app"] = _of(apps.App)
     shapes = {
-        "on": triggers.SCHEMA,
-        "engine": engine_settings.SCHEMAS["engine"],
-        "model": engine_settings.SCHEMAS["model"],
+        "on": _triggers(),
+        "engine": ENGINE_SCHEMAS["engine"],
+        "model": ENGINE_SCHEMAS["model"],
         "imports": {"type": ["array", "string", "object", "null"], "items": {"anyOf": [_TEXT, imported]}},
         "import-schema": _named(_of(import_inputs.Input)),
         "permissions": {
@@ -69,6 +70,15 @@ def json_schema() -> Json:
     }
 
 
+def _triggers() -> Json:
+    shapes, on = _of(trigger_keys.Event)["properties"], _of(trigger_keys.Options)["properties"]
+    on["reaction"]["anyOf"].append({"enum": [1, -1]})
+    on |= _ignored(trigger_keys.IGNORED) | {"command": on["slash_command"]}
+    for name in (events := sorted(trigger_keys.EVENTS)):
+        on.setdefault(name, _object({key: shapes[key] for key in trigger_keys.keys_of(name)}))
+    return {"anyOf": [_TEXT, {"type": "array", "items": {"enum": events}}, _object(on) | {"type": "object"}]}
+
+
 def _job() -> Json:
     return _with(_of(jobs.Job), dict.fromkeys(("setup-steps", "pre-steps", "steps"), _STEPS))
 
@@ -77,9 +87,9 @@ def _tools() -> Json:
     gateway = _of(Tools)
     github = next(each for each in gateway["properties"]["github"]["anyOf"] if "properties" in each)
     github = _with(_lenient(github), {FLOWS: {}, "toolset": {}, apps.KEY: _APP} | _ignored(tools.GITHUB_IGNORED))
-    engines = {key: engine_settings.SCHEMAS[key] for key in engine_settings.TOOLS}
+    engines = {key: ENGINE_SCHEMAS[key] for key in engine_settings.TOOLS}
     more = {"github": _switched(github), "agentic-workflows": {}} | _ignored(tools.IGNORED)
-    return _with(_lenient(gateway), engines | memory_settings.SCHEMAS | more)
+    return _with(_lenient(gateway), engines | MEMORY_SCHEMAS | more)
 
 
 def _outputs(definitions: Json) -> Json:

@@ -39,7 +39,7 @@ def tools(keys: Json, variables: Variables, warn: Warn) -> Json:
     for name, tool in given.items():
         if name not in GATEWAYS and isinstance(tool, dict) and tool.keys() & {"mcp", "command", "container", "url"}:
             raise Invalid((*at, name), "this is a server; move it under `mcp-servers`")
-    check_known(given, at, *GATEWAYS, *engine_settings.TOOLS, *memory_settings.SCHEMAS, "agentic-workflows")
+    check_known(given, at, *GATEWAYS, *engine_settings.TOOLS, *memory_settings.TOOLS, "agentic-workflows")
     made = {key: value for key, value in given.items() if key in GATEWAYS[1:] and value is not None}
     if given.get("github") is not False:  # it is on unless it is turned off
         github = {} if given.get("github") is True else mapping(given, "github", at)

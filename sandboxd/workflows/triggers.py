@@ -1,14 +1,13 @@
 """The key `on`: the events that Actions is given, and the checks that the first stage makes."""
 
-import difflib
 import re
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sandboxd.policy.model import Invalid, Location, convert_at
+from sandboxd.policy.nearest import nearest
 from sandboxd.workflows import schedules
 from sandboxd.workflows.basics import Json, Warn, listed
 from sandboxd.workflows.rate_limit import RateLimit
@@ -24,29 +23,12 @@ from sandboxd.workflows.trigger_keys import (
     IfNoMatch,
     LabelCommand,
     Options,
-    SlashCommand,
     StatusComment,
-    any_of,
-    json_schema,
     keys_of,
-    quoted,
-    spelled_out,
 )
+from sandboxd.workflows.trigger_phrases import spelled_out
+from sandboxd.workflows.trigger_ways import TEXTS, Way, filter_of, label_ways, listen, slash_ways, told_apart, way_of
 
-SCHEMA: Json = json_schema()
-
-# The part of each event that has its text, and the permissions that write to where that is.
-TEXTS = {
-    "issues": ("issue", ["issues"]),
-    "issue_comment": ("comment", ["issues", "pull-requests"]),
-    "pull_request": ("pull_request", ["pull-requests"]),
-    "pull_request_target": ("pull_request", ["pull-requests"]),
-    "pull_request_review": ("review", ["pull-requests"]),
-    "pull_request_review_comment": ("comment", ["pull-requests"]),
-    "discussion": ("discussion", ["discussions"]),
-    "discussion_comment": ("comment", ["discussions"]),
-}
-_COMMAND_EVENTS = "issues issue_comment pull_request pull_request_review_comment discussion discussion_comment".split()
 _UNSUPPORTED = {
     "github-app": "give an app's token as github-token",
     "cooldown": "use a slower schedule, or skip-if-match",
@@ -58,17 +40,6 @@ _UNSUPPORTED = {
 _IN_QUERY = (
     r"\$\{\{\s*github\.(repository|repository_owner|workflow|event\.(issue|pull_request|discussion)\.number)\s*}}"
 )
-
-
-class Way(Struct, frozen=True):
-    """In which an event can start the workflow. One event may have several."""
-
-    event: str
-    types: list[str]  # none for Actions' default
-    conditions: list[str]
-    kind: Literal["event", "slash", "label"] = "event"
-    names: list[str] = []  # of commands, or of labels
-    writes: list[str] = []  # the permissions that reach its issue, pull request or discussion
 
 
 class Search(Struct, frozen=True):
@@ -113,13 +84,15 @@ def read(on: object, workflow_id: str, warn: Warn) -> Triggers:
     given = {name: _event(name, value, warn) for name, value in keys.items() if name not in OPTIONS}
     given = {name: _labelled(name, event, options) for name, event in given.items()}
     events: Json = {name: _passed(name, keys[name]) for name in given}
-    ways = [_way(name, event, narrowed.get(name)) for name, event in given.items()]
-    commands = [*_slash_ways(options, workflow_id, warn), *_label_ways(options, workflow_id, warn)]
+    ways = [way_of(name, event, narrowed.get(name)) for name, event in given.items()]
+    commands = [*slash_ways(options, workflow_id, warn), *label_ways(options, workflow_id, warn)]
     for way in commands:
-        _listen(events, way)
+        listen(events, way)
     if "workflow_call" in given:  # such a run has its caller's event
-        ways += [_way(name, Event()) for name in (*PULL_EVENTS, "workflow_run") if name not in events]
-    ways = _told_apart([*ways, *commands], options)
+        ways += [way_of(name, Event()) for name in (*PULL_EVENTS, "workflow_run") if name not in events]
+    for event in options.skip_author_associations or {}:
+        _check_among(("on", "skip-author-associations", event), TEXTS)
+    ways = told_apart([*ways, *commands], options)
     if options.label_command:
         by_hand = events["workflow_dispatch"] = events.get("workflow_dispatch") or {}
         number = {"description": "The number of an issue, pull request or discussion", "type": "string"}
@@ -145,7 +118,7 @@ def read(on: object, workflow_id: str, warn: Warn) -> Triggers:
     searches = [*_searches(options)]
     return Triggers(
         events=events,
-        filter=_filter(ways),
+        filter=filter_of(ways),
         permissions={"contents": "read"} | dict.fromkeys(("issues", "pull-requests") if searches else (), "read"),
         signalling=dict.fromkeys(sorted(signalling | ({"issues"} if locks_on else set())), "write"),
         steps=options.steps or [],
@@ -197,12 +170,12 @@ def _respelled(written: Json, warn: Warn) -> Json:
     return keys
 
 
-def _check_among(location: Location, known: Iterable[str]) -> None:
+def _check_among(location: Location, known: Collection[str]) -> None:
     if advice := _UNSUPPORTED.get(str(location[-1])):
         raise Invalid(location, f"this is not supported; {advice}")
-    if location[-1] not in (known := [*known]):
-        nearest = difflib.get_close_matches(str(location[-1])[:80], known, 1, 0)
-        raise Invalid(location, f"unknown key; {f'the nearest is {nearest[0]}' if nearest else 'remove it'}")
+    if location[-1] not in known:
+        meant = nearest(str(location[-1]), known)
+        raise Invalid(location, f"unknown key; {f'the nearest is {meant}' if meant else 'remove it'}")
 
 
 def _event(name: str, value: object, warn: Warn) -> Event:
@@ -211,8 +184,8 @@ def _event(name: str, value: object, warn: Warn) -> Event:
     event = convert_at(("on", name), {} if value is None else value, Event)
     for each in listed(event.types):
         if EVENTS[name] and each not in EVENTS[name]:  # GitHub adds types, so it is passed on
-            nearest = difflib.get_close_matches(each, EVENTS[name], 1, 0)[0]
-            warn(("on", name, "types"), f"{each!r} is not a known type of this event; the nearest is {nearest}")
+            meant = nearest(each, EVENTS[name])
+            warn(("on", name, "types"), f"{each!r} is not a known type of this event; the nearest is {meant}")
     if name == "workflow_run" and not event.workflows:
         raise Invalid(("on", name), "without `workflows` this never fires; list the workflows to follow, by name")
     return event
@@ -231,116 +204,6 @@ def _passed(name: str, value: Json | None) -> Json | None:
     ours = OURS.get(name, "").split()
     kept = {key: each for key, each in (value or {}).items() if key not in ours and each is not None}
     return {key: [each] if isinstance(each, str) else each for key, each in kept.items()} or None
-
-
-def _is_among(path: str, values: Iterable[str]) -> str:
-    return any_of([f"github.{path} == {quoted(each)}" for each in values])
-
-
-def _way(name: str, event: Event, narrowed: str | None = None) -> Way:
-    conditions, types = [narrowed] if narrowed else [], listed(event.types)
-    if name in PULL_EVENTS and "*" not in (forks := listed(event.forks)):
-        head = "github.event.pull_request.head.repo.full_name"
-        conditions.append(any_of([f"{head} == github.repository", *(_fork(name, head, each) for each in forks)]))
-    if name == "workflow_run":  # `branches` would also match a fork's branch of that name
-        conditions.append("github.event.workflow_run.head_repository.full_name == github.repository")
-    if event.draft is not None:
-        conditions.append(f"{'' if event.draft else '!'}github.event.pull_request.draft")
-    if event.conclusion:
-        conditions.append(_is_among("event.workflow_run.conclusion", listed(event.conclusion)))
-    if event.state:
-        conditions.append(_is_among("event.deployment_status.state", listed(event.state)))
-    if labels := listed(event.names) if name in TEXTS else []:
-        is_named = _is_among("event.label.name", labels)
-        only_labels = types and {*types} <= {"labeled", "unlabeled"}
-        conditions.append(is_named if only_labels else f"(!endsWith(github.event.action, 'labeled') || {is_named})")
-    return Way(name, types, conditions, names=labels, writes=TEXTS[name][1] if name in TEXTS else [])
-
-
-def _fork(event: str, head: str, pattern: str) -> str:
-    if not re.fullmatch(r"[\w.-]+/([\w.-]+|[\w.-]*\*)|\*/[\w.-]+", pattern, re.ASCII):
-        raise Invalid(("on", event, "forks"), f"{pattern[:60]!r} is not OWNER/NAME, OWNER/*, */NAME or *")
-    if "*" not in pattern:
-        return f"{head} == {quoted(pattern)}"
-    return f"{'startsWith' if pattern.endswith('*') else 'endsWith'}({head}, {quoted(pattern.strip('*'))})"
-
-
-def _check_strategy(key: str, strategy: str | None, warn: Warn) -> None:
-    if strategy == "centralized":
-        warn(("on", key, "strategy"), "ignored: the workflow listens for its command itself")
-
-
-def _slash_ways(options: Options, workflow_id: str, warn: Warn) -> Iterator[Way]:
-    if (command := options.slash_command) is None:
-        return
-    command = command if isinstance(command, SlashCommand) else SlashCommand(command)
-    _check_strategy("slash_command", command.strategy, warn)
-    names = [each.removeprefix("/") for each in listed(command.name or workflow_id)]
-    for name in names:
-        if not re.fullmatch(r"\w[\w.:-]*", name):
-            raise Invalid(("on", "slash_command"), f"{name[:60]!r} is not one word; use letters, digits and hyphens")
-    places = listed(command.events)
-    for event in _COMMAND_EVENTS:
-        part, writes = TEXTS[event]
-        conditions = _way(event, Event()).conditions
-        on_pulls = event == "issue_comment" and "pull_request_comment" in places
-        if "*" not in places and event not in places and not on_pulls:
-            continue
-        if "*" not in places and event == "issue_comment" and on_pulls != (event in places):
-            conditions.append(f"{'' if on_pulls else '!'}github.event.issue.pull_request")
-            writes = ["pull-requests" if on_pulls else "issues"]
-        conditions.append(any_of([f"startsWith(github.event.{part}.body, {quoted(f'/{n}')})" for n in names]))
-        types = ["opened", "edited", "reopened"] if event in ("issues", "pull_request") else ["created", "edited"]
-        yield Way(event, types, conditions, "slash", names, writes)
-
-
-def _label_ways(options: Options, workflow_id: str, warn: Warn) -> Iterator[Way]:
-    if (command := options.label_command) is None:
-        return
-    command = command if isinstance(command, LabelCommand) else LabelCommand(command)
-    _check_strategy("label_command", command.strategy, warn)
-    names = [*listed(command.name), *listed(command.names)] or [workflow_id]
-    for event in ("issues", "pull_request", "discussion"):
-        if {"*", event} & {*listed(command.events)}:
-            yield replace(_way(event, Event(types="labeled", names=names)), kind="label")
-
-
-def _usual_types(event: str) -> list[str]:
-    return ["opened", "synchronize", "reopened"] if event == "pull_request" else EVENTS[event]
-
-
-def _listen(events: Json, way: Way) -> None:
-    """For a command, beside whatever else the event is used for."""
-    given = events.get(way.event, {"types": []}) or {}
-    if narrowing := given.keys() - {"types"}:
-        problem = "this would also limit the command; leave the event out of the command's `events`"
-        raise Invalid(("on", way.event, min(narrowing)), problem)
-    events[way.event] = {"types": [*dict.fromkeys([*given.get("types", _usual_types(way.event)), *way.types])]}
-
-
-def _told_apart(ways: list[Way], options: Options) -> list[Way]:
-    """Where ways share an event, Actions delivers the types of them all."""
-    skipped = options.skip_author_associations or {}
-    for event in skipped:
-        _check_among(("on", "skip-author-associations", event), TEXTS)
-
-    def narrowed(way: Way) -> Way:
-        more = []
-        if sum(each.event == way.event for each in ways) > 1:
-            more.append(_is_among("event.action", way.types or _usual_types(way.event)))
-        for each in listed(skipped.get(way.event)):
-            more.append(f"github.event.{TEXTS[way.event][0]}.author_association != {quoted(each.upper())}")
-        return replace(way, conditions=[*more, *way.conditions])
-
-    return [*map(narrowed, ways)]
-
-
-def _filter(ways: list[Way]) -> str | None:
-    by_event: dict[str, list[str]] = {}
-    for way in ways:
-        by_event.setdefault(way.event, []).append(" && ".join(way.conditions))
-    parts = [any_of([f"github.event_name != '{event}'", *each]) for event, each in by_event.items() if all(each)]
-    return " && ".join(parts) or None
 
 
 def _cron(entry: Cron, number: int, workflow_id: str) -> Json:

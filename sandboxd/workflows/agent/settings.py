@@ -36,10 +36,11 @@ _HOSTS = {
 }
 _READING = "echo printf ls pwd cat head tail grep wc sort uniq date yq".split()
 _COMMITTING = [f"git {verb}" for verb in "checkout branch switch add rm commit merge status".split()]
-_BROWSERS = ("chromium", "chrome", "chrome-for-testing", "firefox", "webkit")
+BROWSERS = ("chromium", "chrome", "chrome-for-testing", "firefox", "webkit")
+BROWSER_HOSTS = ("allowed_domains", "allowed-domains")  # older keys of playwright's, which go to the firewall
 _SECRET = re.compile(r"(?is)\$\{\{.*?(\bsecrets\b|\bgithub\b(?!\s*\.\s*(?!token\b)\w))")
 _ONLY_FOR = {"agent": ("copilot", "claude"), "max-continuations": ("copilot",), "bare": ("copilot", "claude", "codex")}
-_IGNORED = {
+IGNORED = {
     "user-agent": "the engine sends its own",
     "error_patterns": "the engine's log is not searched",
     "description": "it is shown nowhere",
@@ -54,37 +55,6 @@ _REFUSED = {
     "token-weights": "spend is counted at the provider's prices, which the operator's file can replace",
     "steps": "every engine runs in the jail; use the top-level steps, or engine.command",
     **dict.fromkeys(("harness", "driver"), "name a program that starts the engine in engine.command"),
-}
-
-_TEXT, _SWITCH = {"type": "string"}, {"type": ["boolean", "null"]}
-_TEXTS, _ID = {"type": "array", "items": _TEXT}, {"enum": [*_PROVIDERS]}
-_ENGINE_KEYS = {
-    "id": _ID,
-    "version": {"type": ["string", "number"]},
-    **dict.fromkeys(("model", "agent", "command", "api-target", "permission-mode"), _TEXT),
-    **{key: {"type": ["integer", "string"]} for key in ("max-turns", "max-continuations")},
-    "args": _TEXTS,
-    "env": {"type": "object"},
-    "bare": {"type": "boolean"},
-    **{key: {"description": f"Ignored: {why}."} for key, why in _IGNORED.items()},
-}
-_PLAYWRIGHT_KEYS = {"version": _TEXT, "mode": {"const": "cli"}, "browsers": {"items": {"enum": [*_BROWSERS]}}}
-BROWSER_HOSTS = ("allowed_domains", "allowed-domains")  # older keys of playwright's, which go to the firewall
-_PLAYWRIGHT_KEYS |= {key: {"type": ["array", "string", "null"], "items": {"type": "string"}} for key in BROWSER_HOSTS}
-SCHEMAS: Json = {
-    "engine": {
-        "description": "The agent's program. Default: copilot.",
-        "anyOf": [_ID, {"type": "object", "properties": _ENGINE_KEYS, "additionalProperties": False}],
-    },
-    "model": {"description": "A model's name, or an alias such as small, large or sonnet.", **_TEXT},
-    "bash": {"description": "The shell commands that the agent may run. Default: all.", "anyOf": [_SWITCH, _TEXTS]},
-    "edit": {"description": "The engine's tools for writing files. Default: on.", "anyOf": [_SWITCH, {"const": {}}]},
-    "web-fetch": {"description": "Read pages that `network` allows.", "anyOf": [_SWITCH, {"const": {}}]},
-    "web-search": {"description": "The provider's search. Not with copilot.", "anyOf": [_SWITCH, {"const": {}}]},
-    "playwright": {
-        "description": "A browser in the jail, driven by playwright-cli.",
-        "anyOf": [_SWITCH, {"type": "object", "properties": _PLAYWRIGHT_KEYS, "additionalProperties": False}],
-    },
 }
 
 _Text = Annotated[str, Meta(max_length=10_000, pattern=r"^[^\x00]*$")]
@@ -224,9 +194,9 @@ def _written(given: object, warn: Warn) -> _Written:
     for key in [*keys]:
         if key in _REFUSED:
             raise Invalid(("engine", key), f"this is not supported; {_REFUSED[key]}")
-        if key in _IGNORED:
-            warn(("engine", key), f"this is ignored; {_IGNORED[key]}")
-        if key in _IGNORED or keys[key] is None:
+        if key in IGNORED:
+            warn(("engine", key), f"this is ignored; {IGNORED[key]}")
+        if key in IGNORED or keys[key] is None:
             del keys[key]
     written = convert_at(("engine",), keys, _Written)
     for key, engines in _ONLY_FOR.items():
@@ -294,8 +264,8 @@ def _playwright(tools: Json) -> Playwright | None:
         raise Invalid((*at, "mode"), "the agent drives the browser with playwright-cli; remove mode")
     if asked.version and not re.fullmatch(f"(?![1-9])({VERSION})", asked.version):
         raise Invalid((*at, "version"), "expected a version of @playwright/cli, such as 0.1.22")
-    if wrong := [name for name in asked.browsers if name not in _BROWSERS]:
-        raise Invalid((*at, "browsers"), f"{wrong[0][:60]!r} is not a browser; choose from {', '.join(_BROWSERS)}")
+    if wrong := [name for name in asked.browsers if name not in BROWSERS]:
+        raise Invalid((*at, "browsers"), f"{wrong[0][:60]!r} is not a browser; choose from {', '.join(BROWSERS)}")
     browsers = dict.fromkeys("chromium" if name.startswith("chrom") else name for name in asked.browsers)
     return Playwright(version=asked.version, browsers=[*browsers])
 

@@ -18,9 +18,9 @@ MAX_PATCH_BYTES = 1 << 20
 MAX_SCHEMA_DEPTH = 32
 
 _Type = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
-_ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
-_EXTENSION = r"\.[A-Za-z0-9][A-Za-z0-9_.+-]{0,30}"
-_PREFIX = r"[A-Za-z0-9_][A-Za-z0-9_-]{3,31}"
+ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
+EXTENSION = r"\.[A-Za-z0-9][A-Za-z0-9_.+-]{0,30}"
+PREFIX = r"[A-Za-z0-9_][A-Za-z0-9_-]{3,31}"
 _BRANCH = r"(?=.{1,200}$)(?!-|refs/|HEAD$|.*\.lock(/|$))[A-Za-z0-9_-]+([/.][A-Za-z0-9_-]+)*"
 _REPOSITORY = r"[A-Za-z0-9_-]{1,100}/(?!\.+$)[A-Za-z0-9_.-]{1,100}"
 _EXPRESSION = re.compile(r"\$\{\{(.*?)\}\}")
@@ -119,12 +119,15 @@ class _Repo(_Entry, frozen=True):
     wiki: bool = False
 
 
+TOOLS: dict[str, type[_Entry]] = {"cache-memory": _Cache, "repo-memory": _Repo}
+
+
 def read(tools: Json, workflow_id: str, warn: Warn, is_strict: bool = True) -> list[Memory]:
     """Raises Invalid, with a location from the top of the frontmatter."""
     github = tools["github"] if isinstance(tools.get("github"), dict) else {}
     guards = {key: github[key] for key in _GUARDS if key in github}
     memories: list[Memory] = []
-    for kind, model in (("cache-memory", _Cache), ("repo-memory", _Repo)):
+    for kind, model in TOOLS.items():
         for at, given in _entries(tools, kind):
             entry = convert_at(at, given, model)
             _check_entry(at, entry)
@@ -161,9 +164,9 @@ def _expect(at: Location, pattern: str, text: str, what: str) -> None:
 
 
 def _check_entry(at: Location, entry: _Entry) -> None:
-    _expect((*at, "id"), _ID, entry.id, "1 to 64 letters, digits, - or _; choose another")
+    _expect((*at, "id"), ID, entry.id, "1 to 64 letters, digits, - or _; choose another")
     for index, each in enumerate(entry.allowed_extensions or ()):
-        _expect((*at, "allowed-extensions", index), _EXTENSION, each, "an extension; write it with its dot, as .json")
+        _expect((*at, "allowed-extensions", index), EXTENSION, each, "an extension; write it with its dot, as .json")
     for index, rule in enumerate(entry.validation.json_schemas):
         _check_schema((*at, "validation", "json-schemas", index, "schema"), rule.schema, MAX_SCHEMA_DEPTH)
 
@@ -208,7 +211,7 @@ def _repo(at: Location, entry: _Repo, workflow_id: str) -> Memory:
     if entry.wiki:
         raise Invalid((*at, "wiki"), "memory is kept on a branch, never in the wiki; remove the key")
     prefix = "4 to 32 letters, digits, - or _, other than `copilot`; choose another"
-    _expect((*at, "branch-prefix"), f"(?!(?i:copilot)$){_PREFIX}", entry.branch_prefix, prefix)
+    _expect((*at, "branch-prefix"), f"(?!(?i:copilot)$){PREFIX}", entry.branch_prefix, prefix)
     leaf = (entry.id == "default" and _plain(workflow_id)) or entry.id
     branch = entry.branch_name or f"{entry.branch_prefix}/{leaf}"
     _expect(
@@ -241,52 +244,3 @@ def _repo(at: Location, entry: _Repo, workflow_id: str) -> Memory:
 
 def _plain(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:100]
-
-
-def _mapping(properties: Json) -> Json:
-    return {"type": "object", "properties": properties, "additionalProperties": False}
-
-
-def _schema(description: str, properties: Json) -> Json:
-    rule = _mapping({"file": {"type": "string"}, "format": {"enum": ["json", "jsonl"]}, "schema": {"type": "object"}})
-    checks = {"script": {"type": "string"}, "timeout-minutes": _count(5), "json-schemas": {"items": rule}}
-    common = {
-        "validation": _mapping(checks),
-        "id": {"type": "string", "pattern": f"^{_ID}$"},
-        "description": {"type": "string"},
-        "allowed-extensions": {"type": "array", "items": {"type": "string", "pattern": f"^{_EXTENSION}$"}},
-    }
-    entry = _mapping(common | properties)
-    listed = {"type": "array", "items": entry, "maxItems": MAX_MEMORIES}
-    return {"description": description, "anyOf": [{"type": ["boolean", "null"]}, entry, listed]}
-
-
-def _count(most: int) -> Json:
-    return {"type": "integer", "minimum": 1, "maximum": most}
-
-
-SCHEMAS: Json = {
-    "cache-memory": _schema(
-        "Files that the agent keeps between runs, in the Actions cache.",
-        {
-            "key": {"type": "string"},
-            "retention-days": _count(90),
-            "scope": {"enum": ["workflow", "repo"]},
-            "restore-only": {"type": "boolean"},
-        },
-    ),
-    "repo-memory": _schema(
-        "Files that the agent keeps between runs, on a branch of their own.",
-        {
-            "branch-name": {"type": "string"},
-            "branch-prefix": {"type": "string", "pattern": f"^{_PREFIX}$"},
-            "file-glob": {"type": ["string", "array"], "items": {"type": "string"}},
-            "max-file-size": _count(100 << 20),
-            "max-file-count": _count(MAX_FILES),
-            "max-patch-size": _count(MAX_PATCH_BYTES),
-            "target-repo": {"type": "string"},
-            "create-orphan": {"type": "boolean"},
-            "format-json": {"type": "boolean"},
-        },
-    ),
-}
