@@ -21,7 +21,7 @@ from sandboxd.feedback import github
 from sandboxd.feedback.rates import report, report_of
 from sandboxd.feedback.recording import Recorder
 from sandboxd.feedback.statistics import chance_of_so_few, interval
-from sandboxd.outputs.applying import marks
+from sandboxd.outputs import marks
 from sandboxd.outputs.applying.trail import Declined
 from sandboxd.store import outcomes as store
 from sandboxd.store.feedback_types import DAY, Delivery, Finding, NewLesson, Output, OutputQuery, Tally, TallyQuery

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from functools import cache
 
 from sandboxd.feedback.judging import FOLLOWED_DAYS
-from sandboxd.outputs.applying import marks
-from sandboxd.outputs.applying.client import Client
+from sandboxd.outputs import marks
 from sandboxd.outputs.context import Context
+from sandboxd.outputs.github import Client
 from sandboxd.outputs.item import Json
 
 RESERVE = 0.3  # of the token's hourly limits. A repository's jobs share them, and writing matters more

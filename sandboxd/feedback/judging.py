@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from sandboxd.outputs.applying import marks
+from sandboxd.outputs import marks
 from sandboxd.outputs.item import Json
 from sandboxd.store.feedback_types import DAY, Finding, Output, Verdict
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from sandboxd.feedback.asking import name
 from sandboxd.feedback.cleaning import MIN_LETTERS, comparable, letters, own_words
 from sandboxd.feedback.judging import Case, moment
-from sandboxd.outputs.applying import marks
+from sandboxd.outputs import marks
 from sandboxd.outputs.item import Json
 from sandboxd.store.feedback_types import MAX_REPLIES, NewLesson
 

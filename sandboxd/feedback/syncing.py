@@ -15,9 +15,9 @@ from sandboxd.feedback.asking import Asker, fetch, repository_key
 from sandboxd.feedback.github import Reader
 from sandboxd.feedback.judging import HIDING, OPEN_DAYS, PUSH, Case, judge
 from sandboxd.feedback.replies import lessons_from, replies_to
-from sandboxd.outputs.applying import marks
-from sandboxd.outputs.applying.client import TOKEN_VARIABLES, Failed, pause_from, token_from
+from sandboxd.outputs import marks
 from sandboxd.outputs.context import context_of
+from sandboxd.outputs.github import TOKEN_VARIABLES, Failed, pause_from, token_from
 from sandboxd.store.feedback_types import DAY, KEPT_DAYS, Finding, Output, Tally
 
 MAX_FAILURES = 3  # in a row, that are not about one output. Then the fault is the token's, or GitHub's

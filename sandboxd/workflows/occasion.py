@@ -11,7 +11,7 @@ from sandboxd.workflows.basics import Json
 from sandboxd.workflows.contexts import field, github_context
 
 if TYPE_CHECKING:
-    from sandboxd.outputs.applying.client import Client
+    from sandboxd.outputs.github import Client
 
 
 class Occasion(ExitStack):
@@ -39,9 +39,9 @@ class Occasion(ExitStack):
 
     @cached_property
     def client(self) -> "Client":
-        from sandboxd.outputs.applying import client  # slow to import, and a schedule asks nothing
+        from sandboxd.outputs import github  # slow to import, and a schedule asks nothing
 
-        if not any(self.environment.get(name, "").strip() for name in client.TOKEN_VARIABLES):
+        if not any(self.environment.get(name, "").strip() for name in github.TOKEN_VARIABLES):
             raise Refusal("there is no token to ask GitHub with; set GITHUB_TOKEN")
-        token = client.token_from(self.environment)
-        return client.Client(token, self.context, client.pause_from(self.environment), self)
+        token = github.token_from(self.environment)
+        return github.Client(token, self.context, github.pause_from(self.environment), self)

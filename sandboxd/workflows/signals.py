@@ -95,7 +95,7 @@ def _post(occasion: Occasion, body: str) -> str:
 
 def _message(workflow: Workflow, occasion: Occasion, key: str, status: str = "") -> str:
     """None of it is the event's or the agent's text. The mark keeps it from starting a run."""
-    from sandboxd.outputs.applying import marks  # slow to import
+    from sandboxd.outputs import marks  # slow to import
 
     values = {
         "workflow_name": workflow.name,

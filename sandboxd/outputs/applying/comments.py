@@ -1,8 +1,8 @@
 """Adding and hiding comments, wherever they are."""
 
 from sandboxd.outputs.applying import discussions, threads
-from sandboxd.outputs.applying.client import PAGE
 from sandboxd.outputs.applying.task import Task
+from sandboxd.outputs.github import PAGE
 from sandboxd.outputs.item import Json, Rejected
 
 _PLACE = "html_url: url number repository { nameWithOwner }"

@@ -6,9 +6,9 @@ import re
 from pathlib import PurePosixPath
 from urllib.parse import quote, urlsplit
 
-from sandboxd.outputs.applying.client import PAGE
 from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.changes import REGULAR, Commit, FileChange
+from sandboxd.outputs.github import PAGE
 from sandboxd.outputs.item import Json, Rejected
 
 _SKIPPED = "the commits say [skip ci]; to run CI once you have read them, push a commit of your own"

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from sandboxd.outputs.applying import issues, marks, text
-from sandboxd.outputs.applying.client import Client
+from sandboxd.outputs import marks
+from sandboxd.outputs.applying import issues, text
 from sandboxd.outputs.applying.task import Task, absent
+from sandboxd.outputs.github import Client
 from sandboxd.outputs.item import Json, Rejected
 
 _POST = "node_id: id html_url: url body created_at: createdAt viewerDidAuthor"

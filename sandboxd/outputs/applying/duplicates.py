@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from dulwich.objects import Blob
 
-from sandboxd.outputs.applying import discussions, issues, marks, text
-from sandboxd.outputs.applying.client import PAGE
+from sandboxd.outputs import marks
+from sandboxd.outputs.applying import discussions, issues, text
 from sandboxd.outputs.applying.task import Task, Written
 from sandboxd.outputs.changes import Changes
 from sandboxd.outputs.context import Subject
+from sandboxd.outputs.github import PAGE
 from sandboxd.outputs.item import Json
 
 MAX_OPEN = 500  # the newest

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.outputs.applying import discussions, marks
-from sandboxd.outputs.applying.client import Client, Failed, pause_from, token_from
+from sandboxd.outputs import marks
+from sandboxd.outputs.applying import discussions
 from sandboxd.outputs.context import Context
+from sandboxd.outputs.github import Client, Failed, pause_from, token_from
 from sandboxd.outputs.item import Json
 
 

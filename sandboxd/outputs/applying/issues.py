@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from sandboxd.outputs.applying import marks, text, threads
+from sandboxd.outputs import marks
+from sandboxd.outputs.applying import text, threads
 from sandboxd.outputs.applying.preview import fields_of
 from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.item import Json, Rejected

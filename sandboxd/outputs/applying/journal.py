@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, suppress
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.outputs.applying import marks
+from sandboxd.outputs import marks
 from sandboxd.outputs.applying.trail import Post
 from sandboxd.outputs.proposals import Outcome
 

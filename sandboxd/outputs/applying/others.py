@@ -7,10 +7,10 @@ import json
 from urllib.parse import quote
 
 from sandboxd.outputs.applying import commits, text
-from sandboxd.outputs.applying.client import PAGE, Failed
 from sandboxd.outputs.applying.task import Task, Written
 from sandboxd.outputs.applying.threads import segment
 from sandboxd.outputs.changes import Commit, FileChange
+from sandboxd.outputs.github import PAGE, Failed
 from sandboxd.outputs.item import Json, Rejected
 from sandboxd.outputs.types.others import asset_branch, asset_url
 

@@ -3,12 +3,12 @@
 import hashlib
 import re
 
-from sandboxd.outputs import sanitise
-from sandboxd.outputs.applying import commits, issues, marks, text, threads
-from sandboxd.outputs.applying.client import Failed
+from sandboxd.outputs import marks, sanitise
+from sandboxd.outputs.applying import commits, issues, text, threads
 from sandboxd.outputs.applying.preview import files_of
 from sandboxd.outputs.applying.task import Task, absent
 from sandboxd.outputs.changes import Changes
+from sandboxd.outputs.github import Failed
 from sandboxd.outputs.item import Json, Rejected
 
 _REVIEWERS = {"copilot": "copilot-pull-request-reviewer[bot]"}  # asked by the second name, and shown by the first

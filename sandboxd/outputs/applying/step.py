@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from sandboxd.errors import Refusal, explain
-from sandboxd.outputs.applying import marks, text
+from sandboxd.outputs import marks
+from sandboxd.outputs.applying import text
 from sandboxd.outputs.applying.journal import Journal
 from sandboxd.outputs.applying.order import in_order, is_named
 from sandboxd.outputs.applying.task import Run, Task, Written

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from sandboxd.outputs.applying import marks
-from sandboxd.outputs.applying.client import Client, pause_from, token_from
+from sandboxd.outputs import marks
 from sandboxd.outputs.context import Subject, Trigger
+from sandboxd.outputs.github import Client, pause_from, token_from
 from sandboxd.outputs.item import Item, Json, Rejected
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.outputs.types.parts import matches

@@ -4,8 +4,7 @@ import re
 
 from markdown_it import MarkdownIt
 
-from sandboxd.outputs import sanitise
-from sandboxd.outputs.applying import marks
+from sandboxd.outputs import marks, sanitise
 from sandboxd.outputs.applying.preview import HEADING, heading
 from sandboxd.outputs.applying.task import Task
 from sandboxd.outputs.item import Item, Json, Rejected

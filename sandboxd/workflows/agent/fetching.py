@@ -160,8 +160,8 @@ def _repository(pull: Json, end: str) -> object:
 def _look_up(job: Job, number: object) -> Json:
     """A comment's event does not say which commits its pull request has. They are asked for once in a job."""
     if not (kept := job.directory / "pull.json").exists():
-        from sandboxd.outputs.applying.client import Client, Failed, token_from
         from sandboxd.outputs.context import context_of
+        from sandboxd.outputs.github import Client, Failed, token_from
 
         context = context_of(job.environment, None)
         try:

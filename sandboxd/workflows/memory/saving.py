@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from urllib.parse import quote
 
-from sandboxd.outputs.applying.client import Client, Failed, pause_from, token_from
 from sandboxd.outputs.applying.commits import commit_input
 from sandboxd.outputs.changes import REGULAR, Commit, FileChange
 from sandboxd.outputs.gates.secrets import SecretGate
+from sandboxd.outputs.github import Client, Failed, pause_from, token_from
 from sandboxd.outputs.item import Rejected
 from sandboxd.outputs.proposals import Vetted
 from sandboxd.workflows.memory import branch
