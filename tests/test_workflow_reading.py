@@ -19,7 +19,7 @@ from sandboxd.errors import Refusal
 from sandboxd.policy.canaries import Canaries
 from sandboxd.policy.environment import select
 from sandboxd.policy.file import read_policy
-from sandboxd.policy.model import Policy, convert
+from sandboxd.policy.model import NO_CAP, Policy, convert
 from sandboxd.policy.toolbox import Toolbox
 from sandboxd.workflows import admission, advice, expressions, keys, lock, prompt, reading, source
 from sandboxd.workflows.model import Skipped, Workflow
@@ -134,6 +134,10 @@ def test_the_least_workflow_has_the_formats_defaults(repo):
     assert repo.read("network: {}").policy["network"] == {"allowed": []}
     assert "defaults" not in repo.read("network: {allowed: [node]}").policy["network"]["allowed"]
     assert "tools" not in repo.read("tools: {github: false}").policy
+
+
+def test_no_limit_on_credits_is_not_left_to_the_runs_default(repo):
+    assert repo.read("max-ai-credits: -1").policy["max-ai-credits"] == NO_CAP
 
 
 def test_a_wide_workflow_becomes_a_policy_that_a_run_takes(repo):

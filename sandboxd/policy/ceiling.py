@@ -17,7 +17,7 @@ from proxy.llm.policy import Upstream
 from proxy.llm.providers import PROVIDERS
 from sandboxd.errors import Refusal
 from sandboxd.policy.domains import Domains
-from sandboxd.policy.model import DEFAULTS, Limits, Policy, Registry, plain
+from sandboxd.policy.model import DEFAULTS, NO_CAP, USUAL_CREDITS, Limits, Policy, Registry, plain
 from sandboxd.policy.network_model import Network
 from sandboxd.policy.operator import Operator
 from sandboxd.policy.values import amount
@@ -69,12 +69,12 @@ class Ceiling:
 
     def settle(self, asked: Policy) -> Policy:
         """The policy with its defaults, and with every limit that has a ceiling set."""
-        policy, most = asked, self._most
+        is_uncapped, most = asked.max_ai_credits == NO_CAP, self._most
+        policy = replace(asked, max_ai_credits=None) if is_uncapped else asked
         if self._operator.has_defaults:
-            policy = with_defaults(asked, self._operator.settings.defaults)
-        limits = {
-            name: self.limit(name, getattr(policy, name), DEFAULTS.get(name)) for name in Limits.__struct_fields__
-        }
+            policy = with_defaults(policy, self._operator.settings.defaults)
+        usual = DEFAULTS | {"max_ai_credits": USUAL_CREDITS} if policy.llm and not is_uncapped else DEFAULTS
+        limits = {name: self.limit(name, getattr(policy, name), usual.get(name)) for name in Limits.__struct_fields__}
         if policy.live and not most.live:
             raise self._over("--live", "live")
         if policy.env_all and not most.env_all:

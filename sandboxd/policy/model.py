@@ -38,7 +38,10 @@ from sandboxd.policy.values import (
 
 T = TypeVar("T")
 
-_Credits = Annotated[float, Meta(ge=0, le=100_000_000)]
+USUAL_CREDITS = 10_000  # for a run that has a model and names no cap
+NO_CAP = 100_000_000  # as max-ai-credits: only the operator's default and ceiling apply
+
+_Credits = Annotated[float, Meta(ge=0, le=NO_CAP)]
 _Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 
 

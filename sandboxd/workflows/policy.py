@@ -12,7 +12,7 @@ from sandboxd.policy import tool_file
 from sandboxd.policy.enclave_model import SPOKEN
 from sandboxd.policy.file import respell
 from sandboxd.policy.github import TOKEN_VARIABLES
-from sandboxd.policy.model import Invalid, Policy, convert
+from sandboxd.policy.model import NO_CAP, Invalid, Policy, convert
 from sandboxd.workflows import lease, reach, tools, variables
 from sandboxd.workflows.agent.settings import Engine
 from sandboxd.workflows.basics import Json, Warn, listed
@@ -84,6 +84,8 @@ def _budgets(keys: Json, warn: Warn) -> Json:
             made[key] = int(number) if number.is_integer() else number
         elif not re.fullmatch("-[1-9][0-9]*", str(given)):
             raise Invalid((key,), "expected a positive number such as 500 or 2K, or -1 for no limit")
+        elif key == "max-ai-credits":  # or the run would get sandboxd's own default
+            made[key] = NO_CAP
     return made
 
 
