@@ -19,6 +19,7 @@ from pyroute2.netlink.nfnetlink import nftsocket as nft
 from pyroute2.nftables.expressions import genex, ipv4addr, verdict
 
 from sandboxd import linux
+from sandboxd.jail.calls import FAMILIES, NEVER, TAKE_A_MODE, TAKE_FLAGS
 from sandboxd.jail.protocol import OWN_ADDRESS, TRANSPARENT_PORT, Blueprint
 from sandboxd.policy.sidecars import API_ADDRESS
 from sandboxd.processes.channel import Channel, Failed
@@ -27,18 +28,14 @@ _LOOPBACK = 1
 _NF_ACCEPT = 1
 _BATCH_BEGIN, _BATCH_END = 0x10, 0x11
 
-_NEVER = """
-    add_key keyctl request_key io_uring_enter io_uring_register io_uring_setup bpf perf_event_open
-    userfaultfd syslog setns mount umount2 pivot_root open_by_handle_at
-""".split()
 _NEVER_IN_SERVICES = """
     execve execveat fork vfork ptrace process_vm_writev pidfd_getfd creat link linkat mkdir mkdirat
     mknod mknodat rename renameat renameat2 rmdir symlink symlinkat truncate unlink unlinkat memfd_create
     shmget shmat msgget msgsnd msgrcv semget mq_open
 """.split()
 _NEVER_IN_AUDITORS = "connect kill tkill chmod fchmod fchmodat fchmodat2 setxattr lsetxattr fsetxattr".split()
-_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
-_CLONE_THREAD = 0x10000
+_CLONE_PIDFD, _CLONE_THREAD = 0x1000, 0x10000
+_SO_COOKIE, _SO_PASSPIDFD, _SO_PEERPIDFD, _NETLINK_SOCK_DIAG = 57, 76, 77, 4
 _FCHMODAT2 = 452  # newer than many a libseccomp
 
 
@@ -144,7 +141,7 @@ class _Filter:
         return self._library.Arg(argument, self._library.MASKED_EQ, mask, mask if value is None else value)
 
     def refuse_escapes(self, families: Iterable[int]) -> None:
-        for call in _NEVER:
+        for call in NEVER:
             self.refuse(call)
         for call in ("clone", "unshare"):
             self.refuse(call, self.bits(0, linux.CLONE_NEWUSER))
@@ -166,23 +163,35 @@ class _Filter:
 
 def jail_filter(writes_directly: bool, is_veiled: bool) -> _Filter:
     rules = _Filter(is_audited=True)
-    rules.refuse_escapes(_FAMILIES)
+    rules.refuse_escapes(FAMILIES)
     for call in ("execve", "execveat", *["sysinfo"] * is_veiled):
         rules.audit(call)
     # Were the auditor to die, a listener of the jail's own could answer in its place.
     rules.refuse_quietly("seccomp", rules.bits(1, linux.SECCOMP_NEW_LISTENER), code=errno.EBUSY)
     if writes_directly:
         _refuse_setuid_files(rules)
+    if is_veiled:
+        _hide_serial_numbers(rules)
     return rules
+
+
+def _hide_serial_numbers(rules: _Filter) -> None:
+    """A pidfd's inode counts the machine's processes, and a cookie its sockets. Old kernels give these same errors."""
+    rules.refuse_quietly("pidfd_open", code=errno.ENOSYS)
+    rules.refuse_quietly("clone", rules.bits(0, _CLONE_PIDFD | linux.CLONE_NEWUSER, _CLONE_PIDFD), code=errno.EINVAL)
+    for call, option in (("getsockopt", _SO_COOKIE), ("getsockopt", _SO_PEERPIDFD), ("setsockopt", _SO_PASSPIDFD)):
+        named = rules.bits(1, 0xFFFFFFFF, socket.SOL_SOCKET), rules.bits(2, 0xFFFFFFFF, option)
+        rules.refuse_quietly(call, *named, code=errno.ENOPROTOOPT)
+    listing = rules.bits(0, (1 << 64) - 1, socket.AF_NETLINK), rules.bits(2, 0xFFFFFFFF, _NETLINK_SOCK_DIAG)
+    rules.refuse_quietly("socket", *listing, code=errno.EPROTONOSUPPORT)
 
 
 def _refuse_setuid_files(rules: _Filter) -> None:
     """Written straight to the host, such a file would be the caller's."""
-    modes = {"chmod": 1, "fchmod": 1, "creat": 1, "mknod": 1, "fchmodat": 2, "fchmodat2": 2, "mknodat": 2}
     for bit in (stat.S_ISUID, stat.S_ISGID):
-        for call, mode in modes.items():
+        for call, mode in TAKE_A_MODE.items():
             rules.refuse(call, rules.bits(mode, bit))
-        for call, flags in (("open", 1), ("openat", 2)):
+        for call, flags in TAKE_FLAGS.items():
             for creates in (os.O_CREAT, os.O_TMPFILE & ~os.O_DIRECTORY):
                 rules.refuse(call, rules.bits(flags, creates), rules.bits(flags + 1, bit))
     rules.refuse_quietly("openat2", code=errno.ENOSYS)  # its mode is out of a filter's sight
@@ -191,12 +200,12 @@ def _refuse_setuid_files(rules: _Filter) -> None:
 def service_filter(is_auditor: bool = False) -> bytes:
     """A service starts no process, changes no file and connects to no Unix socket."""
     rules = _Filter()
-    rules.refuse_escapes(() if is_auditor else _FAMILIES[1:])
+    rules.refuse_escapes(() if is_auditor else FAMILIES[1:])
     for call in (*_NEVER_IN_SERVICES, *(_NEVER_IN_AUDITORS if is_auditor else ["process_vm_readv"])):
         rules.refuse(call)
     rules.refuse("clone", rules.bits(0, _CLONE_THREAD, 0))
     rules.refuse("socketpair", rules.bits(1, 0xF, socket.SOCK_DGRAM))  # which could then send to any path
-    for call, flags in (("open", 1), ("openat", 2)):
+    for call, flags in TAKE_FLAGS.items():
         for writes in (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC):
             rules.refuse(call, rules.bits(flags, writes))
     rules.refuse("openat2", code=errno.ENOSYS)

@@ -12,6 +12,7 @@ from sandboxd.linux import write_setting
 from sandboxd.paths import ancestors, is_within, rebase
 
 CONTROLLERS = ("memory", "pids", "cpu")
+CONTAINERS_GROUP = "container"  # in a scratch space: a link to the group of the container that it was lent to
 _CPU_PERIOD = 100_000
 _DAEMONS_LEAF, _JAILS_LEAF = "sandboxd", "jail"
 
@@ -20,9 +21,7 @@ Parents = dict[str, str]  # for each controller, the directory under which jails
 
 def find_parents() -> Parents:
     """Under the daemon's own cgroup wherever the kernel allows it."""
-    with open("/proc/self/cgroup") as table:
-        lines = [line.rstrip("\n").split(":", 2) for line in table]
-    own = {name: path for _, names, path in lines for name in names.split(",")}  # version 2 has no name
+    own = _groups_of("self")
     parents: Parents = {}
     unified = None
     for mount in read_mounts():
@@ -40,6 +39,12 @@ def find_parents() -> Parents:
             "Delegate=yes, and in a container mount /sys/fs/cgroup writable and start sandboxd in a cgroup of its own"
         )
     return parents
+
+
+def _groups_of(process: int | str) -> dict[str, str]:
+    with open(f"/proc/{process}/cgroup") as table:
+        lines = [line.rstrip("\n").split(":", 2) for line in table]
+    return {name: path for _, names, path in lines for name in names.split(",")}  # version 2 has no name
 
 
 def _delegate(own: str, top: str) -> Parents:
@@ -76,7 +81,63 @@ def tcp_pool_bytes() -> int:
     return pages * os.sysconf("SC_PAGE_SIZE")
 
 
-class Cgroup:
+class Freezable:
+    """A group whose processes can be stopped, and killed, all at once."""
+
+    def __init__(self, directory: str) -> None:
+        self._freezer: str | None = directory
+        self._is_v2 = os.path.exists(f"{directory}/cgroup.freeze")
+
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(str(self._freezer))
+
+    def make_freezable(self) -> None:
+        """It already is."""
+
+    def freeze(self) -> bool:
+        """True once none of its processes runs."""
+        try:
+            self._set_frozen(True)
+            words = _words(f"{self._freezer}/{'cgroup.events' if self._is_v2 else 'freezer.state'}")
+        except FileNotFoundError:
+            return not self.exists
+        return words[words.index("frozen") + 1] == "1" if self._is_v2 else words == ["FROZEN"]
+
+    def thaw(self) -> None:
+        with suppress(OSError):
+            self._set_frozen(False)
+
+    def kill_and_thaw(self) -> None:
+        """Killing init is not enough: the rest would run until it had gone."""
+        with suppress(OSError):
+            if self._is_v2:
+                write_setting(f"{self._freezer}/cgroup.kill", 1)
+            else:
+                for pid in _words(f"{self._freezer}/cgroup.procs"):
+                    with suppress(ProcessLookupError):
+                        os.kill(int(pid), signal.SIGKILL)
+        self.thaw()
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        name, states = ("cgroup.freeze", "01") if self._is_v2 else ("freezer.state", ("THAWED", "FROZEN"))
+        write_setting(f"{self._freezer}/{name}", states[is_frozen])
+
+
+def freezer_of(pid: int) -> str | None:
+    """The group that freezes this process and no other, if it has one."""
+    with suppress(OSError, KeyError):
+        own = _groups_of(pid)
+        kind, name = ("cgroup", "freezer") if "freezer" in own else ("cgroup2", "")
+        for mount in read_mounts():
+            if mount.kind == kind and name in ("", *mount.options.split(",")) and is_within(own[name], mount.root):
+                directory = rebase(own[name], mount.root, mount.at)
+                is_leaf = next(os.walk(directory), ("", [], []))[1] == []
+                return directory if is_leaf and _words(f"{directory}/cgroup.procs") == [str(pid)] else None
+    return None
+
+
+class Cgroup(Freezable):
     """In version 2 the jail's group lies inside a holder, which does nothing but hand controllers down to it.
 
     On a reload, systemd turns off the controllers that its own units do not need, and the limits go with them.
@@ -169,34 +230,6 @@ class Cgroup:
             os.makedirs(self._freezer, 0o755, exist_ok=True)
             for pid in self.processes():
                 write_setting(f"{self._freezer}/cgroup.procs", pid)
-
-    def freeze(self) -> bool:
-        """True once none of its processes runs."""
-        try:
-            self._set_frozen(True)
-            words = _words(f"{self._freezer}/{'cgroup.events' if self._is_v2 else 'freezer.state'}")
-        except FileNotFoundError:
-            return not self.exists
-        return words[words.index("frozen") + 1] == "1" if self._is_v2 else words == ["FROZEN"]
-
-    def thaw(self) -> None:
-        with suppress(OSError):
-            self._set_frozen(False)
-
-    def kill_and_thaw(self) -> None:
-        """Killing init is not enough: the rest would run until it had gone."""
-        with suppress(OSError):
-            if self._is_v2:
-                write_setting(f"{self._freezer}/cgroup.kill", 1)
-            else:
-                for pid in _words(f"{self._freezer}/cgroup.procs"):
-                    with suppress(ProcessLookupError):
-                        os.kill(int(pid), signal.SIGKILL)
-        self.thaw()
-
-    def _set_frozen(self, is_frozen: bool) -> None:
-        name, states = ("cgroup.freeze", "01") if self._is_v2 else ("freezer.state", ("THAWED", "FROZEN"))
-        write_setting(f"{self._freezer}/{name}", states[is_frozen])
 
     def remove(self) -> bool:
         """False while the kernel still counts a process in it."""

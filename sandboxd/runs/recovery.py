@@ -18,7 +18,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sandboxd.errors import EXIT_FAILED
-from sandboxd.jail.cgroups import Cgroup
+from sandboxd.jail.cgroups import CONTAINERS_GROUP, Cgroup, Freezable
 from sandboxd.processes.channel import Message
 from sandboxd.processes.warm import wait_for_children
 from sandboxd.records.events import Event, RunEnded, RunStarted
@@ -94,8 +94,9 @@ def _thawed_cgroups(directory: str) -> list[Cgroup]:
     with suppress(FileNotFoundError, ValueError), open(f"{directory}/cgroups.json") as file:
         parents = json.load(file)
     cgroups = [Cgroup(parents, entry.name) for entry in os.scandir(directory) if entry.is_dir() and parents]
-    for cgroup in cgroups:
-        cgroup.kill_and_thaw()
+    containers = map(Freezable, glob.glob(f"{glob.escape(directory)}/*/{CONTAINERS_GROUP}"))
+    for group in (*cgroups, *containers):
+        group.kill_and_thaw()
     return cgroups
 
 
