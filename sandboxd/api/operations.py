@@ -84,6 +84,8 @@ async def _relay(call: Call, run: Run, status: int) -> web.StreamResponse:
         await response.write(frames.frame(frames.STARTED, to_json(run.result)))
         async for name, data in run.streams.output():
             await response.write(frames.frame(frames.OUTPUT_KINDS[name], data))
+        if frames.TELLING_OF_EXIT in call.request.headers.get("Accept", ""):
+            await response.write(frames.frame(frames.EXITED, b""))
     except BaseException:
         run.end("client-gone", "the client went away")
         raise
@@ -214,7 +216,7 @@ async def read_description(call: Call) -> dict[str, Any]:
 _FRAMES = {
     frames.MEDIA_TYPE: "Frames of a kind byte, a 4-byte big-endian length and the data. Kinds: 0 the run as JSON "
     "(first), 1 stdout, 2 stderr, 3 the terminal, 4 the ended run as JSON (last). With `; record=1` in Accept, 5 is a "
-    "small events.jsonl, before the last."
+    "small events.jsonl, before the last. With `; exit=1` at its end, an empty 6 follows the last output."
 }
 _RUN = "/v1/runs/{run}"
 OPERATIONS = [
