@@ -72,8 +72,8 @@ test-tools: .venv/all.done toolchains monitoring .tools/agents/done .tools/githu
 test-all: lint test-tools
 	@$(LAB) $(if $(ARGS),,--split) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
-bench: .venv/test.done .tools/peers/done .tools/mcp/done
-	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io go=golang-go
+bench: .venv/test.done .tools/peers/done .tools/mcp/done .tools/github/done
+	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io go=golang-go jq=jq
 	@$(LAB) -m bench $(ARGS)
 
 # After a change to the dependencies in pyproject.toml. Needs uv.

@@ -59,7 +59,7 @@ def _run(setup: Setup, state_dir: str, needs: Iterable[str]) -> None:
     import uvloop
 
     from sandboxd.api.server import serve
-    from sandboxd.policy.operator import read_operator
+    from sandboxd.policy.operator_file import read_operator
 
     try:
         uvloop.run(serve(setup, parents, cgroup_parents, read_operator(setup.config)))

@@ -17,7 +17,8 @@ from sandboxd.api.setup import Setup
 from sandboxd.api.systemd import Notifier
 from sandboxd.errors import Refusal, explain
 from sandboxd.jail import cgroups
-from sandboxd.policy.operator import Operator, read_operator
+from sandboxd.policy.operator import Operator
+from sandboxd.policy.operator_file import read_operator
 from sandboxd.processes.uids import RUNTIME_DIR
 from sandboxd.records.store import Store
 from sandboxd.runs.daily import DailyBudgets
