@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 from urllib.parse import quote
 
+from firewall.searching import holds_any
+
 MASK = b"[masked]"
 MAX_SECRETS = 12  # an older one has long since been renewed
 
@@ -46,7 +48,7 @@ class Secrets:
         self._shortest = [form for form in forms if not any(other in form for other in forms - {form})]
 
     def mask(self, data: bytes) -> bytes:
-        if any(map(data.__contains__, self._shortest)):
+        if holds_any(data, self._shortest):
             for form in self._forms:
                 data = data.replace(form, self._cover(form))
         return data
@@ -60,7 +62,7 @@ class Secrets:
             return self._cover(found[0]) if is_excerpt and len(start + end) >= 4 else found[0]
 
         data = self.mask(data)
-        return _ABRIDGED.sub(replace, data) if b"***" in data or b"..." in data else data
+        return _ABRIDGED.sub(replace, data) if holds_any(data, (b"***", b"...")) else data
 
     def unfinished(self, data: bytes) -> int:
         """How many bytes at the end of `data` could be the start of a secret."""

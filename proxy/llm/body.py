@@ -5,12 +5,14 @@ from typing import Any
 
 import msgspec
 
+from firewall.searching import holds_any
 from proxy.llm.refusal import malformed
 
 Json = dict[str, Any]
 
 MAX_CONTAINERS = 1_000_000  # each costs some 100 bytes of memory for as few as 3 of body
 
+_ESCAPED_COLONS = (b"\\u003a", b"\\u003A")
 _decode, _encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode
 
 
@@ -22,7 +24,7 @@ def parse(raw: bytes) -> Json:
         body = _decode(raw)
         # A dropped key takes its colon with it. Only an escaped colon could make up the number.
         again = _encode(body)
-        is_sure = again == raw or (again.count(b":") == raw.count(b":") and b"\\u003" not in raw)
+        is_sure = again == raw or (again.count(b":") == raw.count(b":") and not holds_any(raw, _ESCAPED_COLONS))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         is_sure = False  # half of a surrogate pair, perhaps, which JavaScript makes by cutting text
     if not is_sure:

@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 _BREAK = rb"(?:\r?\n|(?:\\r)?\\n)"  # or as JSON spells it
 _WRAPPED = re.compile(rb"(?<![\w+/-])(?:[\w+/-]{60,}+%b)++[\w+/-]*+" % _BREAK)
+_OUTLINE = re.sub(rb"[\r\\]", b"\n", re.sub(rb"[\w+/-]", b"a", bytes(range(256))))  # a table for `translate`
+_LONG_LINE = b"a" * 60 + b"\n"
 
 
 class Masks:
@@ -20,7 +22,9 @@ class Masks:
         if not self._secrets:
             return data
         data = self._secrets.mask(data)
-        return _WRAPPED.sub(self._unwrapped, data) if b"\n" in data or b"\\n" in data else data
+        # Far faster than the pattern, which tries every word.
+        may_wrap = (b"\n" in data or b"\\" in data) and _LONG_LINE in data.translate(_OUTLINE)
+        return _WRAPPED.sub(self._unwrapped, data) if may_wrap else data
 
     def _unwrapped(self, found: re.Match[bytes]) -> bytes:
         """base64 breaks its lines, maybe in the middle of a secret."""

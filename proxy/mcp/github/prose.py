@@ -23,6 +23,13 @@ _NEEDED = (
 )
 _ANY_UNSEEN = re.compile(f"[{_UNSEEN}]")
 _NEEDED_OR_UNSEEN = re.compile(f"({_NEEDED})|[{_UNSEEN}]")
+_USUAL = bytes([*b"\t\n", *range(0x20, 0x7F)])
+
+
+def is_plain(text: str) -> bool:
+    """Every character shows, but for tabs and newlines. The usual ones are dropped first, which is far faster."""
+    rest = text.encode(errors="surrogatepass").translate(None, _USUAL).decode(errors="surrogatepass")
+    return rest.isprintable() and not _ANY_UNSEEN.search(rest)
 
 
 def clean(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.mcp.github.prose import clean
+from proxy.mcp.github.prose import clean, is_plain
 
 _ANSI = re.compile(r"\x1b\[[0-?]*+[ -/]*+[@-~]")
 _MARKER = re.compile(r"<!--\s*+(?=gh-aw|sandboxd)", re.IGNORECASE)
@@ -10,6 +10,8 @@ _MARKER = re.compile(r"<!--\s*+(?=gh-aw|sandboxd)", re.IGNORECASE)
 
 def visible(text: str) -> str:
     """With no hidden character, and one kind of line end."""
+    if is_plain(text):
+        return text
     text = _ANSI.sub("", text.encode(errors="ignore").decode())  # a lone surrogate has no encoding
     for line_end in ("\r\n", "\r", "\u2028", "\u2029"):
         text = text.replace(line_end, "\n")

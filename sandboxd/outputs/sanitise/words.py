@@ -63,9 +63,10 @@ def forbidden_reference(review: Review, text: str, at: int) -> tuple[int, int] |
 def part_closing_keywords(review: Review, text: str, code_blocks: Sequence[tuple[int, int]] = ()) -> None:
     """`Fixes issue #1` still links to the issue, and no longer closes it."""
     allowed = review.rules.closing_keywords
-    labels_lead_to_issues = _ISSUE_DEFINITION.search(text)
     bounds = [0, *chain(*code_blocks), len(text)]
-    for keyword in chain(*map(partial(_CLOSING.finditer, text), bounds[::2], bounds[1::2])):
+    keywords = [*chain(*map(partial(_CLOSING.finditer, text), bounds[::2], bounds[1::2]))]
+    labels_lead_to_issues = keywords and _ISSUE_DEFINITION.search(text)
+    for keyword in keywords:
         if not review.is_code(keyword.start()) and (labels_lead_to_issues or not keyword["label"]):
             allowed -= 1
             if allowed < 0:
