@@ -11,6 +11,7 @@ import time
 
 import pytest
 
+from firewall.reactor import Reactor, Stream
 from lab.authority import Authority
 from lab.git import git_server
 from lab.internet import Reply, Site
@@ -405,3 +406,22 @@ while size < 100 << 20:
 def test_an_international_name_is_inspected(root, internet):
     internet.site("xn--bcher-kva.test")
     assert "hello" in root.output("curl -sS https://xn--bcher-kva.test", "--allow-urls=xn--bcher-kva.test/*")
+
+
+def test_a_reader_is_woken_once_when_its_server_is_hung_up_on():
+    """A session wakes a server's reader after each write, and that write may have closed the connection."""
+    reactor, (ours, theirs), woken = Reactor(), socket.socketpair(), []
+
+    async def read():
+        with pytest.raises(OSError, match="cancel"):
+            await stream.readable()
+        woken.append(True)
+
+    with theirs:
+        stream = Stream(reactor, ours)
+        reactor.spawn(read())
+        reactor._run_ready()
+        stream.close()
+        stream.wake_reader()
+        reactor.close()
+    assert woken == [True]

@@ -7,6 +7,7 @@ from contextlib import suppress
 import h11
 from h11._readers import ChunkedReader
 from h11._receivebuffer import ReceiveBuffer
+from mitmproxy import http
 from mitmproxy.proxy import commands, events, layer, layers
 from mitmproxy.proxy.layers.http import _http1
 from mitmproxy.proxy.layers.http._events import ErrorCode, ResponseData, ResponseProtocolError
@@ -83,3 +84,9 @@ class _WithoutTrailers(ChunkedReader):
 # mitmproxy makes these itself, by name.
 vars(layers.http).update(Http1Server=_Http1Server, Http1Client=_Http1Client)
 vars(_http1).update(ChunkedReader=_WithoutTrailers)
+# The driver acts on a hook before it lets the layer go on, so the layer need not be parked and woken through all the
+# others. That of a request's head still parks it, so all heads in one read are counted before any body is released.
+for _hook in (layers.http.HttpRequestHook, layers.http.HttpResponseHeadersHook, layers.http.HttpResponseHook):
+    _hook.blocking = False
+# A debugging aid, which checks the Python types of a message's fields and takes an eighth of a request's time.
+http.MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]

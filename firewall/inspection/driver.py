@@ -21,6 +21,14 @@ class Link:
         self.outbox: deque[bytes] = deque()
         self.sending: Background | None = None
 
+    def take(self) -> bytes:
+        """The next pieces to send, such as a head and its body: each write is a system call and wakes the peer."""
+        pieces, room = [], _READ_BYTES
+        while self.outbox and room > 0:
+            pieces.append(self.outbox.popleft())
+            room -= len(pieces[-1])
+        return b"".join(pieces)
+
 
 class Driver(ABC):
     """One client's connection, and those that its requests open."""
@@ -123,7 +131,7 @@ class Driver(ABC):
         state = ConnectionState
         try:
             while link.outbox:
-                await link.stream.send(data := link.outbox.popleft())
+                await link.stream.send(data := link.take())
                 if link.upstream:
                     link.upstream.sent += len(data)
             if link.connection.state == state.CAN_READ:

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
 
 from mitmproxy import connection, http, options, tls
 from mitmproxy.proxy import commands, layers
@@ -18,22 +20,21 @@ from firewall.inspection.amended import ClientTls, Http
 from firewall.inspection.driver import Driver
 from firewall.inspection.judge import Request, judge, secrets_of
 from firewall.inspection.shapes import find_credential
-from firewall.inspection.tls import HTTP1, HTTP2, Authority, Roots
+from firewall.inspection.tls import HTTP1, HTTP2, Roots, own_authority
 from firewall.limits import IDLE_SECONDS
 from firewall.masking import Secrets, StreamMask
 from firewall.reactor import Stream
 from firewall.rules import Verdict
 
-_OPTIONS = options.Options(rawtcp=False, http2_ping_keepalive=0)
-# mitmproxy's layers read these, which its own server would have declared.
-for _name, _value in {
-    "body_size_limit": "",
-    "stream_large_bodies": "",
-    "store_streamed_bodies": False,
-    "normalize_outbound_headers": True,
-    "validate_inbound_headers": True,
-}.items():
-    _OPTIONS.add_option(_name, type(_value), _value, "")
+# Plain values, since mitmproxy's own options are copied at each reading. Its server would have declared the last five.
+_OPTIONS: Any = SimpleNamespace(
+    **{name: each.current() for name, each in options.Options(rawtcp=False, http2_ping_keepalive=0).items()},
+    body_size_limit="",
+    stream_large_bodies="",
+    store_streamed_bodies=False,
+    normalize_outbound_headers=True,
+    validate_inbound_headers=True,
+)
 
 # A WebSocket gets no extension, since a compressed message would be unpacked with no limit.
 _DROPPED = frozenset(
@@ -43,7 +44,7 @@ _DROPPED = frozenset(
 
 class Inspector:
     def __init__(self, roots: Roots, gate: Gate) -> None:
-        self.roots, self.gate, self.authority = roots, gate, Authority()
+        self.roots, self.gate, self.authority = roots, gate, own_authority()
         self.certificate = self.authority.pem
 
     async def serve(self, via: Via, client: Stream, route: Route, hello: bytes) -> None:

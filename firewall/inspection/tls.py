@@ -3,7 +3,7 @@
 import ipaddress
 import ssl
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -51,6 +51,12 @@ class Authority:
         context.use_certificate(dummy_cert(self._key, self._certificate, host, [name], "sandboxd").to_cryptography())
         context.set_alpn_select_callback(_choose_protocol)
         return context
+
+
+@cache
+def own_authority() -> Authority:
+    """A process serves one run, so a spare may make this while it waits. A warm parent must never call it."""
+    return Authority()
 
 
 def _choose_protocol(connection: SSL.Connection, offers: list[bytes]) -> bytes:
