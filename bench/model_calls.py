@@ -73,7 +73,7 @@ def measure(setting: Setting) -> Iterator[Row]:
     with setting.serving(program, "origin", ORIGIN, reply), peers.nginx(setting, f"{ORIGIN}:8000"):
         peers.wait_for_port(ORIGIN, 8000)
         ours, theirs = compare(["ours", "nginx"], 1000, CLIENTS, 300, 0)
-        yield Row("model calls, 1 KB requests", "a second", ours, "nginx", theirs, at_least=1 / 8)
+        yield Row("model calls, 1 KB requests", "a second", ours, "nginx", theirs, at_least=1 / 6)
         ours, *theirs = compare(["ours", "nginx", "tuned"], 216_000, CLIENTS, 100, 0)
         for name, rate in zip(("nginx", "nginx, bodies in memory"), theirs, strict=True):
             yield Row("model calls, 216 KB requests", "a second", ours, name, rate, at_least=1 / 3)

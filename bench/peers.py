@@ -34,7 +34,7 @@ def docker(setting: Setting) -> Iterator[list[str]]:
 
 @contextmanager
 def squid(setting: Setting) -> Iterator[None]:
-    (directory := setting.directory / "squid").mkdir()
+    (directory := setting.directory / "squid").mkdir(exist_ok=True)
     directory.chmod(0o777)
     (directory / "squid.conf").write_text(f"""
         http_port 127.0.0.1:{SQUID_PORT}

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 VERSION = "2025-11-25"
+EXPECTED = {"enclave_run_script": '"status":"ok"', "create_issue": "success", "issue_read": "Finding"}  # or an echo
 Exchange = Callable[[dict], dict | None]
 
 
@@ -60,15 +61,13 @@ def main(count: str, rest: str, tool: str, arguments_file: str, *way: str) -> No
     exchange({"jsonrpc": "2.0", "method": "notifications/initialized"})
     with open(arguments_file) as file:
         params, times = {"name": tool, "arguments": json.load(file)}, []
+    expected = EXPECTED.get(tool) or params["arguments"]["message"]
     for number in range(1, int(count) + 1):
         time.sleep(float(rest))
         began = time.perf_counter()
         result = exchange({"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params})["result"]
         times.append(time.perf_counter() - began)
-        if (
-            result.get("isError")
-            or params["arguments"].get("message", '"status":"ok"') not in result["content"][0]["text"]
-        ):
+        if result.get("isError") or expected not in result["content"][0]["text"]:
             sys.exit(f"a wrong answer: {result}")
     print(1000 * statistics.median(times))
 

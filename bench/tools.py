@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from bench import peers
 from bench.figures import Row, in_turns, milliseconds
+from bench.outputs import report
 from bench.setting import Setting
 from lab.places import CHECKOUT, SANDBOXD
 from sandboxd.jail.protocol import MCP_PORT
@@ -47,6 +48,22 @@ def measure(setting: Setting) -> Iterator[Row]:
                 ms = in_turns(ways, rounds=5)
                 work = f"time added to a {words} call of a server on {kind} ({ms['direct']:.2f} ms directly)"
                 yield Row(work, "ms", ms["ours"] - ms["direct"], at_most=target)
+
+    proposing = jail("outputs", {"safe-outputs": {"create-issue": {"max": 1000}}})
+    for words, body in (("one line", "It crashes."), ("a report of 10 KB", report(1, 10_000))):
+        (setting.workspace / "issue").write_text(json.dumps({"title": "A report", "body": body}))
+        client = [
+            *proposing,
+            "python3",
+            "tool_client.py",
+            "100",
+            "0",
+            "create_issue",
+            "issue",
+            f"{gateway}/safeoutputs",
+        ]
+        ms = in_turns({"ours": lambda client=client: float(setting.call(*client))}, rounds=3)
+        yield Row(f"proposing an issue of {words}", "ms", ms["ours"])
 
     with peers.docker(setting) as docker:
         contenders, jails = {"docker": milliseconds(lambda: setting.call(*docker, "true"))}, {}
