@@ -1,5 +1,6 @@
 """Servers in containers, under a real Docker engine."""
 
+import glob
 import json
 import os
 import socket
@@ -25,10 +26,13 @@ def _docker():
     python = os.path.realpath("/usr/bin/python3")
     library = f"/usr/lib/{os.path.basename(python)}"
     programs = [python, "/bin/sh", *(f"/usr/bin/{name}" for name in "cat curl env grep id ls rev touch".split())]
+    libraries = glob.glob("/usr/lib/*/libffi.so.?")  # for ctypes
     with engine(scratch() / "docker"):
         os.chown(SOCKET, 0, DOCKER_GROUP)
         files = {library: library, "/server.py": CHECKOUT / "lab/mcp_server.py"}
-        make_image("lab/server", programs, files, f'ENTRYPOINT ["{python}"]', 'CMD ["/server.py"]', "VOLUME /data")
+        make_image(
+            "lab/server", programs + libraries, files, f'ENTRYPOINT ["{python}"]', 'CMD ["/server.py"]', "VOLUME /data"
+        )
         yield
 
 
@@ -92,6 +96,34 @@ def test_its_mounts_are_the_callers_and_show_no_socket_or_checkout_token(member)
     assert shown == "one\nnote\n" and (member.home / "out/made").stat().st_uid == member.uid
     assert "eroc" in config and TOKEN[::-1] not in config
     assert "Read-only" in written and "ConnectionRefused" in connected
+
+
+def test_it_leaves_no_setuid_file_or_hook_and_has_a_jails_filter(member):
+    member.on_host("git init -q ~/out")
+    calls = """
+import ctypes, os, resource, socket
+call = ctypes.CDLL(None).syscall
+os.chdir("/out")
+os.close(os.open("plain", os.O_CREAT, 0o600))
+for attempt in (
+    "os.chmod('plain', 0o755)", "os.chmod('plain', 0o4755)", "os.fchmod(os.open('plain', 0), 0o2755)",
+    "os.open('new', os.O_CREAT, 0o4755)", "os.open('.', os.O_TMPFILE | os.O_RDWR, 0o4755)", "os.mknod('node', 0o104755)",
+    "assert call(452, -100, b'plain', 0o4755, 0) == 0",  # fchmodat2
+    "assert call(437, -100, b'new', (ctypes.c_uint64 * 3)(os.O_CREAT, 0o4755, 0), 24) >= 0",  # openat2
+    "open('.git/hooks/post-commit', 'w')", "socket.socketpair()", "assert ctypes.CDLL(None).unshare(0x10000000) == 0",
+    "resource.setrlimit(resource.RLIMIT_CORE, (1, 1))",
+):
+    try:
+        exec(attempt)
+        print(attempt)
+    except (OSError, AssertionError, ValueError):
+        pass
+"""
+    (script := member.top / "calls.py").write_text(calls)
+    policy = boxed(mounts=["~/out:/out:rw", f"{script}:/tmp/calls.py"])
+    (done,) = drive(member, policy, inside("/usr/bin/python3* /tmp/calls.py"))
+    assert done == "os.chmod('plain', 0o755)\nsocket.socketpair()\n"
+    assert member.on_host("find ~/out -perm /6000; ls ~/out") == "plain\n"
 
 
 def test_what_would_undo_its_confinement_is_refused(member, bob):

@@ -77,6 +77,7 @@ def _describe(tool: Tool, uid: int, gate: str) -> RunContainer:
         memory_bytes=order.memory_bytes,
         pids=order.pids,
         cpus=order.policy.cpus,
+        writes_directly=any(isinstance(step, Bind) and step.writable for step in tool.plan.steps),
     )
 
 

@@ -16,9 +16,10 @@ from typing import Any
 
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound
-from docker.types import LogConfig, Mount
+from docker.types import LogConfig, Mount, Ulimit
 
 from sandboxd.errors import Refusal
+from sandboxd.jail.calls import container_profile
 from sandboxd.jail.protocol import HOSTNAME, OWN_ADDRESS, Exited
 from sandboxd.processes.channel import Channel, Ready
 from sandboxd.processes.privileges import become
@@ -31,7 +32,7 @@ _SCRATCH = "rw,exec,nosuid,nodev,mode=1777"
 
 
 def run(channel: Channel, job: RunContainer) -> None:
-    gate = _make_gate(job.gate, job.uid)
+    gate, profile = _make_gate(job.gate, job.uid), container_profile(job.writes_directly)
     become(job.user)
     os.environ.update(job.settings)
     address = job.settings.get("DOCKER_HOST", USUAL_ENGINE)
@@ -42,7 +43,7 @@ def run(channel: Channel, job: RunContainer) -> None:
     except DockerException as error:
         raise Refusal(_no_engine(address, error)) from None
     try:
-        name = _create(engine, job, gate)
+        name = _create(engine, job, gate, profile)
         try:
             _supervise(channel, engine, name)
         finally:
@@ -84,7 +85,7 @@ def _image(engine: Any, job: RunContainer) -> dict[str, Any]:
     return dict(engine.inspect_image(name))
 
 
-def _create(engine: Any, job: RunContainer, gate: list[str]) -> str:
+def _create(engine: Any, job: RunContainer, gate: list[str], profile: str) -> str:
     image = _image(engine, job)
     settings = image.get("Config") or {}
     program = [job.entrypoint] if job.entrypoint else settings.get("Entrypoint") or []
@@ -102,7 +103,8 @@ def _create(engine: Any, job: RunContainer, gate: list[str]) -> str:
         tmpfs=dict.fromkeys(scratch, _SCRATCH),
         mounts=[Mount(_GATE, job.gate, "bind", read_only=True), *files],
         cap_drop=["ALL"],
-        security_opt=["no-new-privileges"],
+        security_opt=["no-new-privileges", f"seccomp={profile}"],
+        ulimits=[Ulimit(name="core", soft=0, hard=0)],  # the host's core handler would run as root
         ipc_mode="private",
         mem_limit=job.memory_bytes,
         memswap_limit=job.memory_bytes,
