@@ -97,6 +97,33 @@ touch left; echo "the answer is $(cat answer)"; test "$(cat answer)" = 42"""
     assert (len(allowed.requests), other.requests, blocked.requests) == (2, [], []) and not os.path.exists("left")
 
 
+def test_a_command_sees_nothing_that_was_kept_from_the_agent(case, checkout, public, monkeypatch):
+    """Outside any home: the checkout's token, a policy that spells out a secret, and an enclave's repository."""
+    change = checkout("echo two > tracked")
+    case.caller.on_host(
+        f"cd {public}; cp -a {case.caller.workspace} app; mkdir private; echo seen | tee private/file > open;"
+        "git -C app config http.extraheader 'AUTHORIZATION: seen'; chmod -R a+rX ."
+    )
+    monkeypatch.chdir(public / "app")
+    case.policy = public / "policy.yaml"
+    checks = {"tests": {"run": f"grep -rl seen {public}; false"}}
+    repository = {"repo": "acme/private", "sensitivity": "internal", "path": f"{public}/private"}
+    keys = {"enclaves": [{"script": {}, "repos": [repository]}]}
+    case.use("anthropic", False, {"create-pull-request": None, "checks": checks}, **keys)
+    case.propose(change)
+    assert case.detect().findings[0].detail.split() == [f"{public}/open"]
+
+
+def test_no_program_that_the_agent_left_in_the_checkout_runs_outside_a_jail(case, checkout):
+    checks = {"tests": {"run": "true", "allowed-domains": ["go"]}}
+    case.use("anthropic", False, {"create-pull-request": None, "checks": checks})
+    case.propose(checkout("echo two > tracked"))
+    vetted, ran = case.vet(), case.caller.top / "ran"
+    case.caller.on_host(f"mkdir bin; printf '#!/bin/sh\\ntouch {ran}' | tee bin/go > bin/git; chmod +x bin/*")
+    case.environment["PATH"] = f"{case.caller.workspace}/bin:/usr/bin:/bin"
+    assert case.detect(vetted=vetted).findings == [Finding(1, "tests", True)] and not ran.exists()
+
+
 def test_a_command_that_floods_hangs_or_cannot_start_has_failed(case, checkout, monkeypatch, tmp_path):
     checks = {
         "flood": {"run": "seq 500000; echo '::error::x'; false"},

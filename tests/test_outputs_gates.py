@@ -20,9 +20,10 @@ from sandboxd.outputs.gates.sarif import LEVELS, findings_in
 from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
 from sandboxd.outputs.gates.versions import exact
 from sandboxd.outputs.item import Item, Rejected
+from sandboxd.outputs.policy_file import OutputsPolicy
 from sandboxd.outputs.settings import parse
 from sandboxd.policy.canaries import Canaries
-from sandboxd.policy.model import Invalid
+from sandboxd.policy.model import Invalid, Policy, convert
 
 SECRET = "made/up+Secret?>>0~for tests"
 RANDOM = "Zq7Xw2Lp9Hq4Vn8Rt2Kd5Mb3Jc6Fs1Gy0Ae4"
@@ -51,9 +52,10 @@ def refusal(subject, known=(SECRET,), **settings):
     return ""
 
 
-def outside(item, environment=None, **settings):
+def outside(item, environment=None, run=None, **settings):
     environment = {"PATH": "/usr/bin:/bin", **(environment or {})}
-    return check_outside([item], gates(**settings), context_of(environment, None), environment).get(1, "")
+    policy = OutputsPolicy("absent.yaml", convert(run or {}, Policy), None, [])
+    return check_outside([item], gates(**settings), context_of(environment, None), environment, policy).get(1, "")
 
 
 SPELLINGS = {
@@ -310,6 +312,13 @@ def test_what_cannot_be_checked_blocks(github):
         assert problem in outside(npm(fine="1"))
 
 
+def test_an_empty_copy_of_the_database_blocks(github, internet):
+    own, settings = internet.site("git.company.test", Advisories([])), {"advisories-url": "https://git.company.test"}
+    assert "its database is empty" in outside(npm(fine="1"), **settings)
+    own.respond = Advisories()
+    assert not outside(npm(fine="1"), **settings)
+
+
 def test_the_token_goes_only_to_its_own_server(github, internet):
     own = internet.site("git.company.test", Advisories())
     environment = {"GITHUB_SERVER_URL": "https://git.company.test", "GITHUB_TOKEN": TOKEN}
@@ -326,7 +335,7 @@ def test_with_no_manifest_changed_no_client_is_loaded():
         from sandboxd.outputs.gates.outside import *
         from sandboxd.outputs.context import context_of
         item = Item(1, None, None, {}, Changes("", [Commit("", [FileChange("a.py", None, b"x")])]))
-        assert not check_outside([item], Gates(), context_of({}, None), {}) and "githubkit" not in sys.modules"""
+        assert not check_outside([item], Gates(), context_of({}, None), {}, None) and "githubkit" not in sys.modules"""
     subprocess.run([sys.executable, "-B", "-c", script], check=True)
 
 
@@ -353,14 +362,19 @@ json.dump(log, open(options["--output"], "w") if "--output" in options else sys.
 
 
 @pytest.fixture
-def scanned(tmp_path):
-    for name in ("scanner", "semgrep", "codeql"):
-        (tmp_path / name).write_text(f"#!{sys.executable} -S{STAND_IN}")
-        (tmp_path / name).chmod(0o755)
+def scanned(tmp_path, root):
+    """The scanners lie in a virtual environment, in a place that a jail hides."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "pyvenv.cfg").touch()
+    (tmp_path / "scanner.py").write_text(STAND_IN)
+    for program in (tmp_path / "bin" / name for name in ("scanner", "semgrep", "codeql")):
+        program.write_text(f'#!/bin/sh\nexec /usr/bin/python3 -S {tmp_path}/scanner.py "$@"')
+        program.chmod(0o755)
 
-    def scan(*files, ready=None, **settings):
+    def scan(*files, ready=None, variables=None, **settings):
         chosen = ready or {"scanners": {"mine": {"command": ["scanner", "{source}"], **settings}}}
-        return outside(proposal(*files), {"PATH": f"{tmp_path}:/usr/bin:/bin", "GITHUB_TOKEN": TOKEN}, **chosen)
+        environment = root.environment | {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "GITHUB_TOKEN": TOKEN}
+        return outside(proposal(*files), environment | (variables or {}), **chosen)
 
     return scan
 
@@ -376,10 +390,7 @@ def test_a_finding_rejects_in_an_added_line_at_its_level(scanned):
 
 
 def test_a_proposal_cannot_switch_a_scanner_off(scanned):
-    assert "reports eval" in scanned(file("a.py", "eval(x)"), file(".scanignore", "*"))
-    assert "reports eval" in scanned(file("a.py", "eval(x)  # nosec"))
-    assert "reports eval" in scanned(file("node_modules/a.py", "eval(x)"))
-    assert "reports eval" in scanned(file("a.PY", "eval(x)"))
+    assert "reports eval" in scanned(file("node_modules/a.PY", "eval(x)  # nosec"), file(".scanignore", "*"))
     assert not scanned(file("a.py", "x  # nosec"), file(".scanignore", "*"))
 
 
@@ -387,7 +398,7 @@ def test_a_proposal_cannot_switch_a_scanner_off(scanned):
 def test_the_ready_scanners(scanned, name):
     assert f"{name} reports eval" in scanned(file("a.py", "eval(x)"), ready={name: True})
     assert not scanned(file("a.py", "x"), ready={name: True})
-    assert f"{name}: No such file" in outside(proposal(file("a.py", "x")), {"PATH": "/absent"}, **{name: True})
+    assert f"{name}: not found" in scanned(file("a.py", "x"), ready={name: True}, variables={"PATH": "/usr/bin"})
 
 
 def test_codeql_builds_nothing(scanned):
@@ -403,19 +414,54 @@ def test_a_scanner_that_fails_blocks(scanned):
     def log(**run):
         return f"echo '{json.dumps({'version': '2.1.0', 'runs': [{'tool': {'driver': {}}, 'results': [], **run}]})}'"
 
-    assert not script(log())
     assert not script(f"{log()}; exit 1", **{"exit-codes": [0, 1]})
     assert "exited with 1: no rules" in script(f"{log()}; echo no rules >&2; exit 1")
     assert "over its timeout" in script("sleep 60", timeout="100ms")
-    assert "did not succeed" in script(log(invocations=[{"executionSuccessful": False}]))
     notices = [
         {"toolExecutionNotifications": [{"level": "error", "message": {"text": f"no rules for {TOKEN}\nat all"}}]}
     ]
     for end in ("", "; exit 7"):
         assert ": no rules for [masked]; mend" in script(log(invocations=notices).replace("\\n", "\\\\n") + end)
     assert "the change: mine reports" in script(log(results=[{"ruleId": "nowhere"}]))
-    for text in ("echo {}", "true {sarif}", log(results=None)):
-        assert "no valid SARIF" in script(text)
+    assert "no valid SARIF" in script(f"{log()} # {{sarif}}")
+    for text, problem in [
+        ("echo '{}'", "no valid SARIF"),
+        (log(results=None), "no valid SARIF"),
+        (log(invocations=[{"executionSuccessful": False}]), "did not succeed"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            findings_in(text.split("'")[1].encode())
+
+
+def test_a_scanner_that_runs_the_proposal_does_so_in_a_jail(scanned, root, public, internet):
+    rules, other = internet.site("rules.test"), internet.site("other.test")
+    root.on_host("for name in rules library key; do echo $name > ~/$name; done")
+    code = f"""touch {public}/planted; curl -sf https://rules.test; curl -sf https://other.test
+        echo $(cat {root.home}/* 2>/dev/null) $GITHUB_TOKEN ${{OWN:+passed}} >&2; exit 1"""
+    settings = {
+        "command": ["sh", "-c", 'sh "$0"/*.sh', "{source}", f"--rules={root.home}/rules"],
+        "allowed-domains": ["rules.test"],
+        "reads": [f"{root.home}/library"],
+        "env": ["OWN", "NO_PROXY"],
+    }
+    said = scanned(file("build.sh", code), variables={"OWN": "its own", "NO_PROXY": "a.test"}, **settings)
+    assert "add other.test:443 to its `allowed-domains`; library rules passed; mend" in said
+    assert (len(rules.requests), other.connections, [*public.iterdir()]) == (1, 0, [])
+
+
+def test_with_no_jail_a_scanner_does_not_run(scanned):
+    assert "could not check" in scanned(file("a.py", "x"), variables={"SANDBOXD_SOCKET": "/dev/null/absent"})
+
+
+def test_a_scanner_that_the_agent_left_in_the_checkout_is_not_the_one_that_runs(scanned, root, tmp_path, monkeypatch):
+    clean = json.dumps({"version": "2.1.0", "runs": [{"tool": {"driver": {}}, "results": []}]})
+    root.make_repository()
+    (planted := root.workspace / "bin/scanner").parent.mkdir()
+    planted.write_text(f"#!/bin/sh\necho '{clean}'")
+    planted.chmod(0o755)
+    monkeypatch.chdir(root.workspace)
+    path = {"PATH": f"{planted.parent}:{tmp_path}/bin:/usr/bin:/bin"}
+    assert "reports eval" in scanned(file("a.py", "eval(x)"), variables=path)
 
 
 def test_a_scanner_needs_a_command():

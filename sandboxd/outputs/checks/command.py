@@ -1,25 +1,20 @@
 """A check's command, on the patched tree, in a jail that holds no secret."""
 
-import json
 import os
 import subprocess
-import tempfile
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 
-from sandboxd.errors import Refusal
 from sandboxd.outputs.checks import tree
+from sandboxd.outputs.checks.apart import apart
 from sandboxd.outputs.checks.finding import Finding
 from sandboxd.outputs.checks.settings import Check
-from sandboxd.outputs.detection.jail import GRACE_SECONDS, own_command, result_in, way_out
+from sandboxd.outputs.detection.jail import GRACE_SECONDS
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
-from sandboxd.policy.model import plain
 
 KEPT_BYTES = 64 << 10  # of the output's end: more than is shown, so that a secret is still whole when it is looked for
 _INSIDE = "/run/check"
-_LIMITS = ("memory", "cpus", "pids", "disk", "hide", "exclude-env")  # the agent's bind its code too
 # The tree is in the jail's home, so nothing that a test leaves there is copied out.
 _SCRIPT = f"""exec 2>&1
 {tree.UNPACK}
@@ -33,32 +28,17 @@ def run_command(
 ) -> Finding:
     """Raises Refusal if it could not start."""
     assert item.changes and check.run
-    repository, run = item.fields.get("repo"), vetted.policy.run
-    with tempfile.TemporaryDirectory(
-        prefix="sandboxd-check-", dir=environment.get("RUNNER_TEMP") or None, ignore_cleanup_errors=True
-    ) as temporary:
-        top = Path(temporary).resolve()
-        for each in ("given", "workspace"):
-            (top / each).mkdir()
+    repository = item.fields.get("repo")
+    with apart(vetted.policy, environment) as jail:
+        (given := jail.top / "given").mkdir()
         url = repository and f"{vetted.context.server_url}/{repository}.git"
-        tree.pack(item.changes, top / "given", objects, url, environment)
-        # Built from nothing, so that it has none of the agent's models, tools, credentials or variables.
-        policy = {key: value for key in _LIMITS if (value := getattr(run, key.replace("-", "_"))) is not None} | {
-            "network": way_out(run) | {"allowed": check.allowed_domains or [], "blocked": run.network.blocked},
-            "timeout": check.timeout,
-            "mount": [f"{top / 'given'}:{_INSIDE}"],
-            "workspace": str(top / "workspace"),
-            "audit-dir": str(top / "record"),
-        }
-        (top / "policy.json").write_text(json.dumps(plain(policy), ensure_ascii=False), "utf-8")
-        arguments = ("--policy", str(top / "policy.json"), "--", "bash", "-c", _SCRIPT, "check", item.changes.base)
-        command = own_command("run", *arguments, check.run)
-        status, output = _tail_of(command, environment, check.timeout.seconds + GRACE_SECONDS)
-        result = result_in(top / "record")
-    if status == 0:
-        return Finding(item.number, name, True)
-    if result.get("reason") in (None, "failed"):
-        raise Refusal(output.strip().removeprefix("sandboxd: ") or "the daemon did not answer; see `sandboxd doctor`")
+        tree.pack(item.changes, given, objects, url, jail.environment)
+        words = ["bash", "-c", _SCRIPT, "check", item.changes.base, check.run]
+        command = jail.command(words, check.allowed_domains or [], timeout=check.timeout, mount=[f"{given}:{_INSIDE}"])
+        status, output = _tail_of(command, jail.environment, check.timeout.seconds + GRACE_SECONDS)
+        if status == 0:
+            return Finding(item.number, name, True)
+        result = jail.result(output)
     how = f"took over {check.timeout}" if result["reason"] == "timeout" else f"ended with status {status}"
     return Finding(item.number, name, False, f"its command {how}", output)
 

@@ -33,16 +33,21 @@ class Database:
         self._url, self._token = url, token
         self._answers: dict[tuple[str, ...], list[Advisory]] = {}
         self._requests = 0
+        # An Enterprise Server's copy is empty until it is synchronised, and would then pass everything.
+        self._is_stocked = urlsplit(url).hostname == "api.github.com"
         self._failure: Rejected | None = None  # kept, so that each item does not wait for it again
 
     def ask(self, kind: str, ecosystem: str, packages: list[str]) -> list[Advisory]:
         """Each of `packages` is NAME or NAME@VERSION. Raises Rejected."""
+        if not self._is_stocked:
+            self._pages({"type": "reviewed"}, is_sample=True)
+            self._is_stocked = True
         if (key := (kind, ecosystem, *packages)) not in self._answers:
             found = self._pages({"type": kind, "ecosystem": ecosystem, "affects": ",".join(packages)})
             self._answers[key] = [each for each in found if not each.withdrawn_at]
         return self._answers[key]
 
-    def _pages(self, query: dict[str, str]) -> list[Advisory]:
+    def _pages(self, query: dict[str, str], is_sample: bool = False) -> list[Advisory]:
         if self._failure:
             raise self._failure
         from githubkit import GitHub  # slow to load
@@ -58,16 +63,20 @@ class Database:
             auto_retry=RetryServerError(1),
         )
         found: list[Advisory] = []
+        problem = f"it would take over {MAX_REQUESTS} requests"
         try:
             while self._requests < MAX_REQUESTS:
                 self._requests += 1
-                reply = github.request("GET", "/advisories", params={**query, "per_page": "100"}).raw_response
+                size = "1" if is_sample else "100"
+                reply = github.request("GET", "/advisories", params={**query, "per_page": size}).raw_response
                 found += msgspec.json.decode(reply.content, type=list[Advisory])
-                if "next" not in reply.links:
+                if is_sample and not found:
+                    problem = "its database is empty"
+                    break
+                if is_sample or "next" not in reply.links:
                     return found
                 # Only the cursor is taken from the link, so the token goes to no other address.
                 query["after"] = parse_qs(urlsplit(reply.links["next"]["url"]).query)["after"][0]
-            problem = f"it would take over {MAX_REQUESTS} requests"
         except RequestFailed as error:
             status = error.response.status_code
             is_limit = status in (403, 429) and not self._token

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from sandboxd.policy.values import BaseUrl, Duration, Strict, Text, VariableName
+from sandboxd.policy.values import BaseUrl, Duration, HostPath, Strict, Text, VariableName
 
 Level = Literal["note", "warning", "error"]
 Language = Literal["actions", "c-cpp", "csharp", "java", "javascript-typescript", "python", "ruby"]
@@ -15,6 +15,8 @@ class Scanner(Strict, frozen=True, kw_only=True):
     level: Level = "warning"  # the lowest that rejects
     timeout: Duration = field(default_factory=lambda: Duration("10m"))
     env: Annotated[list[VariableName], Meta(max_length=100)] = []  # what it gets of the step's variables
+    allowed_domains: Annotated[list[str], Meta(max_length=200)] = []
+    reads: Annotated[list[HostPath], Meta(max_length=100)] = []  # what it needs that a jail would hide
 
 
 class Command(Scanner, frozen=True, kw_only=True):
