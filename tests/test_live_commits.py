@@ -4,7 +4,8 @@ import asyncio
 import os
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -249,6 +250,32 @@ def test_a_ref_that_came_and_went_between_two_looks_is_a_change(tmp_path):
     assert look_at(layer.tree, upper).state == before
     eventually(is_noticed)  # the clock of files is coarse
     os.close(upper.fd)
+
+
+def test_the_helper_works_within_the_runs_limits(root, daemon):
+    def cgroups_of(name):
+        found = set()
+        for process in psutil.Process(daemon.process.pid).children(recursive=True):
+            with suppress(OSError, psutil.Error):
+                if process.name() == name:
+                    found.add(Path(f"/proc/{process.pid}/cgroup").read_text())
+        return found
+
+    root.make_repository()
+    with agent(root) as (do, _):
+        do(COMMIT)
+        arrives(root, do)
+        eventually(lambda: cgroups_of("sandboxd-task") & cgroups_of("sandboxd-jail"))
+
+
+@pytest.mark.parametrize("flags", [["--live"], ["--mount=../shared:rw"]])
+def test_a_repository_far_down_a_direct_mount_keeps_its_hooks_and_configuration(root, flags):
+    top = "." if "--live" in flags else "../shared"
+    root.on_host(
+        f"mkdir -p {top}; cd {top}; seq 600 | xargs mkdir; git init -q --template= far/down; mkdir far/down/.git/hooks"
+    )
+    root.run(f"cd {top}/far/down; touch written .git/hooks/post-commit; git config core.fsmonitor planted", *flags)
+    assert root.on_host(f"cd {top}/far/down; ls; ls .git/hooks; grep planted .git/config || true") == "written\n"
 
 
 def test_the_end_of_a_run_kills_its_helper_only_once_that_is_safe():

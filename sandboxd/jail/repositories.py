@@ -22,8 +22,8 @@ class Repositories:
         named = (environment.get(name, "") for name in ("GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"))
         self.callers_settings = [entry for path in (*files, *named) for entry in survey.add_config(path, workspace)]
         for grant in chosen:
-            # A job may check a repository out anywhere, and leaves its token there.
-            survey.search(grant.source, is_exhaustive=bool(environment.get("GITHUB_ACTIONS")))
+            # A job may check a repository out anywhere, and leaves its token there. Nothing filters a direct write.
+            survey.search(grant.source, is_exhaustive=bool(environment.get("GITHUB_ACTIONS")) or grant in self._direct)
         for directory in (*ancestors(workspace), *host.existing([environment.get("GITHUB_WORKSPACE", "")])):
             if os.access(f"{directory}/.git", os.F_OK):
                 survey.add_checkout(directory)

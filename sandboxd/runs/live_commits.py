@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from sandboxd.errors import Refusal
+from sandboxd.jail.cgroups import Cgroup
 from sandboxd.processes.channel import Ready
 from sandboxd.runs.staging import Claim
 from sandboxd.runs.workshop import Errands
@@ -20,10 +21,12 @@ REST_SHARE = 2  # after a pass, it rests this many times as long as that worked
 
 
 @asynccontextmanager
-async def publishing_commits(errands: Errands, claim: Claim, scratch: str, is_live: bool) -> AsyncIterator[None]:
+async def publishing_commits(
+    errands: Errands, claim: Claim, scratch: str, is_live: bool, cgroup: Cgroup
+) -> AsyncIterator[None]:
     """No helper outlives this, so the last apply has the layers to itself."""
     trees = [tree for tree in claim.trees if is_live and "" in tree.git_dirs]
-    tasks = [asyncio.create_task(_follow(errands, claim, scratch, tree)) for tree in trees]
+    tasks = [asyncio.create_task(_follow(errands, claim, scratch, tree, cgroup)) for tree in trees]
     try:
         yield
     finally:
@@ -33,7 +36,7 @@ async def publishing_commits(errands: Errands, claim: Claim, scratch: str, is_li
             await asyncio.wait(tasks)
 
 
-async def _follow(errands: Errands, claim: Claim, scratch: str, tree: StagedTree) -> None:
+async def _follow(errands: Errands, claim: Claim, scratch: str, tree: StagedTree, cgroup: Cgroup) -> None:
     signs = [f"{scratch}/{tree.layer}/upper/{name}" for name in HOLD_REFS]
     while not any(os.access(path, os.F_OK, follow_symlinks=False) for path in signs):
         await asyncio.sleep(FIRST_POLL_SECONDS)
@@ -42,7 +45,7 @@ async def _follow(errands: Errands, claim: Claim, scratch: str, tree: StagedTree
     while True:
         seen = Seen(None, 0)
         with suppress(Refusal, OSError):  # whatever lasts, the last apply reports
-            seen = await _next_pass(errands, Publish(what, state))
+            seen = await _next_pass(errands, Publish(what, state, cgroup.directories))
         state = seen.state
         pause = min(2 * pause, MAX_RETRY_SECONDS) if state is None else POLL_SECONDS
         await asyncio.sleep(max(pause, REST_SHARE * seen.busy_seconds))

@@ -19,6 +19,7 @@ IDLE_SHARE = 20  # it waits at least this many times as long as a look takes
 class Publish(Message, frozen=True):
     what: Apply
     seen: int | None  # the state that the host has
+    cgroups: list[str]  # the jail's, since the jail decides how much there is to do
 
 
 class Seen(Message, frozen=True):
@@ -31,6 +32,8 @@ def publish(channel: Channel, job: Publish) -> None:
     what, tree = job.what, job.what.tree
     layer = f"{what.scratch}/{tree.layer}"
     os.nice(5)
+    for directory in job.cgroups:
+        linux.write_setting(f"{directory}/cgroup.procs", 0)
     upper = ChangingTree(os.open(f"{layer}/upper", os.O_RDONLY | os.O_DIRECTORY))
     with locked_publications(layer) as published_file:
         if not (look := _wait_for_change(channel, job, upper)):
