@@ -7,6 +7,7 @@ import pytest
 
 from lab.models import ScriptedModel
 from tests.caller import KEY
+from tests.tools import drive
 
 CANARY = "canary-5f1d9c0e"
 TOKEN = "ghp_" + "m4DeUp" * 6
@@ -72,6 +73,7 @@ def test_env_all_withholds_credentials_by_name_and_by_shape(root):
         "INNOCENT": TOKEN,
         "DATABASE_URL": "postgres://app:hunter22@db/app",
         "SAME_VALUE": CANARY,
+        "MAVEN_OPTS": "-Xmx1g -Dhttps.proxyPassword=hunter22",
         "PEM": "-----BEGIN EC PRIVATE KEY-----\nabc",
     }
     passed = {"ORDINARY": "1", "GIT_AUTHOR_NAME": "A", "KEYBOARD": "us", "URL": "https://example.test:8443/a@b"}
@@ -97,6 +99,29 @@ def test_private_files_are_unreadable_where_no_cover_lies(anyone, public):
     os.chown(public, anyone.uid, anyone.uid)
     anyone.on_host(f"cd {public}; echo open > open; echo {CANARY} > private; chmod 600 private")
     assert anyone.run(f"cat {public}/*").stdout == "open\n"
+
+
+def test_a_key_file_that_a_variable_names_is_hidden_unless_it_is_passed(root, public):
+    root.make_repository()
+    root.on_host(f"echo {CANARY} | tee key.json cluster passed tracked > {public}/token")
+    given = {
+        "GOOGLE_APPLICATION_CREDENTIALS": "key.json",
+        "KUBECONFIG": f"/absent:{root.workspace}/cluster",
+        "AWS_WEB_IDENTITY_TOKEN_FILE": f"{public}/token",
+        "OWN_KEY_FILE": f"{root.workspace}/passed",
+        "SAMPLE_KEY_PATH": "./tracked",
+    }
+    found = root.output(f"grep -rl {CANARY} . {public} | sort # key.json", "--env=OWN_KEY_FILE", env=given)
+    assert found.split() == ["./passed", "./tracked"] and (root.workspace / "key.json").exists()
+
+
+def test_a_key_file_is_its_own_tools_alone(root):
+    root.on_host(f"echo {CANARY} > key.json")
+    scripts = {"own": {"env": {"KEY_FILE": None}}, "other": {}}
+    policy = {"mcp-scripts": {name: {"description": "x", "run": "ls", **keys} for name, keys in scripts.items()}}
+    code = "show(sh('ls'), *map(Client('mcpscripts').text, ('own', 'other')))"
+    seen = drive(root, policy, code, env={"KEY_FILE": f"{root.workspace}/key.json"})
+    assert ["key.json" in each for each in seen] == [False, True, False]
 
 
 def test_the_runners_directory_is_covered_wherever_it_lies(anyone, public):
@@ -133,6 +158,23 @@ def test_toolchains_come_without_their_credentials(anyone):
     )
     path = {"PATH": f"{anyone.home}/.cargo/bin:{anyone.home}:{os.environ['PATH']}"}
     assert anyone.run(f"tool; grep -rl {CANARY} ~", env=path).stdout == "built\n"
+
+
+def test_the_passwords_of_gradle_maven_and_conda_stay_behind(root):
+    files = {
+        ".gradle/gradle.properties": f"nexusPassword=/{CANARY}",
+        ".gradle/init.gradle.kts": f'maven {{ credentials {{ password = "{CANARY}" }} }}',
+        ".gradle/init.d/mirror.gradle": f"credentials {{ password '{CANARY}' }}",
+        ".gradle/develocity/keys.properties": f"scans.example.test={CANARY}",
+        ".m2/settings-work.xml": f"<password>{CANARY}</password>",
+        ".sdkman/candidates/maven/3.9.9/conf/settings.xml": f"<password>{CANARY}</password>",
+        "miniforge3/condarc.d/work.yaml": f"channels: [https://me:{CANARY}@conda.example.test]",
+        ".gradle/init.d/plain.gradle": f"// It needs no password.\nprintln '{CANARY}'",
+    }
+    for name, text in files.items():
+        (root.home / name).parent.mkdir(parents=True, exist_ok=True)
+        (root.home / name).write_text(text)
+    assert root.output(f"grep -rl {CANARY} ~") == f"{root.home}/.gradle/init.d/plain.gradle\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--live"]])

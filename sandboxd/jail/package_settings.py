@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from sandboxd.jail import host
 from sandboxd.jail import package_formats as formats
+from sandboxd.jail.notes import is_tracked
 from sandboxd.jail.site import Site
 from sandboxd.paths import is_below, is_within, relative
 from sandboxd.policy.environment import SETTINGS_FILE_VARIABLES
 from sandboxd.policy.registries import FILE_VARIABLES, HOME_FILES
+from sandboxd.policy.values import Mount
 from sandboxd.workspace.git_config import read_small_file
 
 _FORMATS: dict[str, formats.Format] = {
@@ -44,9 +46,16 @@ def for_home(site: Site) -> dict[str, str]:
 
 
 def named_with_passwords(site: Site) -> Iterator[str]:
-    """The settings files that variables name, wherever those lie, if they must be hidden."""
+    """The files of settings and of keys that variables name, wherever those lie, if they must be hidden."""
     named = host.existing(site.environment.get(name, "") for name in SETTINGS_FILE_VARIABLES)
-    return (path for path in named if not is_within(path, site.workspace) and host.holds_a_password(path))
+    yield from (path for path in named if not is_within(path, site.workspace) and host.holds_a_password(path))
+    is_tool = site.wishes.written_by_others is not None  # which may know its key by another path
+    for path in filter(os.path.isfile, map(site.resolve, site.wishes.credential_files)):
+        is_given = is_tool and any(is_within(path, site.resolve(Mount(each).source)) for each in site.wishes.mounts)
+        # It would look deleted, and git has it anyway.
+        is_committed = is_below(path, site.workspace) and is_tracked(site.workspace, relative(path, site.workspace))
+        if not (is_given or is_committed or any(is_within(path, top) for top in host.KERNEL_DIRECTORIES)):
+            yield path
 
 
 def stand_ins(site: Site) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """The caller's tools that lie in hidden places, shown without their credentials."""
 
+import fnmatch
 import glob
 import os
+import re
 import stat
 from collections.abc import Iterator
 
@@ -10,6 +12,7 @@ from sandboxd.jail.layout import Access, Grant
 from sandboxd.jail.site import Site
 from sandboxd.paths import ancestors, is_within, nearest_above
 from sandboxd.policy.environment import TOOLCHAIN_VARIABLES, TRUST_VARIABLES
+from sandboxd.workspace.git_config import read_small_file
 
 _IN_THE_HOME = """
     .asdf .bun .cargo .deno .dotnet .gem .ghcup .gradle .ivy2 .m2 .nodenv .npm .npm-global .nuget/packages .nvm
@@ -28,12 +31,16 @@ _CACHE_VARIABLES = """
 _DOTFILES = [".credentials", ".env", ".netrc", ".npmrc", ".pypirc"]
 _CREDENTIALS = """
     credentials credentials.toml auth.json settings.xml settings-security.xml NuGet.Config _logs corefx daemon
+    develocity/keys.properties enterprise/keys.properties
 """.split()
 _SETTINGS = """
-    config config.toml conf/settings.xml pip.conf .condarc gradle.properties init.gradle init.d/* etc/npmrc
-    versions/*/etc/npmrc versions/node/*/etc/npmrc installs/*/*/etc/npmrc node/*/*/etc/npmrc
+    config config.toml conf/settings.xml settings*.xml* candidates/maven/*/conf/settings.xml pip.conf .condarc condarc
+    condarc.d/* etc/npmrc versions/*/etc/npmrc versions/node/*/etc/npmrc installs/*/*/etc/npmrc node/*/*/etc/npmrc
     node-versions/*/installation/etc/npmrc versions/*/pip.conf
 """.split()
+# A build names its own properties, and a script needs no `=`.
+_GRADLES = ["gradle.properties", "init.gradle", "init.gradle.kts", "init.d/*"]
+_GRADLES_SECRET = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase|secret|token|key)[ \t]*(?:[=:][ \t]*\S|\(?[\"'])")
 
 
 def grants(site: Site, shown: set[str]) -> Iterator[Grant]:
@@ -95,9 +102,13 @@ def _credentials_in(directory: str, is_toolchain: bool) -> list[str]:
 
     def matching(patterns: list[str]) -> Iterator[str]:
         for pattern in patterns:
-            if pattern.partition("/")[0] in present:
+            if (first := pattern.partition("/")[0]) in present or ("*" in first and fnmatch.filter(present, first)):
                 yield from glob.glob(f"{glob.escape(directory)}/{pattern}")
 
     if not is_toolchain:
         return [*matching(_DOTFILES)]
-    return [*matching(_DOTFILES + _CREDENTIALS), *filter(host.holds_a_password, matching(_SETTINGS))]
+    return [
+        *matching(_DOTFILES + _CREDENTIALS),
+        *filter(host.holds_a_password, matching(_SETTINGS + _GRADLES)),
+        *(path for path in matching(_GRADLES) if _GRADLES_SECRET.search(read_small_file(path) or b"")),
+    ]

@@ -22,6 +22,7 @@ SHAPE = re.compile(
       | (?i:Bearer|Basic)\ (?=[\w.~+/=-]{0,200}[0-9=])[\w.~+/=-]{16,}
       | (?i:password|passwd|pwd|secret|token|api_?key|accountkey|sig)"?\s?[=:]\s?"?[^\s;&"/$][^\s;&"]{5,}
     )
+    | (?<=[a-z])(?:Password|Passphrase|Secret|(?:Access|Api|Auth)Token|ApiKey)"?\s?[=:]\s?"?[^\s;&"/$][^\s;&"]{5,}
     | -----BEGIN\ [A-Z ]{0,30}PRIVATE\ KEY(?:\ BLOCK)?-*+
         (?:\s|\\[nr]|[\w+/=:,-]{16,}+|[\w+/=]++(?=(?:\s|\\[nr])*+(?:-----END|\Z)))*+
     | (?<=://)[^\s/@:]*+:[^\s/@]++(?=@)

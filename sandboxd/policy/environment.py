@@ -59,6 +59,10 @@ _GITHUB_CONTEXT = """
 _ALLOWED = {*TOOLCHAIN_VARIABLES, *TRUST_VARIABLES, *_SETTINGS, *(f"GITHUB_{name}" for name in _GITHUB_CONTEXT)}
 _ALLOWED_PREFIXES = ("LC_", "JAVA_HOME_", "GOROOT_")
 
+# Each names a file that holds a credential. So does a credential's name with one of these endings.
+_CREDENTIAL_FILE_VARIABLES = ("AZURE_CLIENT_CERTIFICATE_PATH", "KUBECONFIG", "NETRC", "PGPASSFILE")
+_NAMES_A_FILE = re.compile(r"_(FILE|FILE_OVERRIDE|PATH|CREDENTIALS)\Z", re.IGNORECASE)
+
 RUNNER_FILE_VARIABLES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
 # Places to hide as a home is, from every jail that the caller starts. Each is percent-encoded, and `:` parts them.
 PRIVATE_VARIABLE = "SANDBOXD_PRIVATE"
@@ -82,6 +86,10 @@ class Selection(Struct, frozen=True):
     chosen: dict[str, str]  # by --env, which overrides even what sandboxd sets
     withheld: list[str]  # would have been inherited, but for being credentials
     secrets: list[str]  # the values of the caller's credentials
+    files: list[str]  # the caller's credentials that are files, less those that --env names
+
+    def files_not_passed(self, command: list[str]) -> list[str]:
+        return self.files
 
 
 def private_places(environment: Mapping[str, str]) -> list[str]:
@@ -126,7 +134,9 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
             withheld.append(name)
         elif name:
             inherited[name] = value
-    return Selection(inherited, chosen, sorted(withheld), secrets)
+    files = [value for name, value in named.items() if _NAMES_A_FILE.search(name)]
+    files += (path for name in _CREDENTIAL_FILE_VARIABLES for path in caller.get(name, "").split(":") if path)
+    return Selection(inherited, chosen, sorted(withheld), secrets, sorted({*files} - {*chosen.values()}))
 
 
 def is_harmless(name: str) -> bool:

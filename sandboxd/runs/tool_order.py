@@ -68,8 +68,9 @@ class ToolOrder(JailOrder):
     def choose_variables(self) -> None:
         """Once every secret of the run is known."""
         held = [*self._common.held]
-        self.variables = replace(environment.select(self.policy, self.request.environment, held), chosen=self.job.env)
         own = "\0".join((*self.job.env.values(), *self.command))
+        usual = environment.select(self.policy, self.request.environment, held)
+        self.variables = replace(usual, chosen=self.job.env, files=[path for path in usual.files if path not in own])
         self.secrets_in_the_jail = [secret for secret in held if secret in own]
         self.masks = Masks(
             [*self.secrets_in_the_jail, *map(str.lower, self.secrets_in_the_jail)]
