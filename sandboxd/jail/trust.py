@@ -9,8 +9,6 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
-
 from sandboxd.jail import host
 from sandboxd.jail.package_settings import certificates_in, named_bundles
 from sandboxd.jail.site import Site
@@ -102,6 +100,8 @@ def _java_store_with(store: bytes, certificate: bytes) -> bytes | None:
 
 
 def _roots_in_pkcs12(store: bytes) -> Iterator[bytes]:
+    from cryptography.hazmat.primitives.serialization import Encoding, pkcs12  # slower than all the rest of a plan
+
     for password in (None, _JAVA_PASSWORD.encode()):
         with suppress(ValueError):
             roots = pkcs12.load_pkcs12(store, password).additional_certs
