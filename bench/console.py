@@ -52,7 +52,7 @@ def _record(state: Path, events: int) -> str:
     return run
 
 
-def _fill(state: Path, runs: int) -> None:
+def fill(state: Path, runs: int) -> None:
     """A month of records that are not indexed yet, with spend and outcomes. They share their events."""
     records, chance, now = Store(str(state)), random.Random(1), datetime.now(UTC)
     outputs: list[Output] = []
@@ -110,8 +110,8 @@ def measure(setting: Setting) -> Iterator[Row]:
         for runs in (FEW, MANY):
             undo.callback(shutil.rmtree, top := setting.directory / f"history{runs}")
             undo.callback((daemon := Daemon(top)).stop)
-            _fill(daemon.state, runs)
-            seconds = _index(setting, daemon, runs)
+            fill(daemon.state, runs)
+            seconds = index(setting, daemon, runs)
             environment = setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)}
             consoles[runs] = undo.enter_context(serving(environment))
         yield Row(f"Indexing {MANY:,} older records, once", "s", seconds)
@@ -129,7 +129,7 @@ def measure(setting: Setting) -> Iterator[Row]:
             yield Row(f"{what} a run of {MANY:,} events", "ms", ms[str(MANY)], "300 events", ms["300"], at_most=1.1)
 
 
-def _index(setting: Setting, daemon: Daemon, runs: int) -> float:
+def index(setting: Setting, daemon: Daemon, runs: int) -> float:
     """How many seconds it takes."""
     began, ask = time.perf_counter(), ("curl", "-sSf", "--unix-socket", daemon.socket)
     while (summary := json.loads(setting.call(*ask, "http://sandboxd/v1/history/summary?days=90")))["unindexed"]:

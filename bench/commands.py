@@ -1,0 +1,274 @@
+"""Every command but `run`, whole, on a small input and a large one. A row's peer has the large one too."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench import console
+from bench.awf import AWF
+from bench.figures import Row, in_turns, milliseconds
+from bench.outputs import report
+from bench.setting import KEY, Setting
+from firewall.events import ConnectionClosed, NetworkVerdict
+from lab.console import serving
+from lab.daemon import Daemon
+from lab.hub import Hub
+from lab.models import ScriptedModel, Turn
+from lab.places import SANDBOXD
+from proxy.llm.events import ModelCallEnded, ModelCallStarted, Usage
+from sandboxd.audit.events import ProgramStarted
+from sandboxd.enclaves import causes
+from sandboxd.records.events import Event, RunEnded, RunStarted
+from sandboxd.records.record import EVENTS
+from sandboxd.records.store import Store, new_run_id
+from tests.test_outputs_approvals import Hub as ReviewsHub
+
+FEW, EVENT_COUNT, RUNS, FILES, ITEMS = 100, 100_000, 100_000, 10_000, 100
+CLICK = "Python loading click"
+CLEAR = json.dumps(dict.fromkeys(("prompt_injection", "secret_leak", "malicious_patch"), False) | {"reasons": []})
+WORKFLOW_FILE = ".github/workflows/report.md"
+WORKFLOW = """---
+on: workflow_dispatch
+engine: {id: claude, command: ./agent}
+safe-outputs: {threat-detection: false, create-issue: {}}
+---
+Report.
+"""
+
+Timed = Callable[[], float]
+
+
+def _calling(setting: Setting, *command: str | Path, **options: Any) -> Timed:
+    return milliseconds(partial(setting.call, *command, **options))
+
+
+def _loading(setting: Setting, modules: str = "click") -> Timed:
+    return _calling(setting, sys.executable, "-c", f"import {modules}")
+
+
+def _row(work: str, ours: Timed, peer_name: str, peer: Timed, small: Timed | None = None, rounds: int = 3) -> Row:
+    ms = in_turns({"ours": ours, "peer": peer} | ({"small": small} if small else {}), rounds, rest=0)
+    return Row(work + (f" (small: {ms['small']:,.0f} ms)" if small else ""), "ms", ms["ours"], peer_name, ms["peer"])
+
+
+def _slowest(contenders: dict[str, Timed], peer_name: str, peer: Timed, rounds: int = 5) -> Row:
+    ms = in_turns(contenders | {peer_name: peer}, rounds, rest=0)
+    theirs = ms.pop(peer_name)
+    *others, slowest = (f"`{name}`" for name in sorted(ms, key=ms.__getitem__))
+    work = f"{slowest}, the slowest beside {', '.join(others)} (from {min(ms.values()):,.0f} ms)"
+    return Row(work, "ms", max(ms.values()), peer_name, theirs)
+
+
+def _session(count: int) -> list[tuple[datetime, Event]]:
+    """As an agent's: a model call, then the programs and connections of a tool."""
+    chance, events = random.Random(count), []
+    while len(events) < count:
+        call = (number := len(events), "anthropic", "POST /v1/messages", "claude-sonnet-4-6")
+        events += [ModelCallStarted(*call, 50_000), ModelCallEnded(*call, 200, 2.5, Usage(900, 0, 0, number), 1.5)]
+        for pid in range(number, number + chance.randrange(60)):
+            program = chance.choice(["gcc", "git", "python3", "sed"])
+            events.append(ProgramStarted(pid, 2, "make", f"/usr/bin/{program}", [program, "-c", f"src/a file {pid}.c"]))
+        for link in range(number + 1, number + chance.randrange(20)):
+            host, is_allowed = f"host{int(500 ** chance.random())}.test", chance.random() < 0.9
+            fix, tunnel = (None, link) if is_allowed else (f"--allow-domains {host}", None)
+            events.append(NetworkVerdict("connect", host, 443, is_allowed, "by the rules", None, fix, tunnel))
+            events += [ConnectionClosed(link, host, 443, "203.0.113.9", 700, link)] * is_allowed
+    began = datetime.now(UTC)
+    return [(began + timedelta(milliseconds=10 * at), event) for at, event in enumerate(events[:count])]
+
+
+def _record(setting: Setting, events: int) -> Path:
+    """Its directory. It is written by the daemon's own code."""
+    record = Store(str(setting.daemon.state)).create(0, run := new_run_id())
+    record.add(RunStarted(run, 0, 70000, ["agent"], str(setting.workspace), {}, [], []))
+    record.extend(_session(events - 2))
+    record.end(RunEnded("exited", 0))
+    record.finish()
+    record.close()
+    return Path(record.directory)
+
+
+def simple(setting: Setting) -> Iterator[Row]:
+    (causes_file := _record(setting, FEW) / causes.FILE).write_text("{}\n")
+    commands = {name: name.split() for name in ("--help", "--version", "completion bash", "workflow schema")}
+    commands["enclave cost"] = ["enclave", "cost", '{"type": "boolean"}']
+    commands["enclave causes"] = ["enclave", "causes", causes_file.parent.name, f"--state-dir={setting.daemon.state}"]
+    contenders = {name: _calling(setting, SANDBOXD, *words) for name, words in commands.items()}
+    tab = {"_SANDBOXD_COMPLETE": "bash_complete", "COMP_WORDS": "sandboxd logs ", "COMP_CWORD": "2"}
+    contenders["logs <Tab>"] = _calling(setting, SANDBOXD, env=setting.environment | tab)
+    contenders["workflow new"] = milliseconds(lambda: setting.call(SANDBOXD, "workflow", "new", new_run_id()))
+    yield _slowest(contenders, CLICK, _loading(setting))
+    shutil.rmtree(setting.workspace / ".github")
+
+    def stop() -> float:
+        with setting.serving(SANDBOXD, "run", "--", "sh", "-c", "echo; exec sleep 60", stdout=subprocess.PIPE) as run:
+            run.stdout.readline()
+            return _calling(setting, SANDBOXD, "stop", json.loads(setting.call(SANDBOXD, "ps", "--json"))[0]["id"])()
+
+    asking = "ps", "key", "leases", "reload", "ecosystems", "enclave ledger"
+    contenders = {name: _calling(setting, SANDBOXD, *name.split()) for name in asking}
+    yield _slowest(contenders | {"stop": stop}, CLICK, _loading(setting))
+    doctor = _calling(setting, SANDBOXD, "doctor", f"--state-dir={setting.daemon.state}")
+    yield _row("`doctor`", doctor, CLICK, _loading(setting))
+
+
+def records(setting: Setting) -> Iterator[Row]:
+    small, large = _record(setting, FEW), _record(setting, EVENT_COUNT)
+
+    def row(work: str, words: str, peer_name: str, *peer: str) -> Row:
+        few, many = (_calling(setting, SANDBOXD, *words.split(), each.name) for each in (small, large))
+        return _row(f"`{words}`, {work}", many, peer_name, _calling(setting, *peer, large / EVENTS), few)
+
+    size = f"{EVENT_COUNT:,} events"
+    yield row(size, "logs", "jq, three fields", "jq", "-r", r'"\(.time) \(.type) \(.host // .program)"')
+    yield row(size, "logs --json", "cat", "cat")
+    yield row(size, "logs --verdict denied", "jq", "jq", "-c", "select(.allowed == false)")
+    yield row(size, "logs --grep host77.test", "jq", "jq", "-c", 'select(.host == "host77.test")')
+    counting = "jq", "-n", "reduce inputs.type as $type ({}; .[$type] += 1)"
+    yield row(size, "report", "jq, counting types", *counting)
+    yield row(size, "suggest", "jq, counting types", *counting)
+    yield row(size, "verify", "sha256sum", "sha256sum")
+
+    for each in (small, large):
+        (each / "access.log").write_text(setting.call(SANDBOXD, "logs", "--format=squid", each.name))
+    requests = len((large / "access.log").read_text().splitlines())
+    for words, script in (("logs", "{print $1, $6, $3, $7}"), ("logs stats", "{n[$3]++} END {for (h in n) print h}")):
+        few, many = (_calling(setting, AWF, *words.split(), f"--source={each}") for each in (small, large))
+        awk = _calling(setting, "awk", script, large / "access.log")
+        yield _row(f"`awf {words}`, {requests:,} requests", many, "awk", awk, few)
+
+
+def changes(setting: Setting) -> Iterator[Row]:
+    """A run appends a line to each file. The peers work on a copy that has that line too."""
+    small, large = setting.checkout("few", 1, files_each=10), setting.checkout("changed", FILES // 100)
+    edit = 'for each in package*/*/*; do echo more >> "$each"; done'
+    setting.call("sh", "-ec", f"git add -A; cp -a . ../edited; cd ../edited; {edit}", cwd=large)
+    edited = setting.directory / "edited"
+
+    def staged(top: Path) -> str:
+        setting.call(SANDBOXD, "run", "--stage", "--", "sh", "-c", edit, cwd=top)
+        return json.loads(setting.call(SANDBOXD, "ps", "--all", "--limit=1", "--json"))[0]["id"]
+
+    def on_new_changes(command: str, top: Path) -> Timed:
+        return lambda: _calling(setting, SANDBOXD, command, staged(top))()
+
+    def removing() -> float:
+        setting.call("cp", "-a", *edited.glob("package*"), copy := setting.checkout(new_run_id(), 0))
+        os.sync()  # as changes that are kept are
+        return _calling(setting, "rm", "-rf", copy)()
+
+    size = f"{FILES:,} changed files"
+    few, many = (_calling(setting, SANDBOXD, "diff", staged(top)) for top in (small, large))
+    yield _row(f"`diff`, {size}", many, "git diff", _calling(setting, "git", "diff", cwd=edited), few)
+    copying = _calling(setting, "cp", "-a", "--remove-destination", *edited.glob("package*"), large)
+    for command, peer_name, peer in (("apply", "cp -a", copying), ("discard", "rm -rf", removing)):
+        few, many = on_new_changes(command, small), on_new_changes(command, large)
+        yield _row(f"`{command}`, {size}", many, peer_name, peer, few, rounds=1)
+
+
+def history(setting: Setting) -> Iterator[Row]:
+    """Its peer is the same command with a hundredth of the runs."""
+    environments, daemons = {}, {}
+    for runs in (RUNS // 100, RUNS):
+        daemons[runs] = daemon = Daemon(setting.directory / f"commands{runs}")
+        setting.callback(daemon.stop)
+        console.fill(daemon.state, runs)
+        environments[runs] = setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)}
+    fewer = f"{RUNS // 100:,} runs"
+    for words in ("ps --all", "outcomes", "outcomes list"):
+        few, many = (_calling(setting, SANDBOXD, *words.split(), env=each) for each in environments.values())
+        yield _row(f"`{words}`, {RUNS:,} runs", many, fewer, few)
+
+    def serve(top: Path) -> float:
+        began = time.perf_counter()
+        daemon = Daemon(top)
+        setting.call(SANDBOXD, "run", "--", "true", env=setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)})
+        ms = (time.perf_counter() - began) * 1000
+        daemon.stop()
+        return ms
+
+    for daemon in daemons.values():
+        daemon.stop()
+    few, many = (partial(serve, daemon.state.parent) for daemon in daemons.values())
+    yield _row(f"`serve`, until its first run has ended, with {RUNS:,} runs", many, fewer, few, rounds=1)
+
+    def open_console() -> float:
+        began = time.perf_counter()
+        with serving(setting.environment) as started:
+            started.get("/")
+            return (time.perf_counter() - began) * 1000
+
+    peer = _loading(setting, "click, aiohttp.web, jinja2")
+    yield _row("`console`, until its first page", open_console, "Python loading click, aiohttp and Jinja2", peer)
+
+
+def outputs(setting: Setting) -> Iterator[Row]:
+    (top := setting.directory / "proposed").mkdir()
+    setting.internet.site("api.github.com", hub := Hub(top / "hub"))
+    setting.internet.site("api.anthropic.com", ScriptedModel(KEY, Turn(CLEAR)))
+    environment = setting.environment | setting.internet.trust_variables() | hub.environment()
+    sandboxd = partial(_calling, setting, SANDBOXD, env=environment)
+    policy = {"llm": "anthropic", "safe-outputs": {"create-issue": {"max": ITEMS}}}
+    (top / "policy.yaml").write_text(json.dumps(policy))
+
+    def given(items: int) -> tuple[str, Path]:
+        """New ones each time, or `apply` would find them written."""
+        (audit := top / new_run_id()).mkdir()
+        issues = ({"type": "create_issue", "title": new_run_id(), "body": report(n, 2000)} for n in range(items))
+        (audit / "proposals.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in issues))
+        return f"--policy={top}/policy.yaml", audit
+
+    def apply(items: int) -> float:
+        arguments = given(items)
+        sandboxd("outputs", "detect", *arguments, f"--output={top}/verdict")()
+        return sandboxd("outputs", "apply", *arguments, f"--verdict={top}/verdict")()
+
+    python = _loading(setting, "click, msgspec, ruamel.yaml, markdown_it")
+    few, many = (sandboxd("outputs", "vet", *given(items)) for items in (1, ITEMS))
+    yield _row(f"`outputs vet`, {ITEMS} items of 2 KB", many, "Python loading its four libraries", python, few)
+    few, many = (sandboxd("outputs", "detect", *given(items), f"--output={top}/verdict") for items in (1, ITEMS))
+    yield _row(f"`outputs detect`, {ITEMS} items", many, "`run -- true`", sandboxd("run", "--", "true"), few, 1)
+    python = _loading(setting, "click, githubkit")
+    peer = "Python loading click and githubkit"
+    yield _row("`outputs apply`, 10 items", partial(apply, 10), peer, python, partial(apply, 1), rounds=1)
+    setting.internet.site("git.test", reviews := ReviewsHub())
+    following = {name: sandboxd(*name.split()) for name in ("outputs expire", "outcomes sync")}
+    following["outputs approvals"] = sandboxd("outputs", "approvals", "7", env=environment | reviews.environment)
+    yield _slowest(following, peer, python, rounds=1)
+
+    def lesson(*words: str) -> Timed:
+        add = partial(setting.call, SANDBOXD, "lessons", "add", "--workflow=triage", env=environment)
+        return lambda: sandboxd("lessons", words[0], add(new_run_id()).strip(), *words[1:])()
+
+    teaching = {"list": sandboxd("lessons", "list"), "add": sandboxd("lessons", "add", "--workflow=w", "Ask.")}
+    teaching |= {"edit": lesson("edit", "Be brief."), "delete": lesson("delete")}
+    yield _slowest({f"lessons {name}": each for name, each in teaching.items()}, CLICK, _loading(setting), rounds=3)
+
+
+def workflows(setting: Setting) -> Iterator[Row]:
+    tops = setting.checkout("author", 1), setting.checkout("large author", FILES // 100)
+    for top in tops:
+        (top / WORKFLOW_FILE).parent.mkdir(parents=True)
+        (top / WORKFLOW_FILE).write_text(WORKFLOW)
+        (top / "agent").write_text("#!/bin/sh\nsafeoutputs create_issue --title Report --body 'All is well, today.'\n")
+        commit = "git -c user.name=A -c user.email=a@bench.test commit -qm First"
+        setting.call("sh", "-ec", f"chmod +x agent; git add -A; {commit}", cwd=top)
+    few, many = (_calling(setting, SANDBOXD, "workflow", "run", WORKFLOW_FILE, cwd=top) for top in tops)
+    cloning = milliseconds(lambda: setting.call("git", "clone", "-q", tops[1], setting.directory / new_run_id()))
+    yield _row(f"`workflow run` in {FILES:,} files", many, "git clone", cloning, few, rounds=1)
+    both = _calling(setting, SANDBOXD, "workflow", "eval", WORKFLOW_FILE, "--model=haiku", cwd=tops[0])
+    yield _row("`workflow eval` of one event, on both sides", both, "`workflow run`", few, rounds=1)
+
+
+def measure(setting: Setting) -> Iterator[Row]:
+    for part in (simple, records, changes, outputs, workflows, history):
+        yield from part(setting)
