@@ -121,6 +121,7 @@ def test_runs_are_filtered_and_summed_for_their_owner_alone(machine):
     assert (
         machine.listed(workflow=HOSTILE) == machine.listed(text="drop table") == machine.listed(text="%_") == [failed]
     )
+    assert machine.listed(text="AxB") == machine.listed(text=alerted[4:]) == [alerted]
     week, month = machine.total(), machine.total(30)
     assert (week.runs, week.failed, week.alerts, week.denied, month.runs, machine.total(1).runs) == (2, 1, 1, 4, 3, 2)
     assert machine.denials() == [("a.test", 3, 2), (HOSTILE.replace("\0", "\ufffd"), 1, 1)]

@@ -1,5 +1,6 @@
 """The index of runs. In a fleet it also holds a copy of their results and events. Everything here blocks."""
 
+import re
 import shlex
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     ColumnElement,
+    ColumnOperators,
     Connection,
     Double,
     Index,
@@ -44,6 +46,7 @@ CHUNK_BYTES = 128 << 10
 SILENCE_SECONDS = 60  # after which a live run is shown as lost
 _TURN = "history"
 _FORGOTTEN_AT_ONCE = 500
+_IN_AN_ID = re.compile("[0-9a-fA-F-]+").fullmatch
 
 _FLAGS = {
     "running": "is_running",
@@ -216,8 +219,10 @@ def listing(
     if before:
         which.append(runs.c.id < clipped(before))
     if text:
-        columns = runs.c["id", "command", "repository", "workflow", "machine"]
-        which.append(or_(*(column.icontains(clipped(text), autoescape=True) for column in columns)))
+        columns = [*runs.c["command", "repository", "workflow", "machine"], *[runs.c.id] * bool(_IN_AN_ID(text))]
+        # SQLite's LIKE ignores case already, and lowering each text first would more than double the time.
+        holds = ColumnOperators.contains if store.dialect.name == "sqlite" else ColumnOperators.icontains
+        which.append(or_(*(holds(column, clipped(text), autoescape=True) for column in columns)))
     return [*store.execute(select(runs).where(*which).order_by(runs.c.id.desc()).limit(limit))]
 
 
