@@ -1,13 +1,18 @@
 """Help, completion and progress."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 
 import click
+import pytest
 
 from lab.places import CHECKOUT, SANDBOXD
+from sandboxd.api import frames
+from sandboxd.cli.client import Daemon
 from sandboxd.cli.commands import sandboxd
 from sandboxd.cli.completion import script as script_for
 from tests.caller import eventually
@@ -85,3 +90,67 @@ def test_possessive_patterns_work_on_the_systems_python():
     code = r"import re, sandboxd; print(re.match(r'(?:[^}]|\}(?!\}))*+', 'a}b}}')[0], re.match('(?:ab?c)*+', 'aca')[0])"
     said = subprocess.check_output(["/usr/bin/python3", "-B", "-c", code], cwd=CHECKOUT, text=True)
     assert said == "a}b ac\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "said"),
+    [
+        ("\nmemry: 1G", [], ":2: memry: unknown key"),
+        ("\nmemory: lots", ["--memory=1G"], ":2: memory: "),
+        ("network:\n  allowed: {a.test: b}", ["--allow-domains=c.test"], ":2: network.allowed: expected"),
+        ("network:\n  allowed: [1]", [], ":2: network.allowed: expected"),
+        ("\nbudget-key: 2026-03-01", [], ":2: budget-key: "),
+    ],
+    ids=["refused", "replaced", "reshaped", "unusable", "no JSON"],
+)
+def test_a_mistake_in_a_policy_file_is_located_though_the_daemon_does_the_checking(root, text, flags, said):
+    (root.top / "p.yaml").write_text(text)
+    done = root.run("echo ran", "--policy=../p.yaml", *flags)
+    assert (done.returncode, done.stdout) == (125, "") and done.stderr.startswith(f"sandboxd: ../p.yaml{said}")
+
+
+def test_a_mistake_in_a_policy_from_a_pipe_is_located(root):
+    done = root.run("echo ran", "--policy=/dev/stdin", input="\nmemry: 1G")
+    assert done.returncode == 125 and "/dev/stdin:2: memry: unknown key" in done.stderr
+
+
+def test_a_run_with_a_sound_policy_file_loads_no_model(root):
+    (root.top / "p.yaml").write_text("network: {allowed: [a.test]}\nmemory: 1G")
+    done = root.run("true", "--policy=../p.yaml", "--allow-domains=b.test", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0 and "ruamel" in done.stderr and "msgspec" not in done.stderr
+
+
+def test_a_run_shows_progress_below_its_last_words_until_its_changes_are_settled(root, tmp_path):
+    """A stand-in daemon holds back the run's end until the line has been seen."""
+    screen, terminal = os.openpty()
+    seen = bytearray()
+    code = "from sandboxd import cli; from sandboxd.cli import progress; progress.QUIET_SECONDS = 0; cli.main()"
+    root.output("true")
+    ended = frames.frame(frames.ENDED, json.dumps(root.last_run()).encode())
+    variables = {"TERM": "xterm", "SANDBOXD_SOCKET": str(tmp_path / "api")}
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(variables["SANDBOXD_SOCKET"])
+        listener.listen()
+        streams = {"stdin": subprocess.DEVNULL, "stdout": terminal, "stderr": terminal}
+        client = subprocess.Popen([sys.executable, "-c", code, "run", "true"], env=variables, **streams)
+        with client, listener.accept()[0] as connection:
+            assert frames.TELLING_OF_EXIT.encode() in connection.recv(1 << 20)
+            sent = (frames.STARTED, b'{"id": "a"}'), (frames.TERMINAL, b"last words"), (frames.EXITED, b"")
+            connection.sendall(b"HTTP/1.0 201 Created\r\n\r\n" + b"".join(frames.frame(*each) for each in sent))
+            eventually(lambda: seen.extend(os.read(screen, 1000)) or b"settling its changes" in seen, 60)
+            connection.sendall(ended)
+            assert client.wait(60) == 0
+    assert b"last words\r\n\r\x1b[Ksandboxd: the command has ended" in seen
+    os.close(screen), os.close(terminal)
+
+
+def test_the_daemon_tells_of_a_commands_exit_only_if_asked(root, monkeypatch):
+    monkeypatch.setenv("SANDBOXD_SOCKET", root.environment["SANDBOXD_SOCKET"])
+    request = {"command": ["/bin/echo"], "cwd": str(root.workspace)}
+    for accept, kinds in (
+        (frames.MEDIA_TYPE, [0, 1, 4]),
+        (frames.WITH_RECORD + frames.TELLING_OF_EXIT, [0, 1, 6, 5, 4]),
+    ):
+        with Daemon().open("POST", "/v1/runs", request, accept) as stream:
+            heads = iter(lambda: stream.read(frames.HEADER_BYTES), b"")
+            assert [(head[0], stream.read(int.from_bytes(head[1:])))[0] for head in heads] == kinds

@@ -1,10 +1,13 @@
 """The `sandboxd` command. Imports are its start-up cost, so a well-formed `run` never loads click."""
 
+import gc
 import os
 import sys
 
 from sandboxd.cli.options import parse_run
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # imports make this many, and next to no garbage
 
 
 def notice_actions() -> None:
@@ -17,6 +20,8 @@ def notice_actions() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] not in (["serve"], ["console"]):
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     notice_actions()
     try:
         if sys.argv[1:2] == ["run"] and (parsed := parse_run(sys.argv[2:])):
@@ -25,7 +30,10 @@ def main() -> None:
             os._exit(run(*parsed))  # a thread may be blocked on stdin
         from sandboxd.cli.commands import dispatch
 
-        dispatch()
+        try:
+            dispatch()
+        finally:
+            gc.freeze()  # or Python would look through everything once more as it exits
     except KeyboardInterrupt:
         os._exit(130)
     except BrokenPipeError:

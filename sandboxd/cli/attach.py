@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import json
 import os
 import select
@@ -12,7 +11,7 @@ import time
 
 from sandboxd.api import frames
 from sandboxd.cli.output import Defuser, reaches_actions_log, write_all
-from sandboxd.cli.progress import Progress, is_foreground
+from sandboxd.cli.progress import Progress, in_background, is_foreground
 from sandboxd.errors import Refusal
 
 TYPE_CHECKING = False
@@ -62,7 +61,7 @@ class Attachment:
     def run(self, request: dict[str, object], accept: str = frames.MEDIA_TYPE) -> dict[str, Any]:
         """Starts a run, and returns it once it has ended."""
         with Progress("waiting for the run to start"):
-            stream = self._daemon.open("POST", "/v1/runs", request, accept)
+            stream = self._daemon.open("POST", "/v1/runs", request, accept + frames.TELLING_OF_EXIT * os.isatty(2))
         self.run_id = json.loads(self._next_frame(stream)[1])["id"]
         self._path = f"/v1/runs/{self.run_id}"
         for number in _FORWARDED:
@@ -73,12 +72,9 @@ class Attachment:
         restore = _make_raw() if "stdin" in self._stdio["terminal"] else None
         try:
             if self._stdio["stdin"]:
-                _thread.start_new_thread(self._send_stdin, ())
-            while (frame := self._next_frame(stream))[0] != frames.ENDED:
+                in_background(self._send_stdin)
+            while (frame := self._next_frame(stream))[0] not in (frames.EXITED, frames.RECORD, frames.ENDED):
                 kind, data = frame
-                if kind == frames.RECORD:
-                    self.record = data
-                    continue
                 fd = self._screen if kind == frames.TERMINAL else kind
                 self._write(fd, self._defusers[fd].feed(data) if fd in self._defusers else data)
             for fd, defuser in self._defusers.items():
@@ -86,6 +82,12 @@ class Attachment:
         finally:
             if restore:
                 restore()
+        with Progress("the command has ended; settling its changes", self.ends_mid_line) as progress:
+            while frame[0] != frames.ENDED:
+                if frame[0] == frames.RECORD:
+                    self.record = frame[1]
+                frame = self._next_frame(stream)
+        self.ends_mid_line = progress.is_mid_line
         result: dict[str, Any] = json.loads(frame[1])
         return result
 
@@ -117,12 +119,8 @@ class Attachment:
             self._tell("POST", "signal", {"signal": signal.Signals(number).name})
         elif self.stopped_by is None:
             self.stopped_by = number
-            _thread.start_new_thread(self._stop, ())
-
-    def _stop(self) -> None:
-        """In a thread, since the reply waits for the end, and that may wait for output to be read."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
-        self._tell("POST", "stop", {})
+            # The reply waits for the end, and that may wait for output to be read.
+            in_background(self._tell, "POST", "stop", {})
 
     def _tell(self, method: str, what: str, body: object = None) -> None:
         try:  # noqa: SIM105  contextlib is slow to import
@@ -131,8 +129,6 @@ class Attachment:
             pass  # the run has just ended
 
     def _send_stdin(self) -> None:
-        # Signals must interrupt the main thread's read, and a background read must fail rather than stop us.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGWINCH, signal.SIGTTIN})
         head = f"PUT {self._path}/stdin HTTP/1.1\r\nHost: sandboxd\r\nTransfer-Encoding: chunked\r\n\r\n"
         try:
             with self._daemon.connect() as connection:

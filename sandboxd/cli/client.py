@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _socket
 import json
 import os
-import socket
 import sys
 
 from sandboxd import __version__
@@ -20,6 +20,7 @@ DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
 DEFAULT_STATE_DIR = "/var/lib/sandboxd"
 _JOIN = "Join the group with `sudo groupadd -f sandboxd && sudo usermod -aG sandboxd $USER`"
 _MAX_REDIRECTS = 3
+_BUFFER_BYTES = 1 << 16
 _DAEMON_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "DOCKER_HOST")
 
 
@@ -29,6 +30,16 @@ class Refused(Refusal):
         self.problem, self.status = problem, status
 
 
+class Connection(_socket.socket):
+    """The module `socket` takes 2 ms to import, and adds nothing that is needed here but `with`."""
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Daemon:
     """The daemon to talk to: the one named or installed, or else for root a private one, for this command."""
 
@@ -36,8 +47,8 @@ class Daemon:
         """`needs` says what a private daemon should start loading at once."""
         named = os.environ.get("SANDBOXD_SOCKET")
         self._address = self._public = named or DEFAULT_SOCKET
-        self._private: tuple[int, socket.socket] | None = None
-        self._first: socket.socket | None = None
+        self._private: tuple[int, _socket.socket] | None = None
+        self._first: Connection | None = None
         try:
             self._first = self._dial()
         except PermissionError:
@@ -103,7 +114,7 @@ class Daemon:
         try:
             with self.connect() as connection:
                 connection.sendall(head.encode() + content)
-                reply = connection.makefile("rb")
+                reply = open(connection.detach(), "rb", _BUFFER_BYTES)  # noqa: SIM115  the caller closes it
             status = reply.readline()
             while header := reply.readline().strip():
                 name, _, value = os.fsdecode(header).partition(": ")
@@ -120,7 +131,7 @@ class Daemon:
         problem = json.loads(text) if text.startswith(b"{") else {"error": text.decode(errors="replace")}
         raise Refused(problem, int(status.split()[1]))
 
-    def connect(self) -> socket.socket:
+    def connect(self) -> Connection:
         first, self._first = self._first, None
         try:
             return first or self._dial()
@@ -131,15 +142,15 @@ class Daemon:
     def lost(self) -> Refusal:
         last_word = b""
         if self._private:
-            self._private[1].shutdown(socket.SHUT_WR)
+            self._private[1].shutdown(_socket.SHUT_WR)
             last_word = self._private[1].recv(4096)
         return Refusal(os.fsdecode(last_word) or "the daemon died; the run, if it had begun, has been ended")
 
-    def _dial(self) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
+    def _dial(self) -> Connection:
+        connection = Connection(_socket.AF_UNIX)
         connection.connect("\0" + self._address[1:] if self._address.startswith("@") else self._address)
         # A request carries the caller's keys.
-        if connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[4:8] != bytes(4):
+        if connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[4:8] != bytes(4):
             raise Refusal(f"whatever listens on {self._address} is not root, so it is not sandboxd")
         return connection
 
@@ -151,8 +162,8 @@ class Daemon:
         command = [sys.executable, "-I", "-X", "utf8", "-m", "sandboxd.api.daemon", state, config, *needs]
         environment = {name: os.environ[name] for name in _DAEMON_VARIABLES if name in os.environ}
         environment |= {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-        ours, theirs = socket.socketpair()
-        with theirs, socket.socket(socket.AF_UNIX) as listener:
+        ours, other = _socket.socketpair()
+        with Connection(fileno=other.detach()) as theirs, Connection(_socket.AF_UNIX) as listener:
             listener.bind("\0" + self._address[1:])
             listener.listen()
             stdio = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0), (os.POSIX_SPAWN_DUP2, theirs.fileno(), 1)]

@@ -18,7 +18,6 @@ from sandboxd.cli.options import OPTIONS
 from sandboxd.cli.output import reaches_actions_log, say, write_all, write_lines
 from sandboxd.cli.outputs import outputs
 from sandboxd.cli.progress import Progress
-from sandboxd.cli.registries import registries, writable_places
 from sandboxd.cli.summary import describe_changes
 from sandboxd.errors import EXIT_FAILED
 from sandboxd.policy.registries import FAMILIES
@@ -118,16 +117,16 @@ def stop(path: str, grace: float | None) -> None:
 @run_argument
 def suggest(path: str) -> None:
     """Print the smallest policy that covers what a run tried to reach."""
-    from sandboxd.cli.suggest import Attempts, policy_lines
+    from sandboxd.cli.suggest import MAY_MATTER, Attempts, policy_lines
 
     attempts = Attempts()
     with closing(Daemon()) as daemon:
         run = daemon.call("GET", path)
         with Progress("reading the record"), daemon.open("GET", f"{path}/events") as events:
             for line in events:
-                if line.endswith(b"\n"):
+                if line.endswith(b"\n") and MAY_MATTER.search(line):
                     attempts.add(json.loads(line))
-        lists, learnt = _ecosystems(daemon, writable_places(run["workspace"], attempts.policy.get("mount", [])))
+        lists, learnt = _ecosystems(daemon, run["workspace"], attempts.policy.get("mount", []))
     write_lines(1, policy_lines(run["id"], attempts, lists, learnt))
 
 
@@ -137,14 +136,19 @@ def suggest(path: str) -> None:
 def ecosystems(ecosystem_names: tuple[str, ...], refresh: bool) -> None:
     """List the hosts that names such as `python` stand for in --allow-domains."""
     with closing(Daemon()) as daemon:
-        lists = _ecosystems(daemon, writable_places(".", []), refresh)[0]
+        lists = _ecosystems(daemon, ".", [], refresh)[0]
     if unknown := [name for name in ecosystem_names if name not in lists]:
         raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(lists)}")
     write_lines(1, [f"{name}: {' '.join(lists[name])}" for name in ecosystem_names or lists])
 
 
-def _ecosystems(daemon: Daemon, untrusted: list[str], refresh: bool = False) -> tuple[dict[str, list[str]], list[str]]:
+def _ecosystems(
+    daemon: Daemon, workspace: str, mounts: list[str], refresh: bool = False
+) -> tuple[dict[str, list[str]], list[str]]:
     """Each name's rules, and those among them that were learnt."""
+    from sandboxd.cli.registries import registries, writable_places
+
+    untrusted = writable_places(workspace, mounts)
     lists, learnt = daemon.call("GET", "/v1/ecosystems"), registries(set(FAMILIES.values()), untrusted, refresh)
     for name, family in FAMILIES.items():
         lists[name] += learnt[family]["hosts"]

@@ -1,7 +1,6 @@
 """What a shell offers at Tab. click knows the commands, flags and choices; this adds values, by their metavar."""
 
 import os
-import socket
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from typing import get_args
@@ -10,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from sandboxd.cli.client import Daemon
+from sandboxd.cli.deadline import deadline
 from sandboxd.cli.views import state_of
 from sandboxd.errors import Refusal
 
@@ -62,8 +62,7 @@ def _among(words: Iterable[str], typed: str) -> Offers:
 def _runs(context: click.Context, typed: str) -> Offers:
     """Those that the command can act on. Tab starts no private daemon, and prints no error."""
     wanted = {"stop": "running", **dict.fromkeys(("diff", "apply", "discard"), "waiting")}.get(context.info_name or "")
-    socket.setdefaulttimeout(DAEMON_SECONDS)
-    with suppress(Refusal, OSError), closing(Daemon(may_be_private=False)) as daemon:
+    with suppress(Refusal, OSError), deadline(DAEMON_SECONDS), closing(Daemon(may_be_private=False)) as daemon:
         states = {run["id"]: state_of(run) for run in daemon.call("GET", "/v1/runs?all=1&limit=200")}
         found = [run for run, state in states.items() if run.startswith(typed) and (wanted or "") in state]
         return [CompletionItem(run, help=states[run]) for run in found[:MAX_RUNS]]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import tempfile
 import textwrap
@@ -15,9 +14,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from sandboxd.cli.client import Daemon
+from sandboxd.cli.deadline import deadline
 from sandboxd.errors import Refusal, explain, own_path
 from sandboxd.jail import trials
-from sandboxd.policy.operator import read_operator
+from sandboxd.policy.operator_file import read_operator
 from sandboxd.processes.uids import RESERVED
 from sandboxd.runs.disk import DiskWatch
 from sandboxd.runs.state import claim_daemon_directory, open_state, remove_tree
@@ -176,30 +176,14 @@ def _mitmproxy() -> Finding:
     return _trial("mitmproxy", load, "Install sandboxd again.")
 
 
-@contextmanager
-def _deadline() -> Iterator[None]:
-    """A daemon that hangs still takes connections, and so does systemd for one that cannot start."""
-
-    def give_up(*_: object) -> None:
-        raise Refusal(f"there was no answer in {trials.SECONDS} s")
-
-    before = signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(trials.SECONDS)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, before)
-
-
-@_deadline()
+@deadline(trials.SECONDS)
 def _daemon() -> str:
     with closing(Daemon()) as daemon:
         version = daemon.call("GET", "/v1/openapi.json")["info"]["version"]
         return "none answers, so each command starts its own" if daemon.is_private else f"version {version}"
 
 
-@_deadline()
+@deadline(trials.SECONDS)
 def _run() -> None:
     """In a new directory within the current one, which is where workspaces are likely to lie."""
     place = "." if os.access(".", os.W_OK | os.X_OK) else "/var/tmp"

@@ -57,7 +57,7 @@ def logs(
 ) -> None:
     """Print a run's record."""
     from sandboxd.cli.filters import Filter, parse_time
-    from sandboxd.cli.sources import open_lines, parse_event
+    from sandboxd.cli.sources import batches, is_stream, open_lines, parse_event
 
     times = parse_time("--since", since), parse_time("--until", until)
     wanted = Filter(_listed(types), verdict, _listed(hosts), *times, grep)
@@ -70,19 +70,19 @@ def logs(
         return
     is_raw, is_for_eyes = as_json or form == "json" or bool(part), os.isatty(1) or reaches_actions_log(1)
     total = shown = unreadable = 0
-    with open_lines(source, part or "events", follow) as lines:
-        for line in lines:
-            total += 1
+    with open_lines(source, part or "events", follow) as every:
+        for lines in batches(every, at_once=follow or is_stream(source)):
+            total += len(lines)
             if wanted or not is_raw:
-                if not (event := parse_event(line)):
-                    unreadable += 1
-                if not event or not wanted.passes(event):
-                    continue
-                if not is_raw:
-                    write_lines(1, [views.event_line(event)])
+                events = [(line, event) for line in lines if (event := parse_event(line))]
+                unreadable += len(lines) - len(events)
+                events = [each for each in events if wanted.passes(each[1])] if wanted else events
+                lines = [line for line, _ in events]
             if is_raw:
-                write_all(1, views.inert_json(line) if is_for_eyes else line)
-            shown += 1
+                write_all(1, b"".join(map(views.inert_json, lines) if is_for_eyes else lines))
+            else:
+                write_lines(1, [views.event_line(event) for _, event in events])
+            shown += len(lines)
     if unreadable:
         say(f"{unreadable:,} of {total:,} lines are not events; `sandboxd verify` names the first")
     elif wanted and not shown:
@@ -91,14 +91,15 @@ def logs(
 
 def _print_requests(source: str, follow: bool, wanted: "Filter") -> None:
     from sandboxd.awf.logs.access import requests_in
-    from sandboxd.cli.sources import open_lines, parse_event
+    from sandboxd.cli.sources import batches, is_stream, open_lines, parse_event
 
     with open_lines(source, follow=follow) as lines:
         events = filter(None, map(parse_event, lines))
         if not (first := next(events, None)):
             raise Refusal(f"{source} holds no events; give a run's id or its events.jsonl")
-        for request in requests_in(chain([first], events), wanted.passes):
-            write_lines(1, [request.squid_line()])
+        requests = requests_in(chain([first], events), wanted.passes)
+        for batch in batches((each.squid_line() for each in requests), at_once=follow or is_stream(source)):
+            write_lines(1, batch)
 
 
 @click.command()

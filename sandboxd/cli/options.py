@@ -107,7 +107,7 @@ SECTIONS = {
             "such as ANTHROPIC_API_KEY, and stays outside the jail.",
         ),
         Option("llm-auth-header", "many", "PROVIDER=HEADER", "Send the bare key in this header.", "llm-auth-headers"),
-        Option("max-ai-credits", "value", "N", "Cap the run's spend, in US cents."),
+        Option("max-ai-credits", "value", "N", "Cap the run's spend, in US cents. Default: 10000."),
         Option("max-daily-ai-credits", "value", "N", "Cap the spend of all runs with this budget key, over 24 hours."),
         Option("budget-key", "value", "KEY", "Whose daily budget this is. Default: the workflow's."),
         Option("max-turns", "value", "N", "Cap the run's model calls."),
@@ -179,6 +179,17 @@ def add_to_policy(policy: dict[str, object], settings: Settings) -> None:
             place[key] = [*place.get(key, ()), *(map(_credential, values) if name == "credential" else values)]
         else:
             place[key] = option.kind == "flag" or values[-1]
+
+
+def hides_a_value(settings: Settings, policy: dict[str, object]) -> bool:
+    """Whether a flag would do more to what the policy has than add to a list."""
+    for option in map(OPTIONS.__getitem__, settings):
+        section, _, key = option.key.rpartition(".")
+        if not isinstance(place := policy.get(section, {}) if section else policy, dict):
+            return True
+        if key in place and not (isinstance(place[key], list) and option.kind in ("many", "commas")):
+            return True
+    return False
 
 
 def _credential(text: str) -> dict[str, str]:

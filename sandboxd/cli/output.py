@@ -34,6 +34,8 @@ def _write_all(fd: int, data: bytes) -> None:
 
 def printable(text: str) -> str:
     """Names that an agent chose cannot move the cursor or start a line."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 

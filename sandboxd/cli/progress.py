@@ -7,8 +7,21 @@ import os
 import signal
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 QUIET_SECONDS = 1  # quicker work shows nothing
 _ERASE = b"\r\x1b[K"
+
+
+def in_background(work: Callable[..., None], *arguments: object) -> None:
+    def run() -> None:
+        # Signals must interrupt the main thread, and a read of the terminal must fail rather than stop us.
+        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGSYS))
+        work(*arguments)
+
+    _thread.start_new_thread(run, ())
 
 
 def is_foreground(fd: int) -> bool:
@@ -23,15 +36,16 @@ class Progress:
 
     current: Progress | None = None
 
-    def __init__(self, doing: str) -> None:
-        self.doing = doing
+    def __init__(self, doing: str, is_mid_line: bool = False) -> None:
+        """With `is_mid_line`, it starts a new line when it first draws, and so erases nobody's words."""
+        self.doing, self.is_mid_line = doing, is_mid_line
         self.screen = _thread.RLock()  # held by whoever writes
         self._is_drawn = False
 
     def __enter__(self) -> Progress:
         if not Progress.current and os.isatty(2) and os.environ.get("TERM", "dumb") != "dumb":
             Progress.current = self
-            _thread.start_new_thread(self._tick, (time.monotonic(),))
+            in_background(self._tick, time.monotonic())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,14 +60,14 @@ class Progress:
             _show(_ERASE)
 
     def _tick(self, began: float) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGSYS))  # they must interrupt the main thread
         time.sleep(QUIET_SECONDS)
         while True:
             with self.screen:
                 if Progress.current is not self:
                     return
                 if is_foreground(2):
-                    self._is_drawn = True
+                    _show(b"\n" * self.is_mid_line)
+                    self._is_drawn, self.is_mid_line = True, False
                     line = f"sandboxd: {self.doing} ({time.monotonic() - began:.0f} s)"
                     _show(_ERASE + line[: _columns() - 1].encode())  # a line that wraps could not be erased
             time.sleep(1)

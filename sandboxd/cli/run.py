@@ -4,7 +4,7 @@ import os
 
 from sandboxd.cli.attach import Attachment, describe_stdio
 from sandboxd.cli.client import Daemon, Refused
-from sandboxd.cli.options import Settings, add_to_policy, flag_for
+from sandboxd.cli.options import Settings, add_to_policy, flag_for, hides_a_value
 from sandboxd.cli.output import say, write_all, write_lines
 from sandboxd.cli.summary import summarise
 from sandboxd.errors import EXIT_FAILED, Refusal
@@ -14,39 +14,23 @@ from sandboxd.policy.registries import families_in
 def run(settings: Settings, command: list[str]) -> int:
     """Returns the exit status."""
     fill_closed_streams()
-    policy: dict[str, object] = {}
-    if "policy" in settings:
-        from sandboxd.policy.file import read_policy
-        from sandboxd.policy.tool_file import spells_out_a_secret
-
-        if len(settings["policy"]) > 1:
-            raise Refusal("--policy is given twice; a run has one policy file")
-        policy = read_policy(settings["policy"][0])
-        if spells_out_a_secret(policy):
-            settings.setdefault("hide", []).append(os.path.abspath(settings["policy"][0]))
-    in_file = {key: dict(value) if isinstance(value, dict) else value for key, value in policy.items()}
-    add_to_policy(policy, settings)
-    stdio = describe_stdio()
-    request = make_request(command, policy, dict(os.environ), stdio)
-
-    if "safe-outputs" in policy:
-        from sandboxd.outputs.policy_file import describe_trigger, read_outputs_policy
-
-        read_outputs_policy(settings["policy"][0])  # for the line of any mistake
-        request["trigger"] = describe_trigger(os.environ)
-
-    network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
-    daemon = daemon_for(policy)
+    if len(settings.get("policy", ())) > 1:
+        raise Refusal("--policy is given twice; a run has one policy file")
+    daemon = attachment = None
+    in_file: dict[str, object] = {}
     try:
-        networks = [network, *(tool.get("network", {}) for tool in _tools(policy))]
-        if families := families_in(*(each.get(key, []) for each in networks for key in ("allowed", "blocked"))):
-            from sandboxd.cli.registries import registries, writable_places
+        policy = _read_file(settings) if "policy" in settings else {}
+        in_file = {key: dict(value) if isinstance(value, dict) else value for key, value in policy.items()}
+        add_to_policy(policy, settings)
+        stdio = describe_stdio()
+        request = make_request(command, policy, dict(os.environ), stdio)
+        if "safe-outputs" in policy:
+            from sandboxd.outputs.policy_file import describe_trigger, read_outputs_policy
 
-            if proxy := network.get("upstream-proxy"):  # for asking a mirror; the request has the caller's own
-                os.environ.update(dict.fromkeys(("http_proxy", "https_proxy"), str(proxy)))
-            mounts: list[str] = policy.get("mount") or []  # type: ignore[assignment]
-            untrusted = writable_places(str(policy.get("workspace") or "."), mounts)
-            request["registries"] = registries(families, untrusted)
+            read_outputs_policy(settings["policy"][0])  # for the line of any mistake
+            request["trigger"] = describe_trigger(os.environ)
+        daemon = daemon_for(policy)
+        _add_registries(request, policy)
         if "dry-run" in settings:
             print_plan(daemon, request)
             return 0
@@ -56,13 +40,55 @@ def run(settings: Settings, command: list[str]) -> int:
             announce_wait(daemon, lease)
         attachment = Attachment(daemon, stdio)
         result = attachment.run(request)
-    except Refused as refusal:
-        raise _located(refusal, settings, in_file) from None
+    except Exception as error:
+        if "policy" in settings and not (attachment and attachment.run_id):
+            _check_file(settings["policy"][0])  # a mistake there may be the cause of anything above
+        if isinstance(error, Refused):
+            raise _located(error, settings, in_file) from None
+        raise
     finally:
-        daemon.close()
+        if daemon:
+            daemon.close()
 
     lines = summarise(result, bool(policy.get("env-all")), policy.get("audit-dir"))
     return conclude(attachment, lines, result["exit_status"])
+
+
+def _read_file(settings: Settings) -> dict[str, object]:
+    """The daemon checks what it is sent, and loading the model here would take as long as a whole run."""
+    from sandboxd.policy.file import read_policy
+    from sandboxd.policy.locations import TOOL_KEYS
+
+    path = settings["policy"][0]
+    policy = read_policy(path, checks=not os.path.isfile(path))  # a pipe cannot be read again
+    if hides_a_value(settings, policy):
+        _check_file(path)
+    if not policy.keys().isdisjoint(TOOL_KEYS):
+        from sandboxd.policy.tool_file import spells_out_a_secret
+
+        if spells_out_a_secret(policy):
+            settings.setdefault("hide", []).append(os.path.abspath(path))
+    return policy
+
+
+def _check_file(path: str) -> None:
+    from sandboxd.policy.file import read_policy
+
+    if os.path.isfile(path):
+        read_policy(path)
+
+
+def _add_registries(request: dict[str, object], policy: dict[str, object]) -> None:
+    network: dict[str, list[str]] = policy.get("network") or {}  # type: ignore[assignment]
+    networks = [network, *(tool.get("network", {}) for tool in _tools(policy))]
+    if families := families_in(*(each.get(key, []) for each in networks for key in ("allowed", "blocked"))):
+        from sandboxd.cli.registries import registries, writable_places
+
+        if proxy := network.get("upstream-proxy"):  # for asking a mirror; the request has the caller's own
+            os.environ.update(dict.fromkeys(("http_proxy", "https_proxy"), str(proxy)))
+        mounts: list[str] = policy.get("mount") or []  # type: ignore[assignment]
+        mounts = [*mounts, *(mount for tool in _tools(policy) for mount in tool.get("mounts", ()))]
+        request["registries"] = registries(families, writable_places(str(policy.get("workspace") or "."), mounts))
 
 
 def fill_closed_streams() -> None:

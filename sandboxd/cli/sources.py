@@ -3,9 +3,9 @@
 import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import IO, Any
+from typing import IO, Any, AnyStr
 
 import msgspec
 
@@ -14,6 +14,8 @@ from sandboxd.errors import Refusal
 from sandboxd.records.record import EVENTS
 from sandboxd.records.store import RUN_ID
 from sandboxd.records.verification import lines_of
+
+_BATCH_BYTES = 1 << 16
 
 
 def file_named(source: str) -> str | None:
@@ -25,6 +27,27 @@ def file_named(source: str) -> str | None:
     if re.fullmatch(r"[\w-]{1,64}", source, re.ASCII):
         return None
     raise Refusal(f"{source!r} is no file, and is not a run's id; `sandboxd ps --all` lists them")
+
+
+def is_stream(source: str) -> bool:
+    """Such as a pipe, whose next line may be long in coming."""
+    return bool((path := file_named(source)) and not os.path.isfile(path))
+
+
+def batches(lines: Iterable[AnyStr], at_once: bool) -> Iterator[list[AnyStr]]:
+    """A write for each line would take longer than all else."""
+    batch: list[AnyStr] = []
+    size, enough = 0, 0 if at_once else _BATCH_BYTES
+    try:
+        for line in lines:
+            batch.append(line)
+            if (size := size + len(line)) >= enough:
+                yield batch
+                batch, size = [], 0
+    except (Refusal, OSError):
+        yield batch  # what was read before the trouble
+        raise
+    yield batch
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from sandboxd.policy.ecosystem_hosts import EXCEPTIONS, TELLTALES
 
 MAX_NAMED = 6
 MAX_RULES = 1000
+MAY_MATTER = re.compile(rb'"type":"(?:run\.started|network\.(?:asked|verdict))"')  # other lines need no parsing
 # These overlap the others, and say less about the work.
 _NEVER_SUGGESTED = ("gh-aw", "threat-detection", "copilot-vendor", "default-safe-outputs", "python-native", "chrome")
 # A name that is refused is never dialled, so only its program tells the port.

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -107,10 +106,11 @@ def inert_json(line: bytes) -> bytes:
 
 
 def time_of(event: dict[str, Any]) -> datetime | None:
-    with suppress(ValueError, OverflowError):
+    try:
         moment = datetime.fromisoformat(event["time"])
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return None
+    except (ValueError, OverflowError):
+        return None
 
 
 def verdict_of(event: dict[str, Any]) -> str | None:
@@ -128,9 +128,12 @@ def event_line(event: dict[str, Any]) -> str:
 
 def details(event: dict[str, Any]) -> str:
     """An event of a type or a shape that this version does not know shows its fields."""
-    with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
-        if text := _known_details(event):
-            return f"[{event['tool']}] {text}" if "tool" in event and "server" not in event else text
+    try:
+        text = _known_details(event)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        text = None
+    if text:
+        return f"[{event['tool']}] {text}" if "tool" in event and "server" not in event else text
     return "  ".join(
         f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
         for name, value in event.items()
@@ -139,7 +142,8 @@ def details(event: dict[str, Any]) -> str:
 
 
 def _known_details(event: dict[str, Any]) -> str | None:
-    where = ":".join(str(event[part]) for part in ("host", "port") if event.get(part))
+    host, port = event.get("host"), event.get("port")
+    where = f"{host}:{port}" if host and port else str(host or port or "")
     match event["type"]:
         case "run.started":
             return f"{shlex.join(event['command'])}  (in {event['workspace']})"

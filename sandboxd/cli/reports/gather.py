@@ -3,7 +3,6 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -67,8 +66,11 @@ def gather(lines: Iterable[bytes]) -> Report:
         if not (event := parse_event(line)) or not (time := views.time_of(event)):
             unreadable += 1
             continue
-        with suppress(ValueError, RecursionError):  # a type that only a newer sandboxd knows
+        try:
             result.count(time, typed := decode_event(line))
+        except (ValueError, RecursionError):
+            pass  # a type that only a newer sandboxd knows
+        else:
             known += 1
             if isinstance(typed, FilesChanged):
                 changed.update(written=len(typed.written), deleted=len(typed.deleted), unlisted=typed.unlisted)

@@ -76,7 +76,7 @@ class Timeline:
 
     def add(self, time: datetime, seq: int, event: dict[str, Any]) -> Row:
         row = Row(time, seq, shown(event["type"], 40), level_of(event), shown(views.details(event)), time)
-        subject = " ".join(str(event[name]) for name in _ALIKE_BY if event.get(name))
+        subject = " ".join(map(str, filter(None, map(event.get, _ALIKE_BY))))
         if event["type"] == "syscall.refused":
             subject = str(event.get("call"))
         heapq.heappush(self._waiting, (time, seq, shown(subject, 200), row))
@@ -123,12 +123,11 @@ def in_order(rows: list[Row]) -> list[Row]:
 
 def shown(text: str, most: int = MAX_TEXT) -> str:
     """One line of visible characters, which says what was cut from it."""
+    if len(text) <= most and text.isprintable():
+        return text
     kept = text[:most]
-    if not kept.isprintable():
-        while len(escaped := printable(kept)) > most:
-            kept = kept[: len(kept) // 2]
-    else:
-        escaped = kept
+    while len(escaped := printable(kept)) > most:
+        kept = kept[: len(kept) // 2]
     return escaped if len(kept) == len(text) else f"{escaped}... ({len(text) - len(kept):,} more characters)"
 
 
