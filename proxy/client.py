@@ -234,17 +234,24 @@ class Client:
         connection.transport.writelines([f"{head}\r\n\r\n".encode(errors="surrogateescape"), body or b""])
         return answer
 
+    async def exchange(
+        self, method: str, url: str, headers: Headers, body: bytes | None, limit: int
+    ) -> tuple[Answer, bytes]:
+        """A request of our own. Reading stops once the reply has reached `limit`."""
+        answer = await self.send(method, url, [*headers, ("User-Agent", "sandboxd")], body)
+        try:
+            await answer.opening()
+            return answer, await answer.read_up_to(limit)
+        finally:
+            answer.release()
+
     async def fetch(self, method: str, url: str, headers: dict[str, str], body: str | None) -> tuple[int, bytes]:
         """A small reply, whole."""
         try:
             async with asyncio.timeout(FETCH_SECONDS):
-                sent = [*headers.items(), ("User-Agent", "sandboxd")]
-                answer = await self.send(method, url, sent, None if body is None else body.encode())
-                try:
-                    await answer.opening()
-                    return answer.status, await answer.read_up_to(MAX_FETCH_BYTES)
-                finally:
-                    answer.release()
+                sent = None if body is None else body.encode()
+                answer, content = await self.exchange(method, url, [*headers.items()], sent, MAX_FETCH_BYTES)
+                return answer.status, content
         except (BrokeOff, TimeoutError):
             raise Unreachable(f"{urlsplit(url).hostname} did not answer") from None
 

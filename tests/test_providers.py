@@ -22,7 +22,7 @@ from proxy.llm import credentials
 from proxy.llm.policy import Upstream
 from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import LLM_PORT
-from sandboxd.policy.operator import read_operator
+from sandboxd.policy.operator_file import read_operator
 from tests.caller import KEY
 
 GEMINI = "/v1beta/models/m:generateContent"

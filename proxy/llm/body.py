@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from firewall.searching import holds_any
+from proxy import strict_json
 from proxy.llm.refusal import malformed
 
 Json = dict[str, Any]
@@ -29,7 +30,9 @@ def parse(raw: bytes) -> Json:
         is_sure = False  # half of a surrogate pair, perhaps, which JavaScript makes by cutting text
     if not is_sure:
         try:
-            body = json.loads(raw.decode(), object_pairs_hook=_without_repeats, parse_constant=_no_constants)
+            body = strict_json.loads(raw.decode())
+        except strict_json.RepeatedKey:
+            raise malformed("the body has the same key twice in one object") from None
         except (ValueError, RecursionError):
             raise malformed("the body is not JSON, or nests too deeply") from None
     if not isinstance(body, dict):
@@ -42,16 +45,6 @@ def serialise(body: Json) -> bytes:
         return _encode(body)
     except UnicodeError:
         return json.dumps(body, separators=(",", ":")).encode()
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    if len(members := dict(pairs)) < len(pairs):
-        raise malformed("the body has the same key twice in one object")
-    return members
-
-
-def _no_constants(name: str) -> None:
-    raise ValueError(name)
 
 
 def whole_number(place: Json, key: str) -> int | None:
