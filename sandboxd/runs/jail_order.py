@@ -112,7 +112,7 @@ class JailOrder:
             withheld=withheld(policy.enclaves),
             apparent_memory=self._apparent_memory,
             passed_summary=self.variables.chosen.get("GITHUB_STEP_SUMMARY"),
-            credential_files=self.variables.files_not_passed(self.command),
+            credential_files=self.variables.files,
         )
 
     def _allowed_paths(self) -> dict[str, AllowedPaths]:
