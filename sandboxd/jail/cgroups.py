@@ -167,13 +167,14 @@ class Cgroup(Freezable):
                 os.chmod(directory, 0o755)
         except OSError as error:
             raise Refusal(f"cannot make a cgroup: {explain(error)}; /sys/fs/cgroup must be writable") from None
-        self._limit_tcp(tcp_pool_bytes())  # the first limit turns the counting on, which is slow
+        self._limit_tcp(tcp_pool_bytes() // 2)  # the first limit turns the counting on, which is slow
         return {path: "/sys/fs/cgroup" + ("" if self._is_v2 else f"/{name}") for name, path in self._of.items()}
 
     def limit(self, memory: int, pids: int, cpus: float | None) -> None:
         self._set("pids", "max", pids + 1)  # init is not the command's to pay for
         self._set("memory", "max" if self._is_v2 else "limit_in_bytes", memory)
-        self._limit_tcp(memory)
+        if memory < tcp_pool_bytes() // 2:
+            self._limit_tcp(memory)
         try:
             self._set("memory", *(("swap.max", 0) if self._is_v2 else ("memsw.limit_in_bytes", memory)))
         except FileNotFoundError:  # this kernel does not count swap
@@ -197,7 +198,7 @@ class Cgroup(Freezable):
         """Version 1 keeps TCP buffers apart from the rest of memory."""
         if not self._is_v2:
             with suppress(FileNotFoundError):  # it is deprecated, and runs/buffers.py does not need it
-                self._set("memory", "kmem.tcp.limit_in_bytes", min(most, tcp_pool_bytes() // 2))
+                self._set("memory", "kmem.tcp.limit_in_bytes", most)
 
     def limits_hit(self) -> list[str]:
         counters = {"memory": ("events" if self._is_v2 else "oom_control", "oom_kill"), "pids": ("events", "max")}

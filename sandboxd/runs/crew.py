@@ -28,11 +28,18 @@ class Crew:
     def __init__(self, workshop: Workshop, undo: AsyncExitStack, note: Note, fail: Callable[[str], None]) -> None:
         self._workshop, self._undo, self._note, self._fail = workshop, undo, note, fail
         self._services: list[Service] = []
+        self._uids: list[int] = []
         self._waiting: asyncio.Task[None] | None = None
 
     def own(self, part: Part) -> Child:
         self._undo.push_async_callback(part.close)
+        self._uids.append(part.uid)
         return part.process
+
+    def bound_buffers(self, jail: Jail, memory: int, exceeded: Callable[[str], None] | None = None) -> None:
+        """Those of the jail's sockets and of its services', while the jail still has its listeners."""
+        watching = self._workshop.buffers.watching(jail.listeners[0], self._uids, memory, exceeded or self._fail)
+        self._undo.enter_context(watching)
 
     async def hire(
         self, process: Child, events: Decoder[Any], orders: Message, fds: list[int], desk: Desk | None = None

@@ -21,6 +21,7 @@ from sandboxd.workers.service import Confine
 class Part:
     process: Child
     undo: AsyncExitStack
+    uid: int
 
     @property
     def is_idle(self) -> bool:
@@ -32,7 +33,6 @@ class Part:
 
 @dataclass
 class Jail(Part):
-    uid: int
     scratch: str
     cgroup: Cgroup
     listeners: list[int]  # the LLM proxy's, the gateway's, then the firewall's
@@ -107,7 +107,7 @@ async def prepare_service(parent: WarmParent, blueprint: Blueprint, signs_for_aw
         undo.push_async_callback(process.close)
         await process.send(Confine(uid.number, blueprint.service_filter, signs_for_aws))
         await process.receive(Ready)
-        return Part(process, undo.pop_all())
+        return Part(process, undo.pop_all(), uid.number)
 
 
 async def remove_cgroup(cgroup: Cgroup) -> None:

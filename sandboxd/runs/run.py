@@ -28,6 +28,7 @@ from sandboxd.runs import staging
 from sandboxd.runs.alerts import Patterns
 from sandboxd.runs.crew import Crew
 from sandboxd.runs.daily import DailyAccount
+from sandboxd.runs.direct_writes import DirectWrites
 from sandboxd.runs.disk import Allowance
 from sandboxd.runs.enclaves import Enclaves
 from sandboxd.runs.ending import Cause, conclude
@@ -140,7 +141,8 @@ class Run:
         if order.policy.transcripts and order.policy.llm:
             os.link(f"{jail.scratch}/{TRANSCRIPTS}", f"{record.directory}/{TRANSCRIPTS}")
 
-        shared.disk.add(allowance := Allowance(jail, order.disk_bytes, lambda why: self.end("disk", why)))
+        direct, kept = await DirectWrites.of(launch.steps), [TRANSCRIPTS, *(tree.layer for tree in plan.staged)]
+        shared.disk.add(allowance := Allowance(jail, order.disk_bytes, partial(self.end, "disk"), direct, kept))
         if self._tools and not self._cause:
             await self._open_tools(self._tools, plan)
         async with publishing_commits(shared.workshop.errands, claim, jail.scratch, order.policy.live, jail.cgroup):
@@ -218,6 +220,7 @@ class Run:
             await crew.hire(proxy, PROXY_EVENTS, ServeModels(order.proxy, bool(order.daily)), fds, self._account)
         elif sidecar:
             crew.hire_proxy_when_asked(ServeModels(order.proxy, False), jail.listeners[:1] + jail.sidecar)
+        crew.bound_buffers(jail, order.memory_bytes, partial(self.end, "memory"))
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.pids, order.policy.cpus)
         if order.firewall.inspects:

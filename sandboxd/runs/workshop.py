@@ -13,6 +13,7 @@ from sandboxd.processes.channel import Message
 from sandboxd.processes.children import Child, WarmParent
 from sandboxd.processes.spares import Spares
 from sandboxd.records.record import replace_file
+from sandboxd.runs.buffers import BufferWatch
 from sandboxd.runs.parents import Parents
 from sandboxd.runs.parts import Jail, Part, prepare_jail, prepare_service
 
@@ -45,6 +46,7 @@ class Workshop:
     def __init__(self, parents: Parents, cgroup_parents: cgroups.Parents, stock: int) -> None:
         """`stock` is how many spares of each kind to keep."""
         self.errands = Errands(parents.errands)
+        self.buffers = BufferWatch()
         self.jails = Spares(self._prepare_jail)
         plain = parents.firewalls["plain"]
         self._services = {plain: Spares(partial(self._prepare_service, plain))}

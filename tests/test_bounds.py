@@ -1,0 +1,136 @@
+"""What a run holds outside its jail's cgroup and scratch space is still its own. Every loop here is bounded."""
+
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from lab.daemon import Daemon
+from lab.models import ScriptedModel
+from sandboxd.runs.disk import RELIEF_SECONDS
+from tests.caller import KEY
+
+# Each would go on to hold some 200 MB.
+UNREAD_TUNNELS = """
+held = []
+for _ in range(100):
+    held.append(socket.create_connection(("site.test", 7000)))
+    held[-1].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    held[-1].settimeout(5)
+    with contextlib.suppress(TimeoutError): held[-1].sendall(bytes(2 << 20))
+"""
+UNACCEPTED = """
+server = socket.create_server(("127.0.0.1", 0), backlog=4000)
+for _ in range(3000):
+    with socket.create_connection(server.getsockname()) as client:
+        client.send(bytes(65000))
+"""
+
+
+def hoard(caller, code, *flags):
+    program = f"import contextlib, socket, time\n{code}\ntime.sleep(20)"
+    done = caller.sandboxd("run", *flags, "--", "python3", "-c", program)
+    return caller.last_run()["reason"], done.stderr
+
+
+def test_buffers_in_the_firewall_end_their_own_run(alice, bob, internet):
+    over = threading.Event()
+    internet.site("site.test").listen(7000, lambda sock: over.wait(60))
+    flags = "--memory=64M", "--allow-domains=site.test:7000"
+    few = f"python3 -c 'import contextlib, socket\n{UNREAD_TUNNELS.replace('100', '2')}\nprint(flush=True); input()'"
+    try:
+        with bob.running(few, *flags) as modest:
+            reason, said = hoard(alice, UNREAD_TUNNELS, *flags)
+            modest.communicate("\n")
+    finally:
+        over.set()
+    assert (reason, modest.returncode) == ("memory", 0)
+    assert "TCP buffers reached their limit of 128M" in said
+
+
+def test_the_run_with_most_buffers_is_ended_before_the_machine_runs_out(root, bob, operate):
+    """This daemon is shown a `tcp_mem` of 64 MiB."""
+    pages = (64 << 20) // os.sysconf("SC_PAGE_SIZE")
+    script = f'cd /proc/sys/net; mount -t tmpfs none ipv4 && echo {pages} > ipv4/tcp_mem && cd / && exec "$@"'
+    operate({}, root, bob, wrapper=["unshare", "--mount", "sh", "-c", script, "sh"])
+    with bob.running("echo ready; read x") as modest:
+        reason, said = hoard(root, UNACCEPTED)
+        modest.communicate("\n")
+    assert (reason, modest.returncode) == ("memory", 0)
+    assert "this run holds the most" in said
+
+
+def test_the_kernel_keeps_a_jails_own_buffers_near_its_memory(root):
+    """With no limit these 20 connections hold 80 MB. Under cgroup v2 the program may be killed instead."""
+    done = root.run("python3 -", "--memory=32M", input="""
+import socket
+server, held, sent = socket.create_server(("127.0.0.1", 0)), [], 0
+for _ in range(20):
+    held += socket.create_connection(server.getsockname()), server.accept()
+    held[-2].setblocking(False)
+    try:
+        for _ in range(64): sent += held[-2].send(bytes(65536))
+    except BlockingIOError: pass
+print(sent >> 20)
+""")  # fmt: skip
+    assert done.returncode == 137 or 2 < int(done.stdout) < 40
+
+
+@pytest.fixture(scope="module")
+def _small_disk(_internet, tmp_path_factory):
+    top = tmp_path_factory.mktemp("disk")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200M,mode=755", "small", top], check=True)
+    daemon = Daemon(top, _internet.trust_variables())
+    yield daemon
+    said = daemon.stop()
+    subprocess.run(["umount", "-l", top], check=True)
+    assert said == ""
+
+
+@pytest.fixture
+def data(_small_disk, root):
+    """A directory on the same disk as the state of root's daemon. The floor there is 10 MiB."""
+    root.environment["SANDBOXD_SOCKET"] = str(_small_disk.socket)
+    with tempfile.TemporaryDirectory(dir=_small_disk.state.parent) as path:
+        yield Path(path)
+
+
+def test_direct_writes_count_towards_the_disk_limit(root, data):
+    (data / "old").write_bytes(bytes(30 << 20))
+    root.output(
+        f"cd {data}; mv old older; fallocate -l 15M new; fallocate -l 4M ~/a", f"--mount={data}:rw", "--disk=20M"
+    )
+    fill = f"cd {data}; for i in 1 2 3; do fallocate -l 8M $RUN$i; touch -d 2001-01-01 $RUN$i; done"
+    assert "raise it with --disk" in root.run(f"RUN=a; {fill}; sleep 20", f"--mount={data}:rw", "--disk=20M").stderr
+    assert "raise it with --disk" in root.run(f"RUN=b; {fill}", "--live", "--disk=20M", cwd=data).stderr
+
+
+def leave_free(directory, megabytes):
+    with open(directory / "ballast", "wb") as file:
+        disk = os.statvfs(directory)
+        os.posix_fallocate(file.fileno(), 0, disk.f_bavail * disk.f_frsize - (megabytes << 20))
+
+
+def test_what_a_run_leaves_on_the_disk_ends_no_other(root, internet, data):
+    internet.site("api.anthropic.com", ScriptedModel(KEY))
+    ask = {"model": "claude-haiku-4-5", "max_tokens": 9, "system": "x" * (14 << 20)}
+    (root.workspace / "ask").write_text(json.dumps(ask))
+    (workspace := data / "work").mkdir()
+    with root.running("fallocate -l 4M /tmp/a; echo ready; read x") as modest:
+        for cwd, script, *flags in (
+            (root.workspace, "curl -fsS $ANTHROPIC_BASE_URL/v1/messages -d @ask", "--llm=anthropic", "--transcripts"),
+            (workspace, "fallocate -l 14M staged"),
+            (workspace, "fallocate -l 14M direct", "--live"),
+            (workspace, "fallocate -l 22M through-the-floor", "--live"),
+        ):
+            leave_free(data, 28)
+            done = root.run(f"{script}; sleep 20", *flags, cwd=cwd, env={"ANTHROPIC_API_KEY": KEY})
+            assert "this run has written the most" in done.stderr, script
+        time.sleep(RELIEF_SECONDS + 0.3)  # after which the next largest would be ended
+        said = modest.communicate("\n")[1]
+        assert modest.returncode == 0, said
