@@ -6,6 +6,7 @@ from collections import deque
 from http import HTTPStatus
 
 import h11
+from h11 import _readers
 from msgspec.structs import replace
 
 from firewall.canaries import OVERLAP, head_of
@@ -22,6 +23,10 @@ MAX_STATUSES = 10_000  # recorded for one connection
 
 _ABSOLUTE_URL = re.compile(r"http://([^/?#@]*)([/?].*)?", re.IGNORECASE)
 _DROPPED = (b"host", b"proxy-authorization", b"proxy-connection", b"upgrade")
+
+# These two of h11's patterns would try every split of a run of spaces before they fail: 11 s for 60 KB.
+for _name, _slow, _linear in (("header_field_re", rb":[ \t]*", b"+"), ("chunk_header_re", b";.*", rb"(?=\r\n)")):
+    vars(_readers)[_name] = re.compile(vars(_readers)[_name].pattern.replace(_slow, _slow + _linear, 1))
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -81,6 +86,7 @@ class HttpSession:
         self._link: tuple[Upstream, _Peer] | None = None
         self._uploading: Background | None = None
         self._place, self._tail = "", b""
+        self._is_head = False
 
     async def serve(self, early: bytes) -> None:
         client = self._client
@@ -92,12 +98,12 @@ class HttpSession:
                 await self._gate.reactor.pause()
         except Unreachable as error:
             await self._stop_upload()
-            await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, str(error)))
+            await self._say_last(error_reply(HTTPStatus.BAD_GATEWAY, str(error)))
         except h11.ProtocolError:
             if client.http.our_state is h11.SEND_RESPONSE:
                 await self._stop_upload()
                 message = "the exchange with the server broke off or was not valid HTTP"
-                await send_last(client.stream, error_reply(HTTPStatus.BAD_GATEWAY, message))
+                await self._say_last(error_reply(HTTPStatus.BAD_GATEWAY, message))
         finally:
             self._gate.holding.release(self)
             self._hang_up()
@@ -105,16 +111,18 @@ class HttpSession:
     async def _serve_request(self) -> bool:
         """Returns whether the connection can take another."""
         self._client.stream.expire_in(IDLE_SECONDS)
+        self._is_head = False
         try:
             request = await self._client.next()
             if not isinstance(request, h11.Request):
                 return False
+            self._is_head = request.method == b"HEAD"
             to, claimed, outgoing = self._read(request)
         except (ValueError, h11.ProtocolError) as error:
             verdict = Verdict(False, str(error) if isinstance(error, ValueError) else "it is not valid HTTP")
             host, port = self._bound_to or ("", None)
             self._gate.record("http", host, port, verdict)
-            await send_last(self._client.stream, error_reply(HTTPStatus.BAD_REQUEST, verdict.reason))
+            await self._say_last(error_reply(HTTPStatus.BAD_REQUEST, verdict.reason))
             return False
         self._client.stream.expire_in(None)
         # The query is left out of the record: tokens travel there.
@@ -138,11 +146,15 @@ class HttpSession:
             verdict = mismatch
         if not verdict:
             self._gate.record("http", to.host, to.port, verdict, request=summary)
-            await send_last(self._client.stream, refusal_reply(to, verdict))
+            await self._say_last(refusal_reply(to, verdict))
             return False
         if route.through:
             outgoing = _for_a_proxy(outgoing, to, route.through)
         return await self._exchange(*await self._link_to(route, summary), outgoing, route.through)
+
+    async def _say_last(self, reply: bytes) -> None:
+        head, blank_line, _ = reply.partition(b"\r\n\r\n")
+        await send_last(self._client.stream, head + blank_line if self._is_head else reply)
 
     def _look_for_canaries(self, data: bytes | bytearray) -> None:
         self._gate.canaries.check(whole := self._tail + data, self._place)

@@ -14,6 +14,7 @@ from firewall.reactor import Reactor
 from firewall.server import Extras, Firewall, Listeners
 
 MAX_TURNS = 100_000
+POLICY = FirewallPolicy(allowed=["ok.test", "=raw.test:22"], blocked=["no.ok.test"])
 
 
 class _Inert:
@@ -92,10 +93,10 @@ class Site(Peer):
 
 
 class Offline:
-    def __init__(self) -> None:
-        self.turns, self.events = Turns(), list[Any]()
-        self.dialled: list[tuple[Any, Site]] = []
-        policy = FirewallPolicy(allowed=["ok.test", "=raw.test:22"], blocked=["no.ok.test"])
+    def __init__(self, policy: FirewallPolicy = POLICY, replies: list[bytes] | None = None) -> None:
+        """With `replies`, each server says those pieces, whatever it is asked."""
+        self.turns, self.events, self._replies = Turns(), list[Any](), replies
+        self.dialled: list[tuple[Any, Any]] = []
         with patch("firewall.server.Reactor", lambda: self.turns):
             self.firewall = Firewall(Listeners(*[_Inert()] * 4, [], {}), policy, self.events.append, Extras())
         self.firewall._gate.dial, self.firewall._tunnels.join = self._dial, self._join
@@ -116,7 +117,8 @@ class Offline:
         return client.heard
 
     async def _dial(self, via: str, route: Any, request: str | None = None) -> Upstream:
-        self.dialled.append((route.to, site := Site(self.turns)))
+        site = Site(self.turns) if self._replies is None else Peer(self.turns, filter(None, self._replies))
+        self.dialled.append((route.to, site))
         return Upstream(len(self.dialled), route.to, "", site)
 
     async def _join(self, client: Peer, upstream: Any, early: bytes = b"") -> None:
@@ -124,7 +126,7 @@ class Offline:
 
 
 def is_allowed(host: str, port: int | None = None) -> bool:
-    """The policy above, said another way."""
+    """POLICY, said another way."""
     if host == "raw.test":
         return port in (None, 22)
     return f".{host}".endswith(".ok.test") and not f".{host}".endswith(".no.ok.test") and port in (None, 80, 443)

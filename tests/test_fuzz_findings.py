@@ -2,10 +2,12 @@
 
 import json
 import socket
+import time
 from urllib.parse import urlencode
 
 import pytest
 
+from fuzz.offline import Offline
 from lab.models import server_sent_event
 from proxy.llm.dialects.google import GENERATE_CONTENT
 from proxy.llm.dialects.openai import CHAT
@@ -34,6 +36,28 @@ def test_a_stream_is_metered_after_many_blank_lines():
 def test_whether_a_line_is_passed_on_does_not_depend_on_its_neighbours(broken):
     for chunks in ([broken + USAGE_EVENT], [*broken.splitlines(keepends=True), USAGE_EVENT]):
         assert metered(CHAT, chunks, drops_usage_event=True)[0] == broken
+
+
+@pytest.mark.parametrize(("host", "status"), [("ok.test", 502), ("other.test", 403)])
+def test_the_firewalls_own_reply_to_a_head_has_no_body(host, status):
+    def heard(method):
+        offline, request = Offline(replies=[b"not HTTP"]), f"{method} http://{host}/ HTTP/1.0\r\n\r\n"
+        return offline.converse(offline.firewall._serve_proxy, [request.encode()])
+
+    head, body = heard("GET").split(b"\r\n\r\n")
+    assert (int(head.split()[1]), body[:9], heard("HEAD")) == (status, b"sandboxd:", head + b"\r\n\r\n")
+
+
+@pytest.mark.parametrize("line", [b"A:%bb%b\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n0;%b%b\r\n\r\n"])
+def test_a_line_of_spaces_does_not_hold_the_firewall_up(line):
+    def heard(ending):
+        offline = Offline()
+        request = b"PUT http://ok.test/ HTTP/1.1\r\nHost: ok.test\r\n" + line % (b" " * 60_000, ending)
+        return offline.converse(offline.firewall._serve_proxy, [request])
+
+    began = time.process_time()
+    assert [heard(ending).startswith(b"HTTP/1.1 200") for ending in (b" ", b"\nz")] == [True, False]
+    assert time.process_time() - began < 1  # it takes milliseconds, and took many seconds
 
 
 def exchange(daemon, request):
