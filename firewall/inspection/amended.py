@@ -9,7 +9,7 @@ from h11._readers import ChunkedReader
 from h11._receivebuffer import ReceiveBuffer
 from mitmproxy import http
 from mitmproxy.proxy import commands, events, layer, layers
-from mitmproxy.proxy.layers.http import _http1
+from mitmproxy.proxy.layers.http import _hooks, _http1
 from mitmproxy.proxy.layers.http._events import ErrorCode, ResponseData, ResponseProtocolError
 from mitmproxy.proxy.layers.http._http2 import Http2Server
 from OpenSSL import SSL
@@ -86,7 +86,7 @@ vars(layers.http).update(Http1Server=_Http1Server, Http1Client=_Http1Client)
 vars(_http1).update(ChunkedReader=_WithoutTrailers)
 # The driver acts on a hook before it lets the layer go on, so the layer need not be parked and woken through all the
 # others. That of a request's head still parks it, so all heads in one read are counted before any body is released.
-for _hook in (layers.http.HttpRequestHook, layers.http.HttpResponseHeadersHook, layers.http.HttpResponseHook):
+for _hook in (_hooks.HttpRequestHook, _hooks.HttpResponseHeadersHook, _hooks.HttpResponseHook):
     _hook.blocking = False
 # A debugging aid, which checks the Python types of a message's fields and takes an eighth of a request's time.
 http.MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]

@@ -26,9 +26,10 @@ from firewall.masking import Secrets, StreamMask
 from firewall.reactor import Stream
 from firewall.rules import Verdict
 
+_DECLARED: Any = options.Options(rawtcp=False, http2_ping_keepalive=0)
 # Plain values, since mitmproxy's own options are copied at each reading. Its server would have declared the last five.
 _OPTIONS: Any = SimpleNamespace(
-    **{name: each.current() for name, each in options.Options(rawtcp=False, http2_ping_keepalive=0).items()},
+    **{name: each.current() for name, each in _DECLARED.items()},
     body_size_limit="",
     stream_large_bodies="",
     store_streamed_bodies=False,
