@@ -1,8 +1,27 @@
-"""Small files, read and written whole."""
+"""Careful ways to open, read and write a file. `awf` loads this, so it imports nothing slow."""
 
+from __future__ import annotations
+
+import errno
 import os
+import stat
 
 from sandboxd.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO, Literal
+
+
+def open_regular(path: str, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
+    """Raises OSError for a link, which could lead to a secret, and for a pipe or a device, which could never end."""
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+
+    if os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
+        raise OSError(errno.EINVAL, "it is not a regular file", path)
+    return open(path, mode, opener=opener)
 
 
 def read_whole(source: str | int, most: int, too_large: str, shown: str = "") -> bytes:

@@ -4,12 +4,12 @@ A step that Actions cuts off may leave `awf` killed or still running, and later 
 """
 
 import _thread
-import signal
 import time
 
 from sandboxd.awf.logs import Logs
 from sandboxd.cli.attach import Attachment
 from sandboxd.cli.client import Daemon
+from sandboxd.cli.progress import in_background
 from sandboxd.errors import Refusal
 
 _SHORT_SECONDS = 1
@@ -20,7 +20,7 @@ class Scribe:
         self._logs, self._daemon, self._attachment = logs, daemon, attachment
         self._busy, self._has_copied = _thread.allocate_lock(), False
         self._problem: Refusal | None = None
-        _thread.start_new_thread(self._follow, ())
+        in_background(self._follow)
 
     def finish(self) -> list[str]:
         """Once the run is over. Returns what went wrong."""
@@ -33,7 +33,6 @@ class Scribe:
         return [f"the logs lack this run, or part of it: {self._problem}"] if self._problem else []
 
     def _follow(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the main thread
         while not self._has_copied:
             time.sleep(_SHORT_SECONDS)
             if self._attachment.run_id:

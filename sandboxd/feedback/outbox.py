@@ -13,6 +13,7 @@ from sandboxd.cli.output import say
 from sandboxd.cli.state_home import state_home
 from sandboxd.errors import Refusal, explain
 from sandboxd.feedback.asking import Asker, daemon_in_passing
+from sandboxd.files import write_whole
 from sandboxd.store.feedback_types import Delivery
 
 MAX_WAITING = 10_000
@@ -63,6 +64,4 @@ def _keep(content: bytes) -> None:
         raise Refusal(f"no daemon took them, and {directory} is another user's; set XDG_STATE_HOME")
     if len(os.listdir(directory)) >= MAX_WAITING:
         raise Refusal(f"{MAX_WAITING:,} runs' outcomes wait in {directory} already; start the daemon")
-    path = directory / f"{time.time_ns()}-{os.getpid()}.part"  # so that they are sent in order
-    path.write_bytes(content)
-    path.replace(path.with_suffix(".json"))
+    write_whole(directory / f"{time.time_ns()}-{os.getpid()}.json", content)  # named so that they are sent in order

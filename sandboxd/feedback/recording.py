@@ -19,9 +19,9 @@ from sandboxd.feedback.asking import name, names_of
 from sandboxd.feedback.cleaning import comparable, own_words, plain
 from sandboxd.feedback.judging import CHANGES, CLOSINGS, HIDING, POSTS
 from sandboxd.feedback.reasons import taught_by
+from sandboxd.files import open_regular
 from sandboxd.outputs.applying.trail import Post, Trail
 from sandboxd.outputs.context import Context
-from sandboxd.outputs.detection.files import open_regular
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Outcome, Vetted
 from sandboxd.store.feedback_types import MAX_BATCH, MAX_LESSON, RUN, Delivery, NewLesson, Output, Variant

@@ -186,9 +186,3 @@ def check_private(path: str, has_secrets: bool) -> None:
     if status.st_uid != 0 or status.st_mode & (0o077 if has_secrets else 0o022):
         fix = f"sudo chown root {path} && sudo chmod {'600' if has_secrets else 'go-w'} {path}"
         raise Refusal(f"{path} must be {'private to' if has_secrets else 'writable only by'} root: {fix}")
-
-
-def read_operator(path: str) -> Operator:
-    from sandboxd.policy import operator_file
-
-    return operator_file.read_operator(path)

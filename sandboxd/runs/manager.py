@@ -72,7 +72,7 @@ class DryRun(Struct):
 
 class Runs:
     def __init__(self, shared: Shared, state: str) -> None:
-        self._shared, self._state, self.store = shared, state, shared.store
+        self.shared, self._state, self.store = shared, state, shared.store
         self._live: dict[asyncio.Task[None], Run] = {}
         self._known: dict[str, Run] = {}
         self._is_closing = False
@@ -80,13 +80,9 @@ class Runs:
         self._housekeeping = Housekeeping(state, shared.operator.settings.retention)
         self.history = History(shared.store, shared.storage, self._live.values)
 
-    @property
-    def shared(self) -> Shared:
-        return self._shared
-
     async def order(self, caller: Caller, request: RunRequest) -> Order:
         """The machine's registries stand in for those that a client does not give, and are what a ceiling means."""
-        operator = self._shared.operator
+        operator = self.shared.operator
         policy = request.policy
         tools = (*policy.mcp_servers.values(), *policy.mcp_scripts.values())
         networks = [policy.network, operator.settings.defaults.network, *(each.network for each in tools)]
@@ -94,33 +90,33 @@ class Runs:
         bounding = families_in(operator.settings.ceiling.network.allowed or [])
         for family in (wanted - request.registries.keys()) | bounding:
             if family not in self._registries:
-                learnt: Learnt = (await self._shared.workshop.errands.run(Learn(family), Learnt))[0]
+                learnt: Learnt = (await self.shared.workshop.errands.run(Learn(family), Learnt))[0]
                 self._registries[family] = convert({"hosts": learnt.hosts, "mirrors": learnt.mirrors}, Registry)
         known = {family: self._registries[family] for family in (wanted | bounding) & self._registries.keys()}
         has_binary = False
         if policy.tools.github and policy.tools.github.mode == "local":
             search = Find(caller.user, github.BINARY, request.environment.get("PATH", DEFAULT_PATH))
-            has_binary = (await self._shared.workshop.errands.run(search, Found))[0].exists
+            has_binary = (await self.shared.workshop.errands.run(search, Found))[0].exists
         return Order(caller, request, operator, known, has_binary)
 
     def ecosystems(self) -> dict[str, list[str]]:
-        return ecosystems(plain(self._shared.operator.settings.ecosystems), {})
+        return ecosystems(plain(self.shared.operator.settings.ecosystems), {})
 
     async def bit_balances(self, caller: Caller) -> list[BitBalance]:
-        owner = self._shared.storage.owner(caller.user.uid)
-        return await self._shared.budgets.ask_about_bits(lambda bits: bits.balances(owner))
+        owner = self.shared.storage.owner(caller.user.uid)
+        return await self.shared.budgets.ask_about_bits(lambda bits: bits.balances(owner))
 
     def start(self, order: Order, is_attached: bool) -> Run:
         if self._is_closing:
             raise Busy("the daemon is stopping")
         uid = order.caller.user.uid
-        most, line = self._shared.operator.quota(uid, "runs")
+        most, line = self.shared.operator.quota(uid, "runs")
         if most is not None and most <= sum(run.owner == uid and not run.ended.is_set() for run in self._live.values()):
             raise Busy(f"you have as many runs at once as the operator allows, at {line}")
         callers = sum(run.owner == uid for run in self._live.values())
         if len(self._live) >= MAX_RUNS or callers >= MAX_RUNS_PER_CALLER:
             raise Busy(f"too many runs at once: {MAX_RUNS_PER_CALLER} for a caller, and {MAX_RUNS} in all")
-        run = Run(self._shared, order, is_attached)
+        run = Run(self.shared, order, is_attached)
         task = asyncio.create_task(run.live())
         self._live[task] = self._known[run.id] = run
         task.add_done_callback(self._retire)
@@ -133,13 +129,13 @@ class Runs:
         asyncio.get_running_loop().call_later(wait, self._known.pop, run.id)
 
     def count_refusal(self) -> None:
-        self._shared.telemetry.count_refusal()
+        self.shared.telemetry.count_refusal()
 
     async def dry_run(self, caller: Caller, request: RunRequest) -> DryRun:
         order = await self.order(caller, request)
-        job = order.plan_job(RESERVED[0], self._shared.own_paths, is_dry_run=True)
-        plan: Plan = (await self._shared.workshop.errands.run(job, Plan))[0]
-        await plan_tools(self._shared, order)
+        job = order.plan_job(RESERVED[0], self.shared.own_paths, is_dry_run=True)
+        plan: Plan = (await self.shared.workshop.errands.run(job, Plan))[0]
+        await plan_tools(self.shared, order)
         started = order.first_event("", RESERVED[0], order.launch(plan), plan)
         steps = [*plan.steps, *plan.veil]
         return DryRun(
@@ -152,22 +148,24 @@ class Runs:
             return run
         self.describe(caller, run_id)
         for claim in self._claims(caller):
-            if claim.run_id == run_id and claim.socket != self._shared.socket:
+            if claim.run_id == run_id and claim.socket != self.shared.socket:
                 raise Elsewhere(claim.socket)
         return None
 
     def describe(self, caller: Caller, run_id: str) -> Result:
         if (run := self._known.get(run_id)) and run.owner == caller.user.uid and not run.ended.is_set():
             return run.result
-        if result := self._shared.store.read(caller.user.uid, run_id):
+        if result := self.shared.store.read(caller.user.uid, run_id):
             return result
         raise NoSuchRun(run_id)
 
     def listing(self, caller: Caller, ended_too: bool, before: str | None, limit: int) -> list[Result]:
         running = sorted((claim.run_id for claim in self._claims(caller)), reverse=True)
         found: list[Result] = []
-        for run_id in self._shared.store.ids(caller.user.uid) if ended_too else running:
-            if len(found) < limit and (before is None or run_id < before):
+        for run_id in self.shared.store.ids(caller.user.uid) if ended_too else running:
+            if len(found) == limit:
+                break
+            if before is None or run_id < before:
                 try:
                     result = self.describe(caller, run_id)
                 except NoSuchRun:
@@ -178,7 +176,7 @@ class Runs:
 
     def record_file(self, caller: Caller, run_id: str, name: str) -> str:
         self.describe(caller, run_id)
-        if not os.path.exists(path := f"{self._shared.store.directory(caller.user.uid, run_id)}/{name}"):
+        if not os.path.exists(path := f"{self.shared.store.directory(caller.user.uid, run_id)}/{name}"):
             wanted = "safe-outputs" if name == PROPOSALS else "--transcripts"
             raise WrongState(f"run {run_id} has no {name}; it was not started with {wanted}")
         return path
@@ -187,7 +185,7 @@ class Runs:
         """A nameless file that holds the waiting changes as a diff."""
         with self._waiting(caller, run_id, must_be_whole=True) as (claim, kept), ExitStack() as undo:
             file = undo.enter_context(tempfile.TemporaryFile(dir=kept))
-            await staging.write_diff(self._shared.workshop.errands, claim, kept, file.fileno())
+            await staging.write_diff(self.shared.workshop.errands, claim, kept, file.fileno())
             file.seek(0)
             undo.pop_all()
             return file
@@ -197,7 +195,7 @@ class Runs:
         """The changes that an ended run left, and their directory, locked."""
         if self.describe(caller, run_id).state == "running":
             raise WrongState(f"run {run_id} has not ended")
-        kept = f"{self._shared.store.directory(caller.user.uid, run_id)}/{staging.KEPT}"
+        kept = f"{self.shared.store.directory(caller.user.uid, run_id)}/{staging.KEPT}"
         if not (claim := staging.Claim.read(kept)):
             raise WrongState(f"run {run_id} has no changes waiting")
         if must_be_whole and any(staging.is_partly_applied(kept, tree) for tree in claim.trees):
@@ -212,7 +210,7 @@ class Runs:
         with self._waiting(caller, run_id, must_be_whole=not apply) as (claim, kept):
             record = await asyncio.to_thread(self.store.reopen, claim.caller.uid, claim.run_id)
             with closing(record):
-                await staging.decide(self._shared.workshop.errands, claim, kept, record, apply, force)
+                await staging.decide(self.shared.workshop.errands, claim, kept, record, apply, force)
                 return record.result
 
     def end_all(self, message: str, reason: Reason = "failed") -> None:
@@ -222,14 +220,14 @@ class Runs:
     def not_ready(self) -> str | None:
         """Why no run would be taken now."""
         try:
-            self._shared.disk.check_room()
+            self.shared.disk.check_room()
         except (Refusal, OSError) as error:
             return explain(error)
         return "the daemon is stopping" if self._is_closing else None
 
     def obey(self, operator: Operator) -> None:
         """From the next run on."""
-        self._shared = dataclasses.replace(self._shared, operator=operator)
+        self.shared = dataclasses.replace(self.shared, operator=operator)
         self._registries.clear()
         self._housekeeping.obey(operator.settings.retention)
 

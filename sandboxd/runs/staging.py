@@ -64,10 +64,6 @@ def changed_trees(claim: Claim, directory: str) -> list[StagedTree]:
     return changed
 
 
-async def apply_tree(errands: Errands, claim: Claim, directory: str, tree: StagedTree, force: bool) -> WorkspaceSettled:
-    return (await _work_on(errands, claim, directory, tree, force))[0]
-
-
 async def _work_on(
     errands: Errands, claim: Claim, directory: str, tree: StagedTree, force: bool = False, only_lists: bool = False
 ) -> tuple[WorkspaceSettled, Listing]:
@@ -111,11 +107,11 @@ async def settle(errands: Errands, claim: Claim, scratch: str, record_directory:
         if outcome.state != "applied":
             kept.append(tree)
     if kept:
-        await asyncio.to_thread(_keep, claim, kept, scratch, f"{record_directory}/{KEPT}")
+        await asyncio.to_thread(_keep, kept, scratch, f"{record_directory}/{KEPT}")
     return outcomes
 
 
-def _keep(claim: Claim, trees: list[StagedTree], scratch: str, directory: str) -> None:
+def _keep(trees: list[StagedTree], scratch: str, directory: str) -> None:
     try:
         os.makedirs(directory, 0o700, exist_ok=True)
     except OSError:  # a full disk has no block for a directory, but the dead jail has one to spare
@@ -138,7 +134,7 @@ async def decide(errands: Errands, claim: Claim, kept: str, record: Record, appl
     for tree in changed_trees(claim, kept):
         outcome = WorkspaceSettled(tree.path, "discarded")
         if apply:
-            outcome = await apply_tree(errands, claim, kept, tree, force)
+            outcome, _ = await _work_on(errands, claim, kept, tree, force)
         record.add(outcome)
         if outcome.state in ("applied", "discarded"):
             # In one step: half a layer would read as other changes than the whole.

@@ -7,6 +7,7 @@ from sandboxd.workflows.basics import SHARED, Json
 from sandboxd.workflows.inert import EXPRESSION, Fault, defuse, outside_expressions
 from sandboxd.workflows.pins import pin
 
+ACTIVATED = "needs.activation.outputs.activated == 'true'"
 TEMPORARY = "${{ runner.temp }}"
 TOKEN = "${{ github.token }}"
 

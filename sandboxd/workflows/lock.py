@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 
 from sandboxd.workflows import authored, detector
-from sandboxd.workflows.authored import TEMPORARY, TOKEN, all_of
+from sandboxd.workflows.authored import ACTIVATED, TEMPORARY, TOKEN, all_of
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.inert import Fault
 from sandboxd.workflows.memory.settings import Memory
@@ -18,7 +18,6 @@ STAGE_JOBS = ("pre_activation", "activation", "agent", "detection", "safe_output
 SOURCE = "sandboxd-source"  # in the workspace: the trusted copy of the workflow
 
 _ADMITTED = "needs.pre_activation.outputs.activated == 'true'"
-_ACTIVATED = "needs.activation.outputs.activated == 'true'"
 _SEALED = {"SANDBOXD_ACTIVATION": "${{ needs.activation.outputs.seal }}"}
 _READ = {"contents": "read"}
 _ACTIONS_MINUTES = 360  # a job's limit, unless it names another
@@ -137,7 +136,7 @@ class _Jobs:
 
     def _authors(self, name: str, written: Json) -> Json:
         """No job of the author's runs for an event that was not admitted."""
-        gate, passed = ("pre_activation", _ADMITTED) if name in self.early else ("activation", _ACTIVATED)
+        gate, passed = ("pre_activation", _ADMITTED) if name in self.early else ("activation", ACTIVATED)
         job = self._own_job(written)
         return job | {"needs": sorted({gate, *_needs(job)}), "if": all_of(passed, job.get("if"))}
 
@@ -186,7 +185,7 @@ class _Jobs:
         minutes = workflow.timeout_minutes + 60 if isinstance(workflow.timeout_minutes, int) else 0
         return {
             "needs": ["activation", *sorted({*before, *_named([steps, workflow.agent_keys])} - {"activation"})],
-            "if": _ACTIVATED,
+            "if": ACTIVATED,
             "runs-on": workflow.runs_on,
             "timeout-minutes": minutes if minutes > _ACTIONS_MINUTES else None,
             "permissions": _union(_READ, workflow.permissions, workflow.engine.permissions),
@@ -276,7 +275,7 @@ class _Jobs:
         }
         return {
             "needs": needs,
-            "if": f"always() && {_ACTIVATED}",
+            "if": f"always() && {ACTIVATED}",
             "runs-on": self.workflow.runs_on_slim,
             "timeout-minutes": 15,
             "permissions": writing,

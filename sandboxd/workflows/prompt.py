@@ -12,6 +12,7 @@ from sandboxd.errors import Refusal
 from sandboxd.workflows import expressions, runtime_imports, template
 from sandboxd.workflows.basics import Json, Passage
 from sandboxd.workflows.contexts import cleaned, event_text, field, github_context
+from sandboxd.workflows.variables import SECRET_PATH
 
 if TYPE_CHECKING:
     from sandboxd.workflows.model import Workflow
@@ -95,7 +96,7 @@ def _object(environment: Mapping[str, str], name: str) -> Json:
 
 
 def _is_secret(expression: str) -> bool:
-    return any(re.match(r"(?i)secrets\b|github(\.token|\.\*)?\Z", path) for path in expressions.references(expression))
+    return any(map(SECRET_PATH.match, expressions.references(expression)))
 
 
 class _Renderer:

@@ -13,7 +13,7 @@ from sandboxd.errors import Refusal
 from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows import apps, jobs, keys, merging, permissions, policy, prompt, rate_limit, triggers, writes
 from sandboxd.workflows.agent import settings as engine_settings
-from sandboxd.workflows.authored import all_of, bare
+from sandboxd.workflows.authored import ACTIVATED, all_of, bare
 from sandboxd.workflows.basics import SHARED, Json, Passage, Warn, listed
 from sandboxd.workflows.choice import AS_WRITTEN, Choice
 from sandboxd.workflows.imports import Imports
@@ -118,7 +118,7 @@ def _workflow(workflow_id: str, main: Source, given: Json, imports: Imports, war
     conditions += [f"{keys.result_of(job, given, ('on', 'needs'))} == 'success'" for job in awaited]
     if late := [each for each in conditions if each and _waits_for_activation(each, written)]:
         conditions = [each for each in conditions if each not in late]
-        agents["if"] = all_of("needs.activation.outputs.activated == 'true'", *late)
+        agents["if"] = all_of(ACTIVATED, *late)
     runs_on = _runner(given, "runs-on") or "self-hosted"
     concurrency = _concurrency(given, workflow_id, on.events, warn)
     return Workflow(

@@ -10,7 +10,7 @@ from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows import expressions
 from sandboxd.workflows.basics import Json, Warn
 
-_SECRET = re.compile(r"(?i)secrets\b|github(\.token|\.\*)?\Z")
+SECRET_PATH = re.compile(r"(?i)secrets\b|github(\.token|\.\*)?\Z")
 _ONLY_IN_ITS_JOB = re.compile(r"(?i)steps\.(?!sanitized\.)|(job|runner|matrix|strategy)\b|github\.workspace\Z")
 _OURS = ("ACTIONS_", "SANDBOXD_", "GITHUB_TOKEN")
 # Each would become the token of everything in its step that names none.
@@ -26,7 +26,7 @@ def paths_in(text: str, at: Location) -> list[str]:
 
 
 def has_secret(text: str, at: Location) -> bool:
-    return any(map(_SECRET.match, paths_in(text, at)))
+    return any(map(SECRET_PATH.match, paths_in(text, at)))
 
 
 def is_jobs_token(text: str) -> bool:
@@ -36,7 +36,7 @@ def is_jobs_token(text: str) -> bool:
 def check_early(text: str, at: Location) -> None:
     """For a setting that the first stage works out, and writes where later jobs can read it."""
     for path in paths_in(text, at):
-        if _SECRET.match(path):
+        if SECRET_PATH.match(path):
             raise Invalid(at, "a secret can go only in a token's key, or a server's or script's settings; use `vars`")
         if _ONLY_IN_ITS_JOB.match(path):
             raise Invalid(at, f"{path} is not known when the first job works this out; use inputs, vars or needs")
@@ -61,7 +61,9 @@ class Variables:
                 name = key
             elif is_simple and is_harmless(name := f"{context}_{key}".upper()):
                 pass
-            elif is_token or any(_SECRET.match(p) or _ONLY_IN_ITS_JOB.match(p) for p in expressions.references(inner)):
+            elif is_token or any(
+                SECRET_PATH.match(p) or _ONLY_IN_ITS_JOB.match(p) for p in expressions.references(inner)
+            ):
                 name = self._name(inner, key if is_simple and context == "secrets" else "")
                 self.named[name] = f"${{{{ {inner} }}}}"
             else:

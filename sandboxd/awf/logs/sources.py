@@ -19,7 +19,7 @@ from sandboxd.cli.client import Daemon
 from sandboxd.cli.output import say
 from sandboxd.cli.sources import open_lines, parse_event
 from sandboxd.errors import Refusal, explain
-from sandboxd.outputs.detection.files import open_regular
+from sandboxd.files import open_regular
 
 MAX_LINE_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 64 << 20

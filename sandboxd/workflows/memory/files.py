@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sandboxd.files import open_regular
 from sandboxd.outputs.code import paths
-from sandboxd.outputs.detection.files import open_regular
 from sandboxd.outputs.item import Rejected
 from sandboxd.workflows.memory.settings import MAX_BYTES, MAX_FILES, Memory
 

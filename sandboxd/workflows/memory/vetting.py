@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 import msgspec
 
 from sandboxd.errors import explain
+from sandboxd.files import open_regular
 from sandboxd.outputs.changes import FileChange
-from sandboxd.outputs.detection.files import open_regular
 from sandboxd.outputs.gates.lines import added_lines
 from sandboxd.outputs.gates.secrets import SecretGate
 from sandboxd.outputs.item import Rejected
