@@ -168,3 +168,11 @@ def test_the_installers_file_is_accepted_with_every_example_switched_on(tmp_path
     text = re.sub(r"(?m)^# (?=[a-z]+:$|  )", "", (CHECKOUT / "installer/config.yaml").read_text())
     assert "\nceiling:" in text
     check_operators(text, tmp_path)
+
+
+def test_the_architecture_page_names_only_code_that_exists():
+    tops = ("sandboxd", "firewall", "proxy", "installer", "tests")
+    paths = [path.as_posix() for top in tops for path in (CHECKOUT / top).rglob("*.py")]
+    named = set(re.findall(r"`([\w/]+\.py)`", (CHECKOUT / "docs/architecture.md").read_text()))
+    assert len(named) > 50
+    assert {name for name in named if not any(path.endswith(f"/{name}") for path in paths)} == set()
