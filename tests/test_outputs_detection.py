@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lab.internet import Reply
 from lab.models import ScriptedModel, Turn, json_reply
 from sandboxd.errors import Refusal, own_path
+from sandboxd.outputs import inner_runs
 from sandboxd.outputs.applying import preview
 from sandboxd.outputs.applying.preview import summary
 from sandboxd.outputs.changes import EXECUTABLE, Changes, Commit, FileChange
@@ -164,7 +165,7 @@ def test_it_may_have_a_provider_and_a_model_of_its_own(case, keys):
 def test_it_works_with_no_daemon_and_with_no_python_but_ours(case, monkeypatch):
     del case.environment["SANDBOXD_SOCKET"]
     case.environment |= {"SANDBOXD_STATE_DIR": str(case.caller.top / "state"), "RUNNER_TEMP": str(case.caller.home)}
-    monkeypatch.setattr(jail, "SYSTEM_PYTHON", "/usr/bin/absent")
+    monkeypatch.setattr(inner_runs, "SYSTEM_PYTHON", "/usr/bin/absent")
     verdict = case.detect(CLEAR)
     assert (verdict.conclusion, verdict.reasons) == ("clear", [])
 

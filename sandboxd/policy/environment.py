@@ -88,9 +88,6 @@ class Selection(Struct, frozen=True):
     secrets: list[str]  # the values of the caller's credentials
     files: list[str]  # the caller's credentials that are files, less those that --env names
 
-    def files_not_passed(self, command: list[str]) -> list[str]:
-        return self.files
-
 
 def private_places(environment: Mapping[str, str]) -> list[str]:
     places = (unquote(each, errors="surrogateescape") for each in environment.get(PRIVATE_VARIABLE, "").split(":"))

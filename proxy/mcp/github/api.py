@@ -95,12 +95,7 @@ class Api:
     async def _send(self, method: str, url: str, headers: list[tuple[str, str]], body: bytes | None) -> Reply:
         try:
             async with asyncio.timeout(REQUEST_SECONDS):
-                answer = await self._client.send(method, url, [*headers, ("User-Agent", "sandboxd")], body)
-                try:
-                    await answer.opening()
-                    content = await answer.read_up_to(MAX_REPLY_BYTES + 1)
-                finally:
-                    answer.release()
+                answer, content = await self._client.exchange(method, url, headers, body, MAX_REPLY_BYTES + 1)
         except (Unreachable, BrokeOff, TimeoutError) as error:
             raise Denied(f"GitHub did not answer: {str(error) or 'it took too long'}") from None
         if len(content) > MAX_REPLY_BYTES:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sandboxd.errors import Refusal
 from sandboxd.outputs.code.checkout import directories
-from sandboxd.outputs.detection.jail import own_command, result_in, way_out
+from sandboxd.outputs.inner_runs import own_command, result_in, way_out
 from sandboxd.outputs.policy_file import OutputsPolicy
 from sandboxd.paths import ancestors, is_within
 from sandboxd.policy.enclave_model import catalogue

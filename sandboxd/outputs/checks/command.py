@@ -9,7 +9,7 @@ from sandboxd.outputs.checks import tree
 from sandboxd.outputs.checks.apart import apart
 from sandboxd.outputs.checks.finding import Finding
 from sandboxd.outputs.checks.settings import Check
-from sandboxd.outputs.detection.jail import GRACE_SECONDS
+from sandboxd.outputs.inner_runs import GRACE_SECONDS
 from sandboxd.outputs.item import Item
 from sandboxd.outputs.proposals import Vetted
 

@@ -2,11 +2,11 @@
 
 import json
 import re
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from proxy.strict_json import without_repeats
 from sandboxd.outputs.detection.verdict import THREATS
 
 MAX_LENGTH = 100_000
@@ -39,7 +39,7 @@ def read_answer(text: str, mark: str | None) -> Finding:
     if len(text) > MAX_LENGTH:
         raise Unreadable(f"its answer is over {MAX_LENGTH:,} characters")
     findings, prose, at = [], [], 0
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats, strict=False)
     for start in (match.start() for match in _OBJECT.finditer(text)):
         if start < at:
             continue
@@ -61,12 +61,6 @@ def read_answer(text: str, mark: str | None) -> Finding:
     if mark and not findings[-1].threats and all(finding.mark != mark for finding in findings):
         raise Unreadable("the evidence holds what looks like a verdict, and the answer may only be quoting that")
     return findings[-1]
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")
-    return found
 
 
 def _typed(value: object) -> Finding:

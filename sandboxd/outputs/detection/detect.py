@@ -7,11 +7,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sandboxd.errors import Refusal, explain
+from sandboxd.files import open_regular
 from sandboxd.outputs.checks.running import run_checks
 from sandboxd.outputs.detection.answer import Finding, Unreadable, read_answer
 from sandboxd.outputs.detection.brief import Brief, lay_out
 from sandboxd.outputs.detection.evidence import MAX_TEXT_LENGTH, Evidence
-from sandboxd.outputs.detection.files import open_regular
 from sandboxd.outputs.detection.jail import Ending, run_detector
 from sandboxd.outputs.detection.settings import Detection
 from sandboxd.outputs.detection.verdict import MAX_REASONS, THREATS, Conclusion, Verdict, save, verdict_on, writes

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from sandboxd.files import open_regular
 from sandboxd.outputs.detection.conversation import conversation
-from sandboxd.outputs.detection.files import json_object, open_regular
+from sandboxd.outputs.detection.files import json_object
 
 MAX_READ_BYTES = 1 << 30  # of each file
 MAX_LINE_BYTES = 32 << 20

@@ -1,27 +1,20 @@
 """The detector's own run: its policy, and the call of `sandboxd run`."""
 
 import json
-import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandboxd.errors import Refusal, own_path
+from sandboxd.errors import Refusal
 from sandboxd.outputs.detection import reader
-from sandboxd.outputs.detection.files import json_object
 from sandboxd.outputs.detection.settings import ENGINES, Detection
+from sandboxd.outputs.inner_runs import GRACE_SECONDS, own_command, result_in, visible_python, way_out
 from sandboxd.outputs.proposals import Vetted
-from sandboxd.policy.environment import is_public
 from sandboxd.policy.model import Policy, plain
 from sandboxd.policy.values import ModelProvider
-
-GRACE_SECONDS = 120  # beyond its timeout, for a daemon that hangs
-SYSTEM_PYTHON = "/usr/bin/python3"
-_SANDBOXD = "import sys; del sys.argv[0]; from sandboxd.cli import main; main()"  # its advice names argv[0]
 
 # The variable that names a provider's model, and the model if none does. The rest take Copilot CLI's.
 _MODELS = {
@@ -37,11 +30,6 @@ class Ending:
     reason: str  # as in result.json
     complaint: str | None  # unless it ended well
     credits: float = 0
-
-
-def own_command(*arguments: str) -> list[str]:
-    """This very sandboxd, and never one from PATH or the current directory."""
-    return [sys.executable, "-I", "-c", _SANDBOXD, own_path(), *arguments]
 
 
 def run_detector(
@@ -106,26 +94,6 @@ def _policy(vetted: Vetted, settings: Detection, purpose: str) -> dict[str, Any]
         "budget-key": f"{purpose}:{key}"[:300],
         **({} if daily is None else {"max-daily-ai-credits": daily}),
     }
-
-
-def way_out(run: Policy) -> dict[str, Any]:
-    """The keys of `network` that say how this machine reaches any host."""
-    network = plain(run.network)
-    return {key: network[key] for key in ("upstream-proxy", "no-proxy", "dns-servers") if network[key]}
-
-
-def result_in(record: Path) -> dict[str, Any]:
-    """Empty if the run never began."""
-    return (json_object(path.read_bytes()) if (path := record / "result.json").exists() else None) or {}
-
-
-def visible_python() -> tuple[str, list[str]]:
-    """One that a jail can see, and what to mount for that. Never PATH's, which may lead into a checkout."""
-    own = os.path.realpath(sys.executable)
-    for path in (own, os.path.realpath(SYSTEM_PYTHON)):
-        if is_public(path, os.environ) and os.path.exists(path):
-            return path, []
-    return own, [os.path.realpath(sys.base_prefix)]
 
 
 def _ending(top: Path, status: int) -> Ending:

@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from sandboxd.errors import Refusal, explain
+from sandboxd.files import open_regular
 from sandboxd.outputs.checks.enforcing import act_on
 from sandboxd.outputs.checks.finding import Finding
-from sandboxd.outputs.detection.files import open_regular, visible
+from sandboxd.outputs.detection.files import visible
 from sandboxd.outputs.item import Item
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 from sandboxd.errors import Refusal, explain
 from sandboxd.outputs.changes import Changes
 from sandboxd.outputs.checks.apart import Apart, apart
-from sandboxd.outputs.detection.jail import GRACE_SECONDS
 from sandboxd.outputs.gates.lines import shown
 from sandboxd.outputs.gates.sarif import LEVELS, Finding, Place, complaint_in, findings_in
 from sandboxd.outputs.gates.scratch import Copy, copies_of
 from sandboxd.outputs.gates.settings import CodeQL, Command, Gates, Scanner, Semgrep
+from sandboxd.outputs.inner_runs import GRACE_SECONDS
 from sandboxd.outputs.item import Rejected
 from sandboxd.outputs.policy_file import OutputsPolicy
 from sandboxd.paths import is_within

@@ -16,7 +16,7 @@ from sandboxd.outputs.checks.finding import told
 from sandboxd.outputs.checks.running import run_checks
 from sandboxd.outputs.checks.settings import Checks, respelled
 from sandboxd.outputs.detection.detect import task_of
-from sandboxd.outputs.detection.jail import result_in
+from sandboxd.outputs.inner_runs import result_in
 from sandboxd.outputs.proposals import vet
 from sandboxd.outputs.settings import KEY
 from sandboxd.policy.model import convert_at

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
 from sandboxd.outputs.code import paths
-from sandboxd.outputs.detection.jail import GRACE_SECONDS, own_command
+from sandboxd.outputs.inner_runs import GRACE_SECONDS, own_command
 from sandboxd.outputs.item import Rejected
 from sandboxd.workflows.memory.files import Files, lay
 from sandboxd.workflows.memory.settings import FileSchema, Memory

@@ -15,7 +15,7 @@ import msgspec
 from sandboxd.cli.output import say
 from sandboxd.errors import Refusal, own_path
 from sandboxd.outputs import sanitise
-from sandboxd.outputs.detection.jail import result_in, visible_python
+from sandboxd.outputs.inner_runs import result_in, visible_python
 from sandboxd.paths import PROPOSALS
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
 from sandboxd.workflows import events, lease
