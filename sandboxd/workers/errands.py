@@ -16,6 +16,7 @@ from sandboxd.jail import host
 from sandboxd.jail.plan import make_plan
 from sandboxd.jail.site import Site, Wishes
 from sandboxd.jail.steps import Owner
+from sandboxd.jail.sweeping import Sweep, sweep
 from sandboxd.paths import ancestors
 from sandboxd.policy.environment import DEFAULT_PATH
 from sandboxd.policy.registries import Runner
@@ -68,7 +69,7 @@ def run_errand(channel: Channel) -> None:
     if not channel.closes_within(IDLE_SECONDS):
         _get_ready_to_plan()
     job, fds = channel.receive(
-        MakePlan | Apply | Publish | Export | Learn | Examine | Stocking | FindContainers | ToolErrand
+        MakePlan | Apply | Publish | Sweep | Export | Learn | Examine | Stocking | FindContainers | ToolErrand
     )
     match job:
         case MakePlan():
@@ -77,6 +78,8 @@ def run_errand(channel: Channel) -> None:
             channel.send(apply(job, *fds))
         case Publish():
             publish(channel, job)
+        case Sweep():
+            channel.send(sweep(job))
         case Export():
             _export(job, fds[0], fds[1:])
             channel.send(Ready())
