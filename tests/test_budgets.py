@@ -58,6 +58,13 @@ def test_50_calls_at_once_pass_the_cap_by_at_most_one_input(anyone, greedy):
     assert "raise it with --max-ai-credits" in done.stderr and "20.51 credits ($0.21)" in done.stderr
 
 
+def test_a_run_that_names_no_cap_stops_at_100_dollars(root, greedy, operate):
+    operate({"prices": {HAIKU["model"]: {"input": 1, "output": 30_000}}}, root)  # $60 a call
+    assert root.run(calls(3), "--llm=anthropic", **KEYS).stdout.split() == ["200", "200", "402"]
+    assert (root.last_run()["reason"], round(root.last_run()["llm"]["credits"], -1)) == ("max-ai-credits", 10_000)
+    assert root.output(calls(3), "--llm=anthropic", "--max-ai-credits=100000000", **KEYS).split() == ["200"] * 3
+
+
 def test_a_call_that_does_not_fit_waits_and_then_goes_whole(root, greedy):
     greedy.wants = 10
     assert root.output(calls(20, at_once=True), *ALL, "--max-ai-credits=2", **KEYS).split() == ["200"] * 20

@@ -82,6 +82,15 @@ def test_the_day_is_charged_its_whole_budget_and_each_question_has_its_own_salt(
     assert first != second
 
 
+def test_the_runs_own_cap_bounds_what_its_questions_may_spend(alice, daemon, public):
+    (public / "claude").write_text("#!/bin/sh\necho true\n")
+    (public / "claude").chmod(0o755)
+    private, variables = Private(alice), {"PATH": f"{public}:/usr/bin", "ANTHROPIC_API_KEY": KEY}
+    policy = private.policy(agent={"engine": "claude", "model": MODELS["claude"]})
+    for cap, replies in (("250", [ok(True), ok(True), ERROR]), ("30", [ok(True), ERROR, ERROR])):
+        assert private.drive(ASK * 3, "--max-ai-credits", cap, policy=policy, env=variables) == replies
+
+
 def test_an_engine_that_is_missing_or_cannot_start_stops_the_run(root, enclave, public):
     _, policy, _ = enclave("claude-anthropic", None)
     path = {"PATH": f"{public}:/usr/bin:/bin"}

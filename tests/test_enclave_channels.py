@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from lab.daemon import Daemon
+from sandboxd.enclaves import levelling
 from sandboxd.enclaves.price import BUCKETS, JITTER_SECONDS
 from sandboxd.jail.cgroups import find_parents
 from tests.caller import eventually
@@ -165,6 +166,71 @@ def test_a_script_moves_no_count_of_packets(alice):
         show(ask('import asyncio; asyncio.run(asyncio.sleep(0));' + answer('True')))
     """
     assert Private(alice).drive(code) == [ERROR, ERROR, ERROR, ok(True)]
+
+
+@pytest.mark.parametrize("making", ["os.pipe()", "[os.memfd_create('')]"])
+def test_the_kernels_inode_numbers_move_as_far_whatever_an_enclave_made(alice, making):
+    """Other work on the machine moves them too, so only the least is certain."""
+    script = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    script += f"for _ in range(10 * 1024): [*map(os.close, {making})]\n"
+    code = f"""
+        import os
+        def numbers():
+            for cpu in cpus:
+                os.sched_setaffinity(0, [cpu]); yield os.fstat({making}[0]).st_ino
+        cpus = os.sched_getaffinity(0)
+        before = max(numbers()); show(ask({script!r} + answer('True')), min(numbers()) - before)
+    """
+    reply, moved = Private(alice, "internal").drive(code)
+    assert reply == ok(True) and moved > 32 * 1024
+
+
+def test_a_counter_ends_in_one_state_for_each_level(monkeypatch):
+    """Against a model of the kernel's, with three CPUs, where it wraps round."""
+
+    def state_after(*made):
+        shared, on = (1 << 32) - 3 * 1024, 0
+        held = [shared - 99_999, shared - 1900, shared - 700]
+
+        def make():
+            nonlocal shared
+            if held[on] % 1024 == 0:
+                held[on], shared = shared, shared + 1024
+            held[on] = (held[on] + 1) % (1 << 32)
+            return ()
+
+        def on_each_cpu():
+            nonlocal on
+            for on in range(3):  # noqa: B007
+                yield
+
+        monkeypatch.setattr(levelling, "_on_each_cpu", on_each_cpu)
+        monkeypatch.setattr(levelling.Counter, "_draw", lambda _: make() or held[on] - 1)
+        counter = levelling.Counter(make, 1)
+        for count, _ in zip(made, on_each_cpu(), strict=False):
+            for _ in range(count):
+                make()
+        counter.level()
+        return tuple(held)
+
+    assert len({state_after(), state_after(100), state_after(0, 300, 200)}) == 1
+    assert len({state_after(9500), state_after(0, 20_000), state_after(7000, 9000, 11_111)}) == 1
+    assert state_after() != state_after(9500)
+
+
+def test_no_jail_of_a_run_with_enclaves_gets_the_machines_count_of_processes_or_sockets(alice):
+    probe = """
+import os, socket
+def works(attempt):
+    try: return attempt() is not None
+    except OSError: return False
+pidfd, cookie = lambda: os.pidfd_open(os.getpid()), lambda: socket.socket().getsockopt(socket.SOL_SOCKET, 57, 8)
+found = [*map(works, (pidfd, cookie, lambda: socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 4)))]
+"""
+    code = f"        exec({probe!r}); show(found)\n"
+    assert drive(alice, {}, code)[0][:2] == [True, True]
+    code += f"        show(ask({probe!r} + answer('any(found)')))"
+    assert Private(alice).drive(code) == [[False] * 3, ok(False)]
 
 
 # Each of so many threads calls sysinfo(2) until told to stop, and the failures are counted.

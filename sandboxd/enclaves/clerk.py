@@ -3,11 +3,12 @@
 import os
 import select
 
+from sandboxd.enclaves import levelling
 from sandboxd.enclaves.price import cost
 from sandboxd.enclaves.shapes import Shape, canonical, compact, read_json, read_shape
 from sandboxd.errors import Refusal
 from sandboxd.policy.enclave_model import Kind
-from sandboxd.processes.channel import Channel, Message
+from sandboxd.processes.channel import Channel, Message, Ready
 
 MAX_ARGUMENTS_LENGTH = 1 << 19  # the longest script, with every character escaped
 KEPT_ERROR_BYTES = 2000
@@ -41,11 +42,16 @@ class Heard(Message, frozen=True):
     errors: str
 
 
+class Level(Message, frozen=True):
+    """Last, if bits were paid, once no process of the enclave is left. Answered by Ready."""
+
+
 def serve(channel: Channel, job: Examine) -> None:
     try:
         question, shape = _examine(job)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the question is not valid: {str(error)[:500]}") from None
+    counters = levelling.counters()
     channel.send(question)
     hear, (stdout, stderr) = channel.receive(Hear)
     reply, errors = _read(stdout, stderr, hear.max_bytes)
@@ -55,6 +61,10 @@ def serve(channel: Channel, job: Examine) -> None:
         channel.send(Heard(canonical(shape, reply), None, errors))
     except ValueError as error:
         channel.send(Heard(None, f"the reply does not fit the schema: {str(error)[:500]}", errors))
+    channel.receive(Level)
+    for counter in counters:
+        counter.level()
+    channel.send(Ready())
 
 
 def _examine(job: Examine) -> tuple[Question, Shape]:

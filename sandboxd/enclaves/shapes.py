@@ -4,10 +4,12 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+
+from proxy import strict_json
 
 MAX_SCHEMA_BYTES, MAX_NODES, MAX_DEPTH, MAX_TEXT_BYTES = 4096, 64, 6, 64
 COUNTLESS = (1 << 1024) + 1  # stands for any count above 2^1024
@@ -156,16 +158,8 @@ def compact(value: object) -> str:
 
 
 def read_json(text: str, **hooks: Any) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("a key is given twice")
-        return found
-
-    def refuse(word: str) -> NoReturn:
-        raise ValueError(f"{word} is not JSON")
-
     try:
-        return json.loads(text, object_pairs_hook=unique, parse_constant=refuse, **hooks)
+        return strict_json.loads(text, **hooks)
     except (RecursionError, ArithmeticError):
         raise ValueError("it is nested too deeply, or has too large a number") from None
 

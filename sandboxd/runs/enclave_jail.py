@@ -83,6 +83,7 @@ class EnclaveJail:
                 if not exited.status:
                     return self._problem
                 self._problem = self._problem or exited.problem or f"it exited with status {exited.status}"
+        await self._jail.process.close()
         limits = "".join(f", at its {name}-limit" for name in self._jail.cgroup.limits_hit())
         return (self._problem or "it was killed") + limits
 

@@ -53,8 +53,9 @@ class EnclaveOrder:
         limit, model = common.ceiling.limit, agent.model
         provider = agent.llm or next((each for each in run.llm if each.name in spoken), ModelProvider(spoken[0]))
         self.credits = limit("max_ai_credits", agent.max_ai_credits, USUAL_CREDITS)
-        if (most := limit("max_ai_credits", None)) is not None and self.credits:
-            self.max_calls = min(self.max_calls, int(most / self.credits))
+        if (most := run.max_ai_credits) is not None:  # its own, or the operator's ceiling
+            self.credits = min(self.credits, most)
+            self.max_calls = min(self.max_calls, int(most / self.credits) if self.credits else 0)
         budgets = {"max_ai_credits": self.credits, "max_turns": limit("max_turns", agent.max_model_requests)}
         own = replace(run, llm=[provider], allow_provider_tools=[], max_daily_ai_credits=None, **budgets)
         self.upstreams = choose_upstreams(own, common.request.environment, common.operator, common.proxy)

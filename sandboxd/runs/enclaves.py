@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from proxy.llm.money import from_credits
 from sandboxd import linux
 from sandboxd.enclaves import causes, layout, price
-from sandboxd.enclaves.clerk import Examine, Hear, Heard, Question
+from sandboxd.enclaves.clerk import Examine, Hear, Heard, Level, Question
 from sandboxd.enclaves.purse import Purse
 from sandboxd.enclaves.stocking import CopySeed, Equip, FetchSeed, Stocking
 from sandboxd.errors import Refusal, explain
@@ -135,12 +135,16 @@ class Enclaves:
         repository = await self._take_payment(order, question)
         entry.bits = question.bits
         await freeze.enter_async_context(self.freezer.frozen())
+        afterwards = await undo.enter_async_context(AsyncExitStack())  # once the jail is torn down
         jail = self._jail(order, self._shelves[repository])
         undo.callback(lambda: setattr(entry, "credits", jail.totals.llm.credits))  # once its proxy has reported
         streams = await jail.start(undo, layout.command(order.agent), layout.inputs(order.agent, question))
         problem, heard = await _hear(jail, clerk, streams, order.asked.max_output_bytes)
         entry.answer = None if problem else heard.answer
         entry.cause, entry.errors = problem or heard.problem, heard.errors
+        if repository.run_bits is not None:
+            await clerk.send(Level())
+            afterwards.push_async_callback(lambda: self._unless_over(clerk.receive(Ready)))
 
     async def _take_payment(self, order: EnclaveOrder, question: Question) -> Repository:
         bits, budgets = question.bits, self._shared.budgets

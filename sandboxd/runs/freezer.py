@@ -1,4 +1,4 @@
-"""Stops every jail of a run, so that none can watch the machine while an enclave works."""
+"""Stops every jail and container of a run, so that none can watch the machine while an enclave works."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from sandboxd.errors import Refusal
-from sandboxd.jail.cgroups import Cgroup
+from sandboxd.jail.cgroups import Freezable
 
 FREEZE_SECONDS = 10
 _PATIENCE = 10  # looks at a jail, before it is let go for a moment
@@ -16,10 +16,10 @@ _PATIENCE = 10  # looks at a jail, before it is let go for a moment
 class Freezer:
     def __init__(self) -> None:
         self._is_frozen = False
-        self._groups: set[Cgroup] = set()
+        self._groups: set[Freezable] = set()
         self._turn = asyncio.Lock()
 
-    async def add(self, group: Cgroup) -> None:
+    async def add(self, group: Freezable) -> None:
         """Before its command starts. It waits for any thaw."""
         async with self._turn:
             await asyncio.to_thread(group.make_freezable)
@@ -44,7 +44,7 @@ class Freezer:
             group.kill_and_thaw()
 
 
-async def _freeze(group: Cgroup, deadline: float) -> None:
+async def _freeze(group: Freezable, deadline: float) -> None:
     """A thread cannot freeze while it waits for one that has: in sysinfo for init, or in exec for its siblings."""
     for attempt in itertools.count(1):
         if group.freeze():
