@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -111,8 +112,12 @@ def test_a_write_is_listed_however_deep(root):
 def auditor_of(daemon, name):
     [command] = eventually(lambda: daemon.named(name))
     jail = os.stat(f"/proc/{command.pid}/root")
-    auditors = daemon.named("sandboxd-audit")
-    [auditor] = [each for each in auditors if os.path.samestat(os.stat(f"/proc/{each.pid}/root"), jail)]
+
+    def is_in_the_jail(process):
+        with suppress(OSError):  # an earlier run's may be ending
+            return os.path.samestat(os.stat(f"/proc/{process.pid}/root"), jail)
+
+    [auditor] = filter(is_in_the_jail, daemon.named("sandboxd-audit"))
     return auditor, command
 
 
@@ -121,11 +126,15 @@ def test_the_auditor_runs_ahead_of_its_jail_but_not_in_a_flood(root, daemon):
     failures = root.output("for i in $(seq 300); do sh -c ': & exec /bin/true'; sleep 0.002; done 2>&1; true")
     assert failures.count("Interrupted") <= 3  # at ordinary priority, dozens
     flood = "import os\nwhile True:\n try: os.execv('/etc/passwd', ['x'] * 30_000)\n except OSError: pass"
-    with root.running('echo ready; read _; python3 -c "$FLOOD"', f"--env=FLOOD={flood}") as client:
+    script = 'echo ready; read _; python3 -c "$FLOOD" & read _; kill $!; wait; /bin/echo after; true'
+    with root.running(script, f"--env=FLOOD={flood}") as client:
         auditor, _ = auditor_of(daemon, "sh")
         assert os.sched_getscheduler(auditor.pid) == os.SCHED_RR
         print(file=client.stdin, flush=True)
         eventually(lambda: os.sched_getscheduler(auditor.pid) == os.SCHED_OTHER)
+        takers = {each.id for each in auditor.threads()} - {auditor.pid}
+        assert {*map(os.sched_getscheduler, takers)} == {os.SCHED_RR}
+        assert (client.communicate("\n")[0], client.returncode) == ("after\n", 0)
 
 
 def test_secrets_in_arguments_are_masked(root):

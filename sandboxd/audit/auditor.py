@@ -6,7 +6,7 @@ import re
 import select
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -53,6 +53,7 @@ class Auditor:
         self._programs: dict[int, _Process] = {}
         self._reported: set[str] = set()
         self._opened: list[str] = []
+        self._made: Counter[str] = Counter()  # how many of each call
         self._is_first_exec = True
 
     def serve(
@@ -78,11 +79,17 @@ class Auditor:
                     self._answer(listener, notice)
             if writes and writes_due <= time.monotonic() and all(map(self._report_files, writes)):
                 writes_due = time.monotonic() + WRITES_SECONDS
-            priority.review()
+            if not self._is_first_exec and priority.is_overused():  # a thread keeps the capabilities that it got
+                with suppress(KeyError):
+                    watched.unregister(listener.fd)
+                # A sysinfo that has been taken waits for init, so with many taken the jail could not be frozen.
+                priority.give_up(listener.relay() if self._made["sysinfo"] < self._made.total() / 2 else None)
+                watched.register(listener.fd, select.POLLIN)
 
     def _answer(self, listener: kernel.Listener, notice: kernel.Notice) -> None:
         is_known = notice.architecture == self._architecture and notice.number in self._calls
         call = self._calls[notice.number] if is_known else f"32-bit call {notice.number}"
+        self._made[call if is_known else ""] += 1
         if call in ("execve", "execveat"):
             return self._start(listener, notice, call == "execveat")
         process = self._identify(notice.pid)

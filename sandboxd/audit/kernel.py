@@ -4,8 +4,9 @@ import ctypes
 import errno
 import fcntl
 import os
+import select
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -38,14 +39,32 @@ class Listener:
     """It does not ask for synchronous wake-ups, which would draw a parallel build onto one CPU."""
 
     def __init__(self, fd: int) -> None:
-        self.fd = fd
+        self.fd = self._kernels = fd  # the first is readable when a call waits
 
     def receive(self) -> Notice | None:
         """None if its process has gone."""
         try:
-            return Notice(*_NOTICE.unpack(fcntl.ioctl(self.fd, _RECEIVE, bytes(_NOTICE.size))))
+            return Notice(*_NOTICE.unpack(self._take() if self.fd == self._kernels else os.read(self.fd, _NOTICE.size)))
         except FileNotFoundError:
             return None
+
+    def relay(self) -> Callable[[], None]:
+        """From now on, calls come only through threads that run what this returns."""
+        self.fd, passed_on = os.pipe()
+
+        def until_the_jail_ends() -> None:
+            (ending := select.poll()).register(self._kernels, select.POLLHUP)
+            while True:
+                try:
+                    os.write(passed_on, self._take())
+                except (FileNotFoundError, InterruptedError):
+                    if any(happened & select.POLLHUP for _, happened in ending.poll(0)):
+                        return
+
+        return until_the_jail_ends
+
+    def _take(self) -> bytes:
+        return fcntl.ioctl(self._kernels, _RECEIVE, bytes(_NOTICE.size))
 
     def answer(self, notice: Notice, error: int) -> bool:
         """With no error, the call goes ahead. False if its process has gone."""
@@ -54,7 +73,7 @@ class Listener:
     def conclude(self, call: int, error: int, flags: int = 0) -> bool:
         """With no error, the call returns 0 without being made."""
         try:
-            fcntl.ioctl(self.fd, _SEND, _ANSWER.pack(call, 0, -error, flags))
+            fcntl.ioctl(self._kernels, _SEND, _ANSWER.pack(call, 0, -error, flags))
         except FileNotFoundError:
             return False
         return True

@@ -1,35 +1,39 @@
-"""Lets an auditor run ahead of its jail.
+"""Has a jail's calls taken from the kernel's queue at once.
 
-Until the auditor has taken a call from the kernel's queue, a signal fails that call with EINTR. No program expects that
-of an exec, and dash, whose handler for SIGCHLD does not restart calls, exits. At real-time priority the auditor takes
-the call before the jail's next process can run.
+Until then, a signal fails the call with EINTR. No program expects that of an exec, and dash, whose handler for SIGCHLD
+does not restart calls, exits. At real-time priority the auditor takes a call before the jail's next process can run.
+A flood must not take a CPU from the rest of the machine, so a busy auditor leaves that priority to threads that only
+take calls. They can be no busier than it lets them be, since each call then waits for its answer.
 """
 
 import os
-import resource
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 MOST_OF_A_CPU = 0.25
 PERIOD_SECONDS = 0.2
+TAKERS = 3  # one that has taken a call may have to wait for the interpreter
 
 
 class Priority:
     def __init__(self) -> None:
         """As root. Where real time is forbidden, the auditor does without."""
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_RTPRIO, (1, 1))  # to come back after a flood
         self._since, self._used = time.monotonic(), time.process_time()
-        _schedule(is_ahead=True)
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_RR, os.sched_param(1))
+        self._is_ahead = os.sched_getscheduler(0) == os.SCHED_RR
 
-    def review(self) -> None:
-        """A flood must not take a CPU from the rest of the machine."""
-        if (elapsed := time.monotonic() - self._since) >= PERIOD_SECONDS:
-            used = time.process_time()
-            _schedule(is_ahead=used - self._used <= MOST_OF_A_CPU * min(elapsed, 2 * PERIOD_SECONDS))
-            self._since, self._used = time.monotonic(), used
+    def is_overused(self) -> bool:
+        if not self._is_ahead or (elapsed := time.monotonic() - self._since) < PERIOD_SECONDS:
+            return False
+        before, self._since, self._used = self._used, time.monotonic(), time.process_time()
+        return self._used - before > MOST_OF_A_CPU * min(elapsed, 2 * PERIOD_SECONDS)
 
-
-def _schedule(is_ahead: bool) -> None:
-    with suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_RR if is_ahead else os.SCHED_OTHER, os.sched_param(int(is_ahead)))
+    def give_up(self, relay: Callable[[], None] | None) -> None:
+        """For good. Threads that run `relay` keep it."""
+        for _ in range(TAKERS if relay else 0):
+            threading.Thread(target=relay, daemon=True).start()
+        self._is_ahead = False
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
