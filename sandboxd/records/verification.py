@@ -60,6 +60,8 @@ class Chain:
     def add(self, line: bytes, event: _Line) -> None:
         self.events, self.last_hash, self.last_line, self.signer = event.seq, line_hash(line), line, event.signer
         self.is_sealed = self.is_sealed or bool(event.mac or event.signer)
+        if event.type not in ("run.started", "run.ended", "workspace.settled", "llm.call"):  # patterns are slow
+            return
         match event:
             case _Line(type="run.started", seq=1, policy=dict(policy)):
                 self.run, self.has_transcripts = str(event.run), bool(policy.get("transcripts") and policy.get("llm"))

@@ -26,7 +26,7 @@ _MAX_LISTED = 20
 def run(job: Job) -> int:
     if seal(job.directory / "agent") != job.environment.get("SANDBOXD_AGENT"):
         raise Refusal("the artifact `agent` is not the one that detection examined; run all of the jobs again")
-    proposed = read_proposed(job)
+    proposed = read_proposed(job, is_scanned=True)  # this job may have no jail, and writes only the verdict's items
     vetted = proposed.outputs
     verdict = _verdict(job, vetted)
     # Even with no detector, that job's gate knew the engine's key, and this one's does not.
