@@ -154,3 +154,14 @@ def test_the_daemon_tells_of_a_commands_exit_only_if_asked(root, monkeypatch):
         with Daemon().open("POST", "/v1/runs", request, accept) as stream:
             heads = iter(lambda: stream.read(frames.HEADER_BYTES), b"")
             assert [(head[0], stream.read(int.from_bytes(head[1:])))[0] for head in heads] == kinds
+
+
+def test_logs_holds_back_no_line_of_a_pipe_and_loses_none_before_a_fault(root):
+    line = b'{"type": "note", "time": "2026-03-01T14:05:00Z"}\n'
+    with root.popen("logs", "--json", "/dev/stdin", stdin=subprocess.PIPE, text=False) as client:
+        client.stdin.write(line)
+        client.stdin.flush()
+        assert client.stdout.readline() == line
+    (file := root.top / "events.jsonl").write_bytes(line * 3001 + "\ufeff".encode("utf-16-le"))
+    done = root.sandboxd("logs", "--json", file, text=False)
+    assert (done.returncode, done.stdout) == (125, line * 3001)

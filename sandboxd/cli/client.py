@@ -6,6 +6,7 @@ import _socket
 import json
 import os
 import sys
+from io import BufferedReader, FileIO
 
 from sandboxd import __version__
 from sandboxd.api import SOCKET_HEADER, VERSION_HEADER
@@ -13,7 +14,6 @@ from sandboxd.errors import Refusal, own_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from io import BufferedReader
     from typing import Any
 
 DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
@@ -114,7 +114,7 @@ class Daemon:
         try:
             with self.connect() as connection:
                 connection.sendall(head.encode() + content)
-                reply = open(connection.detach(), "rb", _BUFFER_BYTES)  # noqa: SIM115  the caller closes it
+                reply = BufferedReader(FileIO(connection.detach()), _BUFFER_BYTES)
             status = reply.readline()
             while header := reply.readline().strip():
                 name, _, value = os.fsdecode(header).partition(": ")

@@ -116,7 +116,10 @@ def stop(path: str, grace: float | None) -> None:
 @sandboxd.command()
 @run_argument
 def suggest(path: str) -> None:
-    """Print the smallest policy that covers what a run tried to reach."""
+    """Print the smallest policy that covers what a run tried to reach.
+
+    Save it, read it, and give it to `run --policy`.
+    """
     from sandboxd.cli.suggest import MAY_MATTER, Attempts, policy_lines
 
     attempts = Attempts()
@@ -158,7 +161,10 @@ def _ecosystems(
 @sandboxd.command()
 @run_argument
 def diff(path: str) -> None:
-    """Show the changes that a run left waiting."""
+    """Show the changes that a run left waiting.
+
+    They wait after `run --stage`, or when they could not be applied. `sandboxd ps --all` marks such runs.
+    """
     # On a screen, what the agent wrote must not be able to hide other lines.
     is_for_eyes = os.isatty(1) or reaches_actions_log(1)
     with closing(Daemon()) as daemon, Progress("comparing"), daemon.open("GET", f"{path}/diff") as patch:

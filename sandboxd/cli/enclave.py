@@ -26,7 +26,10 @@ def enclave() -> None:
 @click.argument("schema")
 @_as_json
 def cost(schema: str, as_json: bool) -> None:
-    """Print the bits that a question costs. SCHEMA is JSON, a file of it, or - for standard input."""
+    """Print the bits that a question costs. SCHEMA is JSON, a file of it, or - for standard input.
+
+    For example: sandboxd enclave cost '{"type": "boolean"}'
+    """
     from sandboxd.enclaves import price
     from sandboxd.enclaves.shapes import COUNTLESS, GRAMMAR, read_shape
     from sandboxd.policy.enclave_model import RUN_BITS

@@ -63,7 +63,10 @@ def serve(socket: str, state_dir: str, config: str, metrics: str, drain: float) 
 
 @click.command()
 def reload() -> None:
-    """Have the daemon read the operator's file again. Live runs keep their policy."""
+    """Have the daemon read the operator's file again.
+
+    That is /etc/sandboxd/config.yaml, or the --config of `serve`. Live runs keep their policy.
+    """
     with closing(Daemon(may_be_private=False)) as daemon:
         is_upgraded = daemon.call("POST", "/v1/reload")["upgraded"]
     say("the newly installed version has taken over" if is_upgraded else "the operator's file is in force")

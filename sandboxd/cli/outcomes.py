@@ -38,14 +38,16 @@ def _workflow(_context: click.Context, _option: click.Parameter, given: str | No
 
 
 def _repo_option(**more: Any) -> Callable[[Any], Any]:
-    words = "Default: GITHUB_REPOSITORY" + ("." if more else ", or else all.")
+    words = "The workflow's repository. Default: $GITHUB_REPOSITORY" + ("." if more else ", or else all.")
     return click.option(
         "--repo", envvar="GITHUB_REPOSITORY", metavar="OWNER/NAME", callback=_repository, help=words, **more
     )
 
 
 def _workflow_option(**more: Any) -> Callable[[Any], Any]:
-    return click.option("--workflow", metavar="NAME", callback=_workflow, help="Its file, or that file's stem.", **more)
+    return click.option(
+        "--workflow", metavar="NAME", callback=_workflow, help="The workflow's file, or that file's stem.", **more
+    )
 
 
 _days = click.option(
@@ -75,7 +77,9 @@ def _print_json(value: object) -> None:
 @_days
 @_json
 @click.option(
-    "--fail-on-drop", is_flag=True, help="Exit with 1 if the rate of a row that is still in use has really dropped."
+    "--fail-on-drop",
+    is_flag=True,
+    help="Exit with 1 if the acceptance rate of a row still in use has dropped beyond chance.",
 )
 @click.pass_context
 def outcomes(
@@ -128,7 +132,7 @@ def list_outputs(repo: str | None, workflow: str | None, days: int, limit: int, 
     metavar="N",
     default=100,
     show_default=True,
-    help="Outputs of each repository.",
+    help="Ask about this many outputs of each repository.",
 )
 def sync(repo: str | None, limit: int) -> int:
     """Ask GitHub what became of each output.

@@ -97,8 +97,13 @@ def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
 @click.option("--approve", metavar="N,...", help="In place of asking: the items that a person has approved.")
 @click.option("--journal", metavar="FILE", help="Append each item's states here.")
 @click.option("--output", metavar="FILE", help="Write the applied items here, for custom jobs.")
-@click.option("--engine", default="", metavar="NAME", help="For `sandboxd outcomes`. Default: the run's command.")
-@click.option("--prompt-version", default="", metavar="TEXT", help="For `sandboxd outcomes`.")
+@click.option(
+    "--engine",
+    default="",
+    metavar="NAME",
+    help="The engine to list in `sandboxd outcomes`. Default: the run's command.",
+)
+@click.option("--prompt-version", default="", metavar="TEXT", help="The prompt's version, to list there too.")
 def apply(
     policy: str,
     proposals: str,
@@ -164,7 +169,12 @@ def expire() -> None:
 @outputs.command()
 @click.argument("pull_number", type=click.IntRange(1), required=False)
 @click.option(
-    "--required", type=click.IntRange(0, 10), metavar="N", default=1, show_default=True, help="Approvals that count."
+    "--required",
+    type=click.IntRange(0, 10),
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="Need this many approvals.",
 )
 def approvals(pull_number: int | None, required: int) -> None:
     """Set a pull request's status `sandboxd/approvals`.

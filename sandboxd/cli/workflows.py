@@ -34,7 +34,7 @@ def compile_workflows(files: tuple[str, ...], check: bool, explain: bool) -> int
 
 @click.group()
 def workflow() -> None:
-    """Start a Markdown workflow, or try one on this machine."""
+    """Write a new Markdown workflow, or try one on this machine."""
 
 
 @workflow.command()
@@ -69,7 +69,12 @@ def run(
     "--allow-secret", "allowed", multiple=True, metavar="NAME", help="Lend this secret to your steps and tools."
 )
 @click.option(
-    "--limit", type=click.IntRange(1, 1000), metavar="N", default=20, show_default=True, help="The newest events only."
+    "--limit",
+    type=click.IntRange(1, 1000),
+    metavar="N",
+    default=20,
+    show_default=True,
+    help="Replay the newest N events.",
 )
 @click.option(
     "--repeat",
@@ -77,7 +82,7 @@ def run(
     metavar="N",
     default=1,
     show_default=True,
-    help="Runs of each, on each side.",
+    help="Run each event N times on each side.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON, with every finding.")
 def evaluate(file: str, engine: str | None, model: str | None, **options: Any) -> int:

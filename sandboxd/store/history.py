@@ -12,7 +12,6 @@ from sqlalchemy import (
     Boolean,
     Column,
     ColumnElement,
-    ColumnOperators,
     Connection,
     Double,
     Index,
@@ -221,8 +220,8 @@ def listing(
     if text:
         columns = [*runs.c["command", "repository", "workflow", "machine"], *[runs.c.id] * bool(_IN_AN_ID(text))]
         # SQLite's LIKE ignores case already, and lowering each text first would more than double the time.
-        holds = ColumnOperators.contains if store.dialect.name == "sqlite" else ColumnOperators.icontains
-        which.append(or_(*(holds(column, clipped(text), autoescape=True) for column in columns)))
+        tests = (column.contains if store.dialect.name == "sqlite" else column.icontains for column in columns)
+        which.append(or_(*(holds(clipped(text), autoescape=True) for holds in tests)))
     return [*store.execute(select(runs).where(*which).order_by(runs.c.id.desc()).limit(limit))]
 
 

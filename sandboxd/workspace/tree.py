@@ -47,8 +47,10 @@ class Tree:
             if error.errno in _ABSENT:
                 return None
             raise
-        with linux.closing(fd):
+        try:  # this runs several times for each changed file, and `closing` is slower
             return os.fstat(fd)
+        finally:
+            os.close(fd)
 
     def entries(self, path: str) -> dict[str, os.stat_result]:
         with linux.closing(self.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd, os.scandir(fd) as found:
