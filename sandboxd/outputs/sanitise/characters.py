@@ -20,7 +20,7 @@ def visible(text: str) -> str:
 
 def without_markers(text: str) -> str:
     """Our markers are looked for in the source, where code would not set a forged one apart."""
-    return _MARKER.sub(r"\g<0>quoted: ", text)
+    return _MARKER.sub(r"\g<0>quoted: ", text) if "<" in text else text
 
 
 def one_line(text: str) -> str:
