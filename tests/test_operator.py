@@ -5,10 +5,10 @@ import os
 import subprocess
 
 import pytest
-from sandboxd.policy.operator_file import read_operator
 
 from lab.models import ScriptedModel
 from sandboxd.errors import Refusal
+from sandboxd.policy.operator_file import read_operator
 from sandboxd.records.record import UNFINISHED
 from sandboxd.records.retention import sweep
 from tests.caller import ALICE, KEY, NEEDS_MITMPROXY, eventually
