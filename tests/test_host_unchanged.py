@@ -172,6 +172,31 @@ def test_nor_in_a_repository_that_the_jail_made(root, attacks):
     assert root.on_host(probe) == ""
 
 
+def test_nor_in_one_that_it_made_by_direct_writes(anyone):
+    anyone.make_repository()
+    anyone.on_host(
+        "git init -q --bare theirs; touch theirs/hooks/update; git config core.editor vi; mkdir -p node_modules;"
+        "git init -q node_modules/old; git init -q --bare half; rm -r half/objects"
+    )
+    done = anyone.run(
+        PLANT
+        + """for name in sub locked/sub hooked; do git clone -q . $name; done; git add sub 2>/dev/null
+        for name in sub locked/sub node_modules/old; do cp /tmp/config $name/.git/config; done; chmod 100 locked
+        cp /tmp/evil hooked/.git/hooks/pre-commit; mkdir -p later/.git; cp /tmp/config later/.git/config
+        git init -q --bare bare; cp /tmp/config bare; cp /tmp/config half
+        git init -q plain; git -C plain remote add origin https://git.example.test/a; git push -q ./theirs main""",
+        "--live",
+    )
+    anyone.on_host(
+        """mkdir half/objects; git init -q later; git status; git -C hooked commit --allow-empty -m next
+        for name in locked/sub node_modules/old bare half later; do git -C $name status || true; done"""
+    )
+    assert not (anyone.home / "ran").exists()
+    assert "it now ends in .withheld-*" in done.stderr and done.returncode == 0
+    kept = "git config core.editor; git -C plain remote; ls theirs/hooks/update; grep -c fsmonitor sub/.git/config.*"
+    assert anyone.on_host(kept).split() == ["vi", "origin", "theirs/hooks/update", "1"]
+
+
 def test_hooks_and_config_that_live_in_the_checkout_are_protected(anyone):
     anyone.make_repository()
     anyone.on_host("git config core.hooksPath tools/hooks; git config include.path ../shared.cfg")

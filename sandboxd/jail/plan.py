@@ -13,7 +13,8 @@ from sandboxd.jail.mount_table import read_mounts
 from sandboxd.jail.notes import notes_on
 from sandboxd.jail.repositories import Repositories
 from sandboxd.jail.site import Site
-from sandboxd.jail.steps import Cover, Overlay, Scratch, Step
+from sandboxd.jail.steps import Cover, Overlay, Owner, Scratch, Step
+from sandboxd.jail.sweeping import DirectTree
 from sandboxd.jail.trust import Trust
 from sandboxd.jail.veil import veil
 from sandboxd.paths import PROPOSALS, is_below, is_within, relative
@@ -33,6 +34,7 @@ _ACCESS: dict[str, Access] = {":ro": "read", ":rw": "direct", ":copy": "copy-on-
 class Plan(Message, frozen=True):
     steps: list[Step]
     staged: list[StagedTree]
+    direct: list[DirectTree]
     workspace: str
     cwd: str
     home: str
@@ -96,6 +98,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     return Plan(
         steps=[*layout.steps(), *devices(site.wishes.devices, site.wishes.ceiling.get("devices"))],
         staged=[_staged(site, repositories.survey, overlay) for overlay in layout.staged.values()],
+        direct=[_direct(site, repositories.survey, grant) for grant in chosen if _is_direct_tree(grant)],
         workspace=site.workspace,
         cwd=cwd,
         home=site.home,
@@ -222,8 +225,23 @@ def _lay_out(site: Site, grants: list[Grant], masked: dict[str, str]) -> Layout:
     return layout
 
 
+def _is_direct_tree(grant: Grant) -> bool:
+    return grant.access == "direct" and os.path.isdir(grant.source)
+
+
+def _direct(site: Site, git: GitSurvey, grant: Grant) -> DirectTree:
+    assert grant.owner
+    known = map(os.stat, host.existing(path for path in git.git_dirs if is_below(path, grant.source)))
+    return DirectTree(grant.source, _as_user(site, grant.owner), [(each.st_dev, each.st_ino) for each in known])
+
+
+def _as_user(site: Site, owner: Owner) -> User:
+    caller = site.caller
+    return User(owner.uid, owner.gid, [] if caller.uid == 0 else [caller.gid, *caller.groups])
+
+
 def _staged(site: Site, git: GitSurvey, overlay: Overlay) -> StagedTree:
-    top, owner, status, caller = overlay.source, overlay.owner, os.stat(overlay.source), site.caller
+    top, owner, status = overlay.source, overlay.owner, os.stat(overlay.source)
     assert overlay.layer and owner
 
     def inside(paths: Iterable[str]) -> list[str]:
@@ -234,7 +252,7 @@ def _staged(site: Site, git: GitSurvey, overlay: Overlay) -> StagedTree:
         inode=status.st_ino,
         mode=status.st_mode,
         layer=overlay.layer,
-        owner=User(owner.uid, owner.gid, [] if caller.uid == 0 else [caller.gid, *caller.groups]),
+        owner=_as_user(site, owner),
         hidden=inside(site.hidden),
         protected=inside({*git.instructions, *git.other_worktrees}),
         git_dirs=[relative(path, top) for path in git.git_dirs if is_within(path, top)],

@@ -12,6 +12,7 @@ from sandboxd.errors import EXIT_FAILED, Refusal
 from sandboxd.jail.plan import RESULTS_LAYER, Plan
 from sandboxd.jail.protocol import Aside, Copy, Exited
 from sandboxd.jail.steps import Bind
+from sandboxd.jail.sweeping import DirectTree
 from sandboxd.paths import PROPOSALS
 from sandboxd.policy.toolbox import about
 from sandboxd.processes.channel import Message, Ready, encode
@@ -59,6 +60,10 @@ class Tools:
 
     async def plan(self) -> None:
         self._tools = await plan_tools(self._shared, self._order)
+
+    @property
+    def direct(self) -> list[DirectTree]:
+        return [tree for tool in self._tools.values() for tree in tool.plan.direct]
 
     async def open(self, crew: Crew, plan: Plan, record: str) -> None:
         """Returns when the required servers are up."""
