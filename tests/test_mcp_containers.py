@@ -8,12 +8,15 @@ import subprocess
 import threading
 from contextlib import suppress
 
+import psutil
 import pytest
 
+from lab.daemon import Daemon
 from lab.docker import engine, make_image
 from lab.internet import Reply, _Handler
 from lab.places import CHECKOUT, scratch
 from tests.caller import eventually
+from tests.enclaves import Private, ok
 from tests.tools import TOKEN, attempt, drive, policy_file, program, refusal
 
 pytestmark = pytest.mark.heavy
@@ -110,6 +113,7 @@ for attempt in (
     "os.open('new', os.O_CREAT, 0o4755)", "os.open('.', os.O_TMPFILE | os.O_RDWR, 0o4755)", "os.mknod('node', 0o104755)",
     "assert call(452, -100, b'plain', 0o4755, 0) == 0",  # fchmodat2
     "assert call(437, -100, b'new', (ctypes.c_uint64 * 3)(os.O_CREAT, 0o4755, 0), 24) >= 0",  # openat2
+    "os.makedirs('.new/.git/hooks'); open('.new/.git/hooks/post-commit', 'w'); assert False",
     "open('.git/hooks/post-commit', 'w')", "socket.socketpair()", "assert ctypes.CDLL(None).unshare(0x10000000) == 0",
     "resource.setrlimit(resource.RLIMIT_CORE, (1, 1))",
 ):
@@ -123,7 +127,7 @@ for attempt in (
     policy = boxed(mounts=["~/out:/out:rw", f"{script}:/tmp/calls.py"])
     (done,) = drive(member, policy, inside("/usr/bin/python3* /tmp/calls.py"))
     assert done == "os.chmod('plain', 0o755)\nsocket.socketpair()\n"
-    assert member.on_host("find ~/out -perm /6000; ls ~/out") == "plain\n"
+    assert member.on_host("find ~/out -perm /6000 -o -path '*/hooks/post-commit'; ls ~/out") == "plain\n"
 
 
 def test_what_would_undo_its_confinement_is_refused(member, bob):
@@ -193,6 +197,46 @@ def test_no_container_outlives_a_killed_daemon(member, operate):
         assert len(containers()) == 1
         daemon.process.kill()
         eventually(lambda: containers() == [])
+
+
+def test_the_next_daemon_ends_a_container_whose_helper_died_with_the_last(member, tmp_path):
+    daemon = Daemon(tmp_path)
+    member.environment["SANDBOXD_SOCKET"] = str(daemon.socket)
+    script = f"python3 - <<'END'\n{program('show(1); time.sleep(60)')}\nEND"
+    deaf = boxed(entrypoint="sh", entrypointArgs=["-c", "/usr/bin/python3* /server.py; while :; do :; done"])
+    with member.running(script, "--policy", policy_file(member, deaf)):
+        everything = [top := psutil.Process(daemon.process.pid), *top.children(recursive=True)]
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for process in everything:
+                with suppress(psutil.NoSuchProcess):
+                    act(process)
+        daemon.process.communicate()
+    assert len(containers()) == 1
+    daemon = Daemon(tmp_path)
+    try:
+        eventually(lambda: containers() == [])
+    finally:
+        daemon.stop()
+
+
+def test_beside_an_enclave_it_is_frozen_and_sees_an_idle_machine(member):
+    ticking = "import time\nwhile True: open('/tmp/ticks', 'a').write(f'{time.monotonic()} '); time.sleep(0.01)"
+    first = '/usr/bin/python3* -c "$0" </dev/null >&2 & exec /usr/bin/python3* /server.py'
+    private, box = Private(member), boxed(entrypoint="sh", entrypointArgs=["-c", first, ticking])
+    code = """
+        import re
+        box = Client('box')
+        def seen(script): return box.text('sh', script=script)
+        def ticks(): return [*map(float, re.findall(r'[0-9]+[.][0-9]+ ', seen('cat /tmp/ticks')))]
+        while not ticks(): pass
+        show(ask('import time; time.sleep(0.5);' + answer('True')))
+        replied = time.monotonic()
+        while (times := ticks())[-1] < replied: pass
+        show(max(b - a for a, b in zip(times, times[1:])), seen('cat /proc/loadavg /proc/vmstat; ls /sys/block'))
+    """
+    reply, gap, counters = private.drive(code, policy=private.policy() | box)
+    assert (reply, counters) == (ok(True), "0.00 0.00 0.00 1/1 1\n") and gap > 0.5
+    assert containers() == []
 
 
 def test_no_pull_runs_a_helper_that_the_agent_planted(member):

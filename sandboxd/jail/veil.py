@@ -35,6 +35,19 @@ def veil(memory_bytes: int) -> list[Step]:
     return [*_cover(texts)]
 
 
+def staged(steps: list[Step]) -> tuple[list[Step], dict[str, str]]:
+    """For a container, whose /proc and /sys the engine makes: a step that holds each cover, and where each goes."""
+    patches, targets = [], {}
+    for number, step in enumerate(steps):
+        targets[f"/proc/{number}"] = step.at
+        if isinstance(step, Text):
+            patches.append(Patch("file", str(number), step.text))
+        elif isinstance(step, Cover):
+            patches.append(Patch("directory", str(number)))
+            patches += (Patch(each.kind, f"{number}/{each.path}", each.text) for each in step.patches)
+    return [Cover("/proc", _WHY, patches)] if patches else [], targets
+
+
 def _cover(texts: dict[str, str]) -> Iterator[Step]:
     paths = [path for path in names_in("/proc") if not (name := path[6:]).isdigit() and name not in _SHOWN]
     paths += (path for name in _COUNTING_SETTINGS if os.path.exists(path := f"/proc/sys/{name}"))

@@ -7,12 +7,14 @@ from contextlib import AsyncExitStack, suppress
 
 from sandboxd import linux
 from sandboxd.errors import Refusal
+from sandboxd.jail import cgroups, veil
 from sandboxd.jail.protocol import Exited, Furnish
 from sandboxd.jail.steps import Bind
 from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Child
 from sandboxd.processes.privileges import User
 from sandboxd.runs.crew import Crew
+from sandboxd.runs.freezer import Freezer
 from sandboxd.runs.parts import Jail
 from sandboxd.runs.tool_order import HandOver, Tool
 from sandboxd.workers.tooling import STREAMS, RunContainer, Waiting
@@ -29,6 +31,7 @@ async def run_container(
     crew: Crew,
     hand_over: HandOver,
     has_image: asyncio.Event,
+    freezer: Freezer | None,
 ) -> Exited:
     """It takes `helper` over. The jail lends its uid and its scratch space."""
     undo.push_async_callback(_dismiss, helper)
@@ -39,12 +42,15 @@ async def run_container(
     has_image.set()
     process, *namespaces = _namespaces_of(pid, jail.uid, undo)
     ports = sorted(set(order.policy.network.allow_host_ports))
-    furnish = Furnish(order.caller.user, plan.steps, tool.copy, order.targets, ports)
+    covers, covered = veil.staged(plan.veil)
+    furnish = Furnish(order.caller.user, [*plan.steps, *covers], tool.copy, order.targets | covered, ports)
     await jail.furnish(furnish, namespaces)
     await crew.hire_firewall(jail, order)
     undo.callback(_kill, process)  # before its firewall goes
+    crew.bound_buffers(jail, order.memory_bytes)
     jail.close_listeners()
     await crew.wait_until_serving()
+    await _take_hold(pid, jail, freezer, undo)
     async with AsyncExitStack() as held:  # so that each pipe has both ends for as long as the container lives
         ends = [
             [os.open(f"{gate}/{name}", mode | os.O_NONBLOCK) for mode in (os.O_RDONLY, os.O_WRONLY)] for name in STREAMS
@@ -94,6 +100,18 @@ def _namespaces_of(pid: int, uid: int, undo: AsyncExitStack) -> list[int]:
         if is_ours:
             return [process, *found.values()]
     raise Refusal("its container cannot be confined; the engine must run as root on this machine, without userns-remap")
+
+
+async def _take_hold(pid: int, jail: Jail, freezer: Freezer | None, undo: AsyncExitStack) -> None:
+    """Of its cgroup: for recovery, if its helper dies with the daemon, and to freeze it with the run's jails."""
+    if not (directory := await asyncio.to_thread(cgroups.freezer_of, pid)):
+        if freezer:
+            raise Refusal("beside enclaves its container must be frozen, and it has no cgroup that sandboxd can see")
+        return
+    os.symlink(directory, f"{jail.scratch}/{cgroups.CONTAINERS_GROUP}")
+    undo.callback((group := cgroups.Freezable(directory)).kill_and_thaw)
+    if freezer:
+        await freezer.add(group)
 
 
 def _kill(process: int) -> None:

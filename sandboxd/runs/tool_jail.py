@@ -13,6 +13,7 @@ from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import Exited, Started
 from sandboxd.records.events import Event
 from sandboxd.runs.crew import Crew
+from sandboxd.runs.direct_writes import DirectWrites
 from sandboxd.runs.disk import Allowance
 from sandboxd.runs.freezer import Freezer
 from sandboxd.runs.parts import Jail
@@ -54,11 +55,12 @@ class ToolJail:
         jail = await workshop.jails.take()
         undo.push_async_callback(jail.close)
         crew = Crew(workshop, undo, self._note_as_its_own, self.stop)
-        self._shared.disk.add(allowance := Allowance(jail, self._order.disk_bytes, self.stop))
+        direct = await DirectWrites.of(self._tool.plan.steps)
+        self._shared.disk.add(allowance := Allowance(jail, self._order.disk_bytes, self.stop, direct))
         undo.push_async_callback(self._shared.disk.settle, allowance)
         if self._order.job.image:
             helper = await workshop.errands.spares.take()
-            return await run_container(self._tool, helper, undo, jail, crew, hand_over, self.has_image)
+            return await run_container(self._tool, helper, undo, jail, crew, hand_over, self.has_image, self._freezer)
         self.has_image.set()
         return await self._in_the_jail(undo, jail, crew, hand_over)
 
@@ -68,6 +70,7 @@ class ToolJail:
         await crew.hire_auditor(jail, order)
         firewall = await crew.hire_firewall(jail, order)
         undo.push_async_callback(jail.process.close)  # before the services go
+        crew.bound_buffers(jail, order.memory_bytes)
         jail.close_listeners()
         jail.cgroup.limit(order.memory_bytes, order.pids, order.policy.cpus)
         await crew.wait_until_serving()

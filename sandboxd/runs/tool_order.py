@@ -58,7 +58,6 @@ class ToolOrder(JailOrder):
         policy = replace(policy, workdir=None, awf_sidecars=False)
         # Of a container's plan only the mounts are used, and one of them may be the live workspace.
         super().__init__(common, replace(policy, env_all=False, stage=False, live=run.live and bool(job.image)))
-        self._apparent_memory *= not job.image  # Docker makes its /proc
         for rule in map(parse_rule, (text for text in own.allowed if "." in text)):
             if any(is_proxy_only(each, rule.host, rule.port or TLS_PORT) for each in self.firewall.proxy_only):
                 raise Refusal(f"{rule.host} serves models, which only the agent reaches, through its metered proxy")
