@@ -36,6 +36,7 @@ DAEMONS_SHARE = 0.03  # of the kills
 CALM_SECONDS = 10  # after each report of progress, to show that runs succeed when they are let
 SETTLING_SECONDS = 30
 PROGRESS_SECONDS = 60
+LONG_MINUTES = 15  # after which every kind of guard must have been killed
 _MOUNTS = Path("/proc/self/mountinfo")
 
 
@@ -70,7 +71,7 @@ class Soak:
         for job in jobs:
             job.result()
 
-    def reckon(self) -> list[str]:
+    def reckon(self, is_long: bool) -> list[str]:
         """Prints the figures, and returns the faults."""
         trials, kills, state = self._trials, self._kills, self._daemon.state
         faults = [*self._held_when_idle()]
@@ -81,6 +82,8 @@ class Soak:
             *checks.guards(kills),
             *checks.clients(trials, kills),
             *checks.accounts(trials, results, self._far_side),
+            *checks.changes(trials),
+            *(checks.reach(trials, kills, self._far_side) if is_long else ()),
             *checks.records(results),
             *checks.leases(trials, results),
             *checks.ledger(trials, self._far_side, charges),
@@ -170,7 +173,7 @@ def main() -> int:
     print(f"Soaking for {options.minutes:g} minutes, with seed {options.seed}", flush=True)
     soak = Soak(options.seed)
     soak.run(60 * options.minutes)
-    faults = soak.reckon()
+    faults = soak.reckon(options.minutes >= LONG_MINUTES)
     print(*(f"FAULT: {fault}" for fault in faults), f"faults: {len(faults)}", sep="\n")
     return 1 if faults else 0
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from lab.soak_kills import OUTLIVING_SECONDS, Kill
-from lab.soak_runs import CREDITS_A_CALL, FarSide, Trial, sandboxd
+from lab.soak_kills import GUARDS, OUTLIVING_SECONDS, Kill
+from lab.soak_runs import CREDITS_A_CALL, STAGED_FILES, FarSide, Trial, sandboxd
 from proxy.llm.money import to_credits
 from sandboxd.cli.verify import verify_run
 from sandboxd.errors import Refusal
@@ -69,6 +69,23 @@ def accounts(trials: list[Trial], results: list[Result], far_side: FarSide) -> I
             said = sandboxd("apply", result.id).stderr
             if not work.exists():
                 yield f"{trial.name} ({result.id}) lost its changes: {said}"
+
+
+def changes(trials: list[Trial]) -> Iterator[str]:
+    """Once `accounts` has applied what was waiting."""
+    for trial in (each for each in trials if each.kind == "staged" and each.status == 0):
+        if (found := len([*trial.workspace.glob("many/*")])) != STAGED_FILES:
+            yield f"{trial.name} made {STAGED_FILES} files, and {found} arrived"
+
+
+def reach(trials: list[Trial], kills: list[Kill], far_side: FarSide) -> Iterator[str]:
+    """The other checks all pass if nothing happened. Only a soak of some minutes is sure to do each thing."""
+    for guard in sorted(GUARDS - {kill.victim for kill in kills if kill.jails}):
+        yield f"{guard} was never killed while it guarded a jail"
+    for kind in sorted({trial.kind for trial in trials} - {each.kind for each in undisturbed(trials, kills)}):
+        yield f"no run of the kind {kind} was left in peace"
+    if not far_side.pages() or not far_side.calls():
+        yield "the far side counted no page, or no call"
 
 
 def leases(trials: list[Trial], results: list[Result]) -> Iterator[str]:

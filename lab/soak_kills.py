@@ -15,6 +15,7 @@ import psutil
 from lab.daemon import Daemon
 
 OUTLIVING_SECONDS = 5
+GUARDS = {"the daemon", "sandboxd-jail", "sandboxd-audit", "sandboxd-fw", "sandboxd-llm", "sandboxd-mcp"}
 _GONE = (psutil.Error, OSError)
 
 

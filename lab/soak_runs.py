@@ -20,6 +20,7 @@ CLIENT_SECONDS = 120
 # The model writes all that it may, so that a call charged by estimate leaves no slack for a lost one to hide in.
 OUTPUT_TOKENS = 2000
 CREDITS_A_CALL = 1.0103
+STAGED_FILES = 200
 _RUNS_A_BUDGET = 16
 _LINGER_SECONDS = (0, 0, 0, 0, 0.3, 1, 2, 12)  # the longest shows a run that outlives a guard
 
@@ -36,7 +37,7 @@ _SCRIPTS = {
     "models": f"for i in 1 2 3; do {_CALL} & {_CALL}; wait $!; done",
     "tools": f'python3 -Bc "{_USE_TOOLS}" 2>&1',  # its traceback, when a tool is killed, is not sandboxd's
     "lease": "sleep 0.2",
-    "staged": "mkdir many; cd many; seq 200 | xargs touch",
+    "staged": f"mkdir many; cd many; seq {STAGED_FILES} | xargs touch",
 }
 
 
