@@ -66,7 +66,7 @@ def test_the_run_with_most_buffers_is_ended_before_the_machine_runs_out(root, bo
 
 
 def test_the_kernel_keeps_a_jails_own_buffers_near_its_memory(root):
-    """With no limit these 20 connections hold 80 MB. Under cgroup v2 the program may be killed instead."""
+    """With no limit these 20 connections hold 50 MB. Under cgroup v2 the program may be killed instead."""
     done = root.run("python3 -", "--memory=32M", input="""
 import socket
 server, held, sent = socket.create_server(("127.0.0.1", 0)), [], 0
@@ -105,6 +105,10 @@ def test_direct_writes_count_towards_the_disk_limit(root, data):
     root.output(
         f"cd {data}; mv old older; fallocate -l 15M new; fallocate -l 4M ~/a", f"--mount={data}:rw", "--disk=20M"
     )
+    idle = root.running("echo ready; read x", f"--mount={data}:rw", "--disk=20M")
+    with idle as bystander, tempfile.TemporaryFile(dir=data.parent) as elsewhere:
+        os.posix_fallocate(elsewhere.fileno(), 0, 30 << 20)
+        assert (bystander.communicate("\n")[1], bystander.returncode) == ("", 0)
     fill = f"cd {data}; for i in 1 2 3; do fallocate -l 8M $RUN$i; touch -d 2001-01-01 $RUN$i; done"
     assert "raise it with --disk" in root.run(f"RUN=a; {fill}; sleep 20", f"--mount={data}:rw", "--disk=20M").stderr
     assert "raise it with --disk" in root.run(f"RUN=b; {fill}", "--live", "--disk=20M", cwd=data).stderr

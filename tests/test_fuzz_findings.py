@@ -56,8 +56,8 @@ def test_a_line_of_spaces_does_not_hold_the_firewall_up(line):
         return offline.converse(offline.firewall._serve_proxy, [request])
 
     began = time.process_time()
-    assert [heard(ending).startswith(b"HTTP/1.1 200") for ending in (b" ", b"\nz")] == [True, False]
-    assert time.process_time() - began < 1  # it takes milliseconds, and took many seconds
+    assert [heard(ending).startswith(b"HTTP/1.1 200") for ending in (b" ", b"\0\nz")] == [True, False]
+    assert time.process_time() - began < 0.5  # it takes milliseconds, and took seconds
 
 
 def exchange(daemon, request):
