@@ -127,8 +127,9 @@ class Run:
         except TimeoutError:
             raise Refusal(f"the jail was not ready in {START_SECONDS} s; is a network filesystem hanging?") from None
         jail, launch = self._jail, order.launch(plan)
+        user, direct = order.caller.user, plan.direct + (self._tools.direct if self._tools else [])
         claim = staging.Claim(
-            self.id, order.caller.user, jail.uid, time.time_ns(), plan.staged, order.policy.stage, shared.socket
+            self.id, user, jail.uid, time.time_ns(), plan.staged, order.policy.stage, shared.socket, direct
         )
         claim_file = claim.write(jail.scratch)
         self._record = record = shared.store.create(self.owner, self.id)

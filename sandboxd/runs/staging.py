@@ -10,12 +10,14 @@ from msgspec import Struct
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain
+from sandboxd.jail.sweeping import DirectTree
 from sandboxd.processes.channel import decode, encode
 from sandboxd.processes.children import Died
 from sandboxd.processes.privileges import User
 from sandboxd.records.events import Event, FilesChanged, WorkspaceSettled
 from sandboxd.records.record import Record, replace_file
 from sandboxd.runs.state import remove_tree
+from sandboxd.runs.sweeps import sweep_all
 from sandboxd.runs.workshop import Errands
 from sandboxd.workers.applying import Applied, Apply
 from sandboxd.workspace.published import PUBLISHED
@@ -36,6 +38,7 @@ class Claim(Struct, frozen=True):
     trees: list[StagedTree]
     waits: bool  # --stage
     socket: str  # of the daemon that has the run
+    direct: list[DirectTree] = []
     version: int = 1
 
     def write(self, directory: str) -> str:
@@ -96,7 +99,7 @@ async def write_diff(errands: Errands, claim: Claim, directory: str, file: int) 
 
 async def settle(errands: Errands, claim: Claim, scratch: str, record_directory: str) -> list[Event]:
     """Once the jail is dead."""
-    outcomes, kept = list[Event](), []
+    outcomes, kept = await sweep_all(errands, claim.caller, claim.direct, claim.since_ns), []
     for tree in changed_trees(claim, scratch):
         outcome, listing = WorkspaceSettled(tree.path, "staged"), Listing()
         if not claim.waits:
