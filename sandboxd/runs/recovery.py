@@ -131,7 +131,7 @@ async def _settle(errands: Errands, may_apply: bool, claim: Claim, scratch: str,
             os.rename(f"{kept}/{tree.layer}", f"{scratch}/{tree.layer}")
             on_record.discard(tree.path)
     trees = [tree for tree in claim.trees if tree.path not in on_record]
-    rest = replace(claim, trees=trees, waits=claim.waits or not may_apply)
+    rest = replace(claim, trees=trees, waits=claim.waits or not may_apply, direct=claim.direct * may_apply)
     return await settle(errands, rest, scratch, record.directory)
 
 
