@@ -142,8 +142,8 @@ class Run:
         if order.policy.transcripts and order.policy.llm:
             os.link(f"{jail.scratch}/{TRANSCRIPTS}", f"{record.directory}/{TRANSCRIPTS}")
 
-        direct, kept = await DirectWrites.of(launch.steps), [TRANSCRIPTS, *(tree.layer for tree in plan.staged)]
-        shared.disk.add(allowance := Allowance(jail, order.disk_bytes, partial(self.end, "disk"), direct, kept))
+        writes, kept = await DirectWrites.of(launch.steps), [TRANSCRIPTS, *(tree.layer for tree in plan.staged)]
+        shared.disk.add(allowance := Allowance(jail, order.disk_bytes, partial(self.end, "disk"), writes, kept))
         if self._tools and not self._cause:
             await self._open_tools(self._tools, plan)
         async with publishing_commits(shared.workshop.errands, claim, jail.scratch, order.policy.live, jail.cgroup):
