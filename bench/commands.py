@@ -1,5 +1,6 @@
 """Every command but `run`, whole, on a small input and a large one. A row's peer has the large one too."""
 
+import copy
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -48,7 +50,15 @@ Timed = Callable[[], float]
 
 
 def _calling(setting: Setting, *command: str | Path, **options: Any) -> Timed:
-    return milliseconds(partial(setting.call, *command, **options))
+    """Its output is dropped, since reading megabytes here would add the same to both sides of a ratio."""
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    given = {"env": setting.environment, "cwd": setting.workspace} | options
+
+    def call() -> None:
+        if (done := subprocess.run(command, check=False, **quiet, **given)).returncode:
+            raise SystemExit(f"{command[:3]} failed with status {done.returncode}: {done.stderr.decode()}")
+
+    return milliseconds(call)
 
 
 def _loading(setting: Setting, modules: str = "click") -> Timed:
@@ -132,7 +142,7 @@ def records(setting: Setting) -> Iterator[Row]:
     yield row(size, "logs", "jq, three fields", "jq", "-r", r'"\(.time) \(.type) \(.host // .program)"')
     yield row(size, "logs --json", "cat", "cat")
     yield row(size, "logs --verdict denied", "jq", "jq", "-c", "select(.allowed == false)")
-    yield row(size, "logs --grep host77.test", "jq", "jq", "-c", 'select(.host == "host77.test")')
+    yield row(size, "logs --grep host77.test", "jq, one field", "jq", "-c", 'select(.host == "host77.test")')
     counting = "jq", "-n", "reduce inputs.type as $type ({}; .[$type] += 1)"
     yield row(size, "report", "jq, counting types", *counting)
     yield row(size, "suggest", "jq, counting types", *counting)
@@ -162,9 +172,9 @@ def changes(setting: Setting) -> Iterator[Row]:
         return lambda: _calling(setting, SANDBOXD, command, staged(top))()
 
     def removing() -> float:
-        setting.call("cp", "-a", *edited.glob("package*"), copy := setting.checkout(new_run_id(), 0))
+        setting.call("cp", "-a", *edited.glob("package*"), twin := setting.checkout(new_run_id(), 0))
         os.sync()  # as changes that are kept are
-        return _calling(setting, "rm", "-rf", copy)()
+        return _calling(setting, "rm", "-rf", twin)()
 
     size = f"{FILES:,} changed files"
     few, many = (_calling(setting, SANDBOXD, "diff", staged(top)) for top in (small, large))
@@ -176,17 +186,16 @@ def changes(setting: Setting) -> Iterator[Row]:
 
 
 def history(setting: Setting) -> Iterator[Row]:
-    """Its peer is the same command with a hundredth of the runs."""
-    environments, daemons = {}, {}
-    for runs in (RUNS // 100, RUNS):
-        daemons[runs] = daemon = Daemon(setting.directory / f"commands{runs}")
-        setting.callback(daemon.stop)
-        console.fill(daemon.state, runs)
-        environments[runs] = setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)}
-    fewer = f"{RUNS // 100:,} runs"
-    for words in ("ps --all", "outcomes", "outcomes list"):
-        few, many = (_calling(setting, SANDBOXD, *words.split(), env=each) for each in environments.values())
-        yield _row(f"`{words}`, {RUNS:,} runs", many, fewer, few)
+    tops, fewer = {runs: setting.directory / f"commands{runs}" for runs in (RUNS // 100, RUNS)}, f"{RUNS // 100:,} runs"
+    with ExitStack() as undo:
+        environments = []
+        for runs, top in tops.items():
+            undo.callback((daemon := Daemon(top)).stop)
+            console.fill(daemon.state, runs)
+            environments.append(setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)})
+        for words in ("ps --all", "outcomes", "outcomes list"):
+            few, many = (_calling(setting, SANDBOXD, *words.split(), env=each) for each in environments)
+            yield _row(f"`{words}`, {RUNS:,} runs", many, fewer, few)
 
     def serve(top: Path) -> float:
         began = time.perf_counter()
@@ -196,9 +205,7 @@ def history(setting: Setting) -> Iterator[Row]:
         daemon.stop()
         return ms
 
-    for daemon in daemons.values():
-        daemon.stop()
-    few, many = (partial(serve, daemon.state.parent) for daemon in daemons.values())
+    few, many = (partial(serve, top) for top in tops.values())
     yield _row(f"`serve`, until its first run has ended, with {RUNS:,} runs", many, fewer, few, rounds=1)
 
     def open_console() -> float:
@@ -233,10 +240,10 @@ def outputs(setting: Setting) -> Iterator[Row]:
         return sandboxd("outputs", "apply", *arguments, f"--verdict={top}/verdict")()
 
     python = _loading(setting, "click, msgspec, ruamel.yaml, markdown_it")
-    few, many = (sandboxd("outputs", "vet", *given(items)) for items in (1, ITEMS))
-    yield _row(f"`outputs vet`, {ITEMS} items of 2 KB", many, "Python loading its four libraries", python, few)
+    few, vetting = (sandboxd("outputs", "vet", *given(items)) for items in (1, ITEMS))
+    yield _row(f"`outputs vet`, {ITEMS} items of 2 KB", vetting, "Python loading four of its libraries", python, few)
     few, many = (sandboxd("outputs", "detect", *given(items), f"--output={top}/verdict") for items in (1, ITEMS))
-    yield _row(f"`outputs detect`, {ITEMS} items", many, "`run -- true`", sandboxd("run", "--", "true"), few, 1)
+    yield _row(f"`outputs detect`, {ITEMS} items", many, "`outputs vet`", vetting, few, rounds=1)
     python = _loading(setting, "click, githubkit")
     peer = "Python loading click and githubkit"
     yield _row("`outputs apply`, 10 items", partial(apply, 10), peer, python, partial(apply, 1), rounds=1)
@@ -270,5 +277,12 @@ def workflows(setting: Setting) -> Iterator[Row]:
 
 
 def measure(setting: Setting) -> Iterator[Row]:
-    for part in (simple, records, changes, outputs, workflows, history):
-        yield from part(setting)
+    """With a daemon of its own, since what these make it load would count in the memory of the shared one."""
+    own = copy.copy(setting)
+    own.daemon = Daemon(setting.directory / "commands", setting.internet.trust_variables())
+    own.environment = setting.environment | {"SANDBOXD_SOCKET": str(own.daemon.socket)}
+    try:
+        for part in (simple, records, changes, outputs, workflows, history):
+            yield from part(own)
+    finally:
+        own.daemon.stop()

@@ -111,7 +111,7 @@ def measure(setting: Setting) -> Iterator[Row]:
             undo.callback(shutil.rmtree, top := setting.directory / f"history{runs}")
             undo.callback((daemon := Daemon(top)).stop)
             fill(daemon.state, runs)
-            seconds = index(setting, daemon, runs)
+            seconds = _index(setting, daemon, runs)
             environment = setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)}
             consoles[runs] = undo.enter_context(serving(environment))
         yield Row(f"Indexing {MANY:,} older records, once", "s", seconds)
@@ -129,7 +129,7 @@ def measure(setting: Setting) -> Iterator[Row]:
             yield Row(f"{what} a run of {MANY:,} events", "ms", ms[str(MANY)], "300 events", ms["300"], at_most=1.1)
 
 
-def index(setting: Setting, daemon: Daemon, runs: int) -> float:
+def _index(setting: Setting, daemon: Daemon, runs: int) -> float:
     """How many seconds it takes."""
     began, ask = time.perf_counter(), ("curl", "-sSf", "--unix-socket", daemon.socket)
     while (summary := json.loads(setting.call(*ask, "http://sandboxd/v1/history/summary?days=90")))["unindexed"]:
