@@ -109,6 +109,20 @@ def test_our_awf_comes_back_after_a_job_installs_its_own(member: Account) -> Non
     assert member.on_host("/usr/local/bin/awf -- id -un") == "runner\n"
 
 
+def test_a_runner_that_is_installed_later_finds_our_awf_first(member: Account) -> None:
+    """Its step has another awf at the head of PATH, as after a rootless install."""
+    (theirs := Path("/root/rootless/awf")).parent.mkdir()
+    theirs.touch(0o755)
+    (unit := Path("/etc/systemd/system/actions.runner.acme.one.service")).write_text(
+        f"[Service]\nType=oneshot\nEnvironment=PATH={theirs.parent}:/usr/bin\n"
+        "ExecStart=/bin/bash -c 'type -P awf > /root/found-awf'\n"
+    )
+    on_host("systemctl", "daemon-reload")
+    on_host("systemctl", "start", unit.name)
+    unit.unlink()
+    assert Path("/root/found-awf").read_text() == f"{TOP}/current/awf/awf\n"
+
+
 def test_limits_end_the_run_and_not_the_daemon(member: Account) -> None:
     daemon = service("MainPID")
     done = member.run("exec tail /dev/zero", "--memory", "64M")
