@@ -114,7 +114,7 @@ class Daemon:
         try:
             with self.connect() as connection:
                 connection.sendall(head.encode() + content)
-                reply = BufferedReader(FileIO(connection.detach()), _BUFFER_BYTES)
+                reply: BufferedReader = BufferedReader(FileIO(connection.detach()), _BUFFER_BYTES)
             status = reply.readline()
             while header := reply.readline().strip():
                 name, _, value = os.fsdecode(header).partition(": ")

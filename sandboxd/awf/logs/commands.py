@@ -31,7 +31,9 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _reading(formats: tuple[str, ...], default: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    form = click.option("--format", "form", type=click.Choice(formats, False), default=default, show_default=True)
+    form = click.option(
+        "--format", "form", type=click.Choice(formats, False), default=default, help=f"Default: {default}."
+    )
     source = click.option(
         "--source", metavar="DIR|running", help="Default: your run that is going, or else the newest logs."
     )
@@ -107,7 +109,7 @@ def summary(**_: object) -> None:
 @_reading(_REPORTS, "pretty")
 @click.option("--rule", "rule_id", metavar="ID", help="Only what this rule decided.")
 @click.option("--domain", metavar="TEXT", default="", help="Only domains that hold this text.")
-@click.option("--decision", type=click.Choice(["allowed", "denied"], False))
+@click.option("--decision", type=click.Choice(["allowed", "denied"], False), help="Only what was allowed, or denied.")
 def audit(rule_id: str | None, domain: str, decision: str | None, **_: object) -> None:
     """Show which rule decided each request."""
     chosen, form = sources.choose(_inherited("source")), _report_format()
