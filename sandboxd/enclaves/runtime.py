@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from sandboxd.errors import Refusal
+from sandboxd.linux import closing
 from sandboxd.paths import ancestors
 
 PROGRAMS = "/enclave/bin"
@@ -38,6 +39,7 @@ _NOT_OF_PYTHON = shutil.ignore_patterns(*_UNWANTED)
 class Runtime:
     def __init__(self, root: str) -> None:
         self._root = root
+        self._made: set[str] = set()  # directories
 
     def add_system(self) -> None:
         """sandboxd's own Python, and the machine's basic tools. Root may do this: no caller has a say in it."""
@@ -47,15 +49,11 @@ class Runtime:
         open(f"{self._root}/etc/passwd", "x").close()
         python, library = os.path.realpath(sys.executable), sysconfig.get_path("stdlib")
         tools = [path for name in _TOOLS for top in ("/usr/bin", "/bin") if os.path.exists(path := f"{top}/{name}")]
-        modules = [
-            path
-            for path in glob.glob(f"{library}/lib-dynload/*.so")
-            if not _NOT_OF_PYTHON("", [os.path.basename(path)])
-        ]
         with ThreadPoolExecutor(1) as beside:
-            listing = beside.submit(_libraries_of, [python, *{*map(os.path.realpath, tools)}, *modules])
+            listing = beside.submit(_libraries_of, {*map(os.path.realpath, tools)})
+            libraries = _libraries_of([python], f"{library}/lib-dynload")
             self._add_tree(library, _NOT_OF_PYTHON)
-        libraries = listing.result()
+        libraries |= listing.result()
         libc = os.path.dirname(next((each for each in libraries if "/libc.so" in each), "/lib/"))
         for path in (python, *tools, *libraries, *_FILES, *(f"{libc}/{name}" for name in _LOADED_LATE)):
             self._add(path)
@@ -103,7 +101,9 @@ class Runtime:
         """Makes the directories and links on the way, and returns where it ends."""
         real = "/"
         for name in path.split("/"):
-            os.makedirs(self._root + real, exist_ok=True)
+            if real not in self._made:
+                os.makedirs(self._root + real, exist_ok=True)
+                self._made.add(real)
             if os.path.islink(real := os.path.normpath(os.path.join(real, name))):
                 real = self._lead_to(os.path.join(os.path.dirname(real), self._link(real)))
         return real
@@ -116,17 +116,30 @@ class Runtime:
 
 
 def _copy(source: str, target: str) -> None:
-    status = os.stat(source)
-    shutil.copyfile(source, target)
-    os.chmod(target, 0o755 if status.st_mode & 0o111 else 0o644)
-    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))  # by which Python trusts its bytecode
+    """In half of shutil's system calls."""
+    with (
+        closing(os.open(source, os.O_RDONLY)) as original,
+        closing(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)) as copy,
+    ):
+        status = os.fstat(original)
+        while os.sendfile(copy, original, None, 1 << 30):
+            pass
+        os.chmod(copy, 0o755 if status.st_mode & 0o111 else 0o644)
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # by which Python trusts its bytecode
 
 
-def _libraries_of(programs: Iterable[str]) -> set[str]:
-    """The loader lists them, and runs nothing. ldd does the same, in five times as long."""
+def _libraries_of(programs: Iterable[str], modules: str | None = None) -> set[str]:
+    """The loader lists them, and runs nothing. ldd does the same, in five times as long.
+
+    With a directory of Python's `modules`, it lists theirs in the same pass.
+    """
     with open("/proc/self/maps") as maps:
         loader = next(line.split()[-1] for line in maps if "/ld-linux" in line)
     options: dict[str, Any] = {"env": {"LD_TRACE_LOADED_OBJECTS": "1"}, "stdin": subprocess.DEVNULL}
+    if modules and (names := glob.glob("*.so", root_dir=modules)):
+        wanted = sorted({*names} - _NOT_OF_PYTHON("", names))
+        options["cwd"] = modules  # its path may hold a space
+        options["env"]["LD_PRELOAD"] = " ".join(f"./{name}" for name in wanted)
     listings = (subprocess.run([loader, each], capture_output=True, check=False, **options) for each in programs)
     return {
         path for each in listings for path in re.findall(r"(?:\t| => )(/.*?)(?= => | \(0x)", os.fsdecode(each.stdout))

@@ -16,6 +16,7 @@ from sandboxd.processes.privileges import User, become
 from sandboxd.workspace.git_variables import as_variables, token_header
 
 MAX_SECONDS = 600  # for each command
+_MOST_COPIERS = 8
 _DEPOT = "/dev/shm"  # in this process alone. Its real path leads through root's own directories
 _NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 _PLAINER = {"terminal prompts disabled": "GitHub wants a token that can read it", "301": "it has been renamed or moved"}
@@ -84,7 +85,9 @@ def _equip(job: Equip) -> None:
 def _copy(job: CopySeed, seed: str) -> None:
     os.mkdir(seed)
     if entries := [f"{job.path}/{name}" for name in os.listdir(job.path) if name != ".git"]:
-        command = ["xargs", "-0", "cp", "-dR", "--preserve=mode,timestamps", "--reflink=auto", "-t", seed]
+        at_once = min(len(os.sched_getaffinity(0)), _MOST_COPIERS)
+        sharing = ["xargs", "-0", f"--max-procs={at_once}", f"--max-args={len(entries) // (4 * at_once) + 1}"]
+        command = [*sharing, "cp", "-dR", "--preserve=mode,timestamps", "--reflink=auto", "-t", seed]
         _call(command, f"copy {job.path}", os.fsencode("\0".join(entries)))
 
 
