@@ -163,6 +163,17 @@ def test_under_a_network_ceiling_a_model_is_at_its_own_address_or_the_operators(
         assert "over the operator's ceiling" in alice.run("true", f"--llm=openai={url}", env=KEYS).stderr
 
 
+def test_the_operators_key_has_a_daily_cap_that_no_caller_can_lift(alice, operate, internet):
+    internet.site("api.anthropic.com", ScriptedModel(KEY, wants=1000))
+    settings = {"providers": {"anthropic": {"key": KEY}}, "prices": {"dear": {"input": 1, "output": 300_000}}}
+    body = json.dumps({"model": "dear", "max_tokens": 1000})  # $300
+    call = f"curl -so /dev/null -w '%{{http_code}} ' $ANTHROPIC_BASE_URL/v1/messages -d '{body}';"
+    flags = "--llm=anthropic", "--max-ai-credits=100000000", "--max-daily-ai-credits=100000000"
+    operate(settings, alice)
+    done = alice.run(call * 3, *flags)
+    assert done.stdout == "200 200 402 " and "quotas.default.max-daily-ai-credits" in done.stderr
+
+
 def test_a_file_with_a_password_among_its_variables_must_be_private(tmp_path):
     (config := tmp_path / "config.yaml").write_text("defaults: {env: {TZ: UTC, SSH_AUTH_SOCK: /x, GH_TOKEN: }}")
     config.chmod(0o644)

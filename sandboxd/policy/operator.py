@@ -137,6 +137,10 @@ class Settings(Strict, frozen=True):
     prices: dict[str, Price] = {}
 
 
+# Any caller may spend the operator's keys, so they are never without a cap.
+_BESIDE_PROVIDERS = 50_000, "quotas.default.max-daily-ai-credits, which is 50000 unless it is set"
+
+
 @dataclass(frozen=True)
 class Operator:
     settings: Settings = field(default_factory=Settings)
@@ -158,7 +162,8 @@ class Operator:
         """The lower of the ceiling and the caller's quota, and its line."""
         ceiling = self.settings.ceiling.max_daily_ai_credits, self.lines.get("ceiling.max-daily-ai-credits", "")
         caps = ceiling, self.quota(uid, "max_daily_ai_credits")
-        return min((cap for cap in caps if cap[0] is not None), default=(None, ""))
+        usual = _BESIDE_PROVIDERS if self.settings.providers else (None, "")
+        return min((cap for cap in caps if cap[0] is not None), default=usual)
 
     def variables_for(self, name: str) -> dict[str, str]:
         return self.settings.providers[name].variables_for(name)
