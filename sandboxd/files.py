@@ -28,8 +28,9 @@ def read_whole(source: str | int, most: int, too_large: str, shown: str = "") ->
     """Raises Refusal, with `too_large` if there are over `most` bytes. A descriptor is closed."""
     try:
         with open(source, "rb") as file:
-            # A read sets aside all that it asks for. A pipe has no size.
-            content = file.read(min(os.fstat(file.fileno()).st_size or most, most) + 1)
+            size = min(os.fstat(file.fileno()).st_size, most)  # a read sets aside all that it asks for
+            if len(content := file.read(size + 1)) > size:  # a pipe has no size, and a file's may be out of date
+                content += file.read(most - size)
     except OSError as error:
         raise Refusal(f"cannot read {shown or source}: {error.strerror}") from None
     if len(content) > most:
@@ -37,7 +38,7 @@ def read_whole(source: str | int, most: int, too_large: str, shown: str = "") ->
     return content
 
 
-def write_whole(target: os.PathLike[str], content: bytes) -> None:
+def write_whole(target: str | os.PathLike[str], content: bytes) -> None:
     """Whole or not at all, and never through a link."""
     draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}")
     try:

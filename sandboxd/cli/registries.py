@@ -62,11 +62,10 @@ def _learn(runner: Runner, path: str, state: str) -> Registry:
 
 
 def _keep(home: str, path: str, text: str, owner: tuple[int, int] | None) -> None:
+    from sandboxd.files import write_whole
     from sandboxd.processes.privileges import User, acting_as
 
     os.stat(home)
     with acting_as(User(*owner)) if owner else nullcontext():
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        with open(partial := f"{path}.{os.urandom(4).hex()}", "x") as file:
-            file.write(text)
-        os.rename(partial, path)
+        write_whole(path, text.encode())
