@@ -49,14 +49,21 @@ Report.
 Timed = Callable[[], float]
 
 
-def _calling(setting: Setting, *command: str | Path, **options: Any) -> Timed:
-    """Its output is dropped, since reading megabytes here would add the same to both sides of a ratio."""
-    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    given = {"env": setting.environment, "cwd": setting.workspace} | options
+def _calling(setting: Setting, *command: str | Path, says: str = "", times: int = 1, **options: Any) -> Timed:
+    """The first call, which warms up, must print `says` at least so many times.
+
+    Later output is dropped, since reading megabytes here would add the same to both sides of a ratio.
+    """
+    given = {"env": setting.environment, "cwd": setting.workspace, "stdin": subprocess.DEVNULL} | options
 
     def call() -> None:
-        if (done := subprocess.run(command, check=False, **quiet, **given)).returncode:
+        nonlocal says
+        stdout = subprocess.PIPE if says else subprocess.DEVNULL
+        if (done := subprocess.run(command, check=False, stdout=stdout, stderr=subprocess.PIPE, **given)).returncode:
             raise SystemExit(f"{command[:3]} failed with status {done.returncode}: {done.stderr.decode()}")
+        if says and (said := done.stdout + done.stderr).count(says.encode()) < times:
+            raise SystemExit(f"{command[:3]} did not print {times:,} of {says!r}: {said[-500:]!r}")
+        says = ""
 
     return milliseconds(call)
 
@@ -134,25 +141,30 @@ def simple(setting: Setting) -> Iterator[Row]:
 def records(setting: Setting) -> Iterator[Row]:
     small, large = _record(setting, FEW), _record(setting, EVENT_COUNT)
 
-    def row(work: str, words: str, peer_name: str, *peer: str) -> Row:
-        few, many = (_calling(setting, SANDBOXD, *words.split(), each.name) for each in (small, large))
-        return _row(f"`{words}`, {work}", many, peer_name, _calling(setting, *peer, large / EVENTS), few)
-
     size = f"{EVENT_COUNT:,} events"
-    yield row(size, "logs", "jq, three fields", "jq", "-r", r'"\(.time) \(.type) \(.host // .program)"')
-    yield row(size, "logs --json", "cat", "cat")
-    yield row(size, "logs --verdict denied", "jq", "jq", "-c", "select(.allowed == false)")
-    yield row(size, "logs --grep host77.test", "jq, one field", "jq", "-c", 'select(.host == "host77.test")')
+
+    def row(words: str, peer_name: str, *peer: str, **check: Any) -> Row:
+        calling = partial(_calling, setting, SANDBOXD, *words.split())
+        few, many = calling(small.name), calling(large.name, **check)
+        return _row(f"`{words}`, {size}", many, peer_name, _calling(setting, *peer, large / EVENTS), few)
+
+    fields = r'"\(.time) \(.type) \(.host // .program)"'
+    yield row("logs", "jq, three fields", "jq", "-r", fields, says="\n", times=EVENT_COUNT)
+    yield row("logs --json", "cat", "cat", says="\n", times=EVENT_COUNT)
+    yield row("logs --verdict denied", "jq", "jq", "-c", "select(.allowed == false)", says="DENY")
+    one_host = 'select(.host == "host77.test")'
+    yield row("logs --grep host77.test", "jq, one field", "jq", "-c", one_host, says="host77.test:443")
     counting = "jq", "-n", "reduce inputs.type as $type ({}; .[$type] += 1)"
-    yield row(size, "report", "jq, counting types", *counting)
-    yield row(size, "suggest", "jq, counting types", *counting)
-    yield row(size, "verify", "sha256sum", "sha256sum")
+    yield row("report", "jq, counting types", *counting, says=size)
+    yield row("suggest", "jq, counting types", *counting, says="=host77.test")
+    yield row("verify", "sha256sum", "sha256sum", says=size)
 
     for each in (small, large):
         (each / "access.log").write_text(setting.call(SANDBOXD, "logs", "--format=squid", each.name))
     requests = len((large / "access.log").read_text().splitlines())
     for words, script in (("logs", "{print $1, $6, $3, $7}"), ("logs stats", "{n[$3]++} END {for (h in n) print h}")):
-        few, many = (_calling(setting, AWF, *words.split(), f"--source={each}") for each in (small, large))
+        calling = partial(_calling, setting, AWF, *words.split(), says=".test")
+        few, many = calling(f"--source={small}"), calling(f"--source={large}")
         awk = _calling(setting, "awk", script, large / "access.log")
         yield _row(f"`awf {words}`, {requests:,} requests", many, "awk", awk, few)
 
@@ -168,8 +180,8 @@ def changes(setting: Setting) -> Iterator[Row]:
         setting.call(SANDBOXD, "run", "--stage", "--", "sh", "-c", edit, cwd=top)
         return json.loads(setting.call(SANDBOXD, "ps", "--all", "--limit=1", "--json"))[0]["id"]
 
-    def on_new_changes(command: str, top: Path) -> Timed:
-        return lambda: _calling(setting, SANDBOXD, command, staged(top))()
+    def on_new_changes(command: str, top: Path, says: str = "") -> Timed:
+        return lambda: _calling(setting, SANDBOXD, command, staged(top), says=says)()
 
     def removing() -> float:
         setting.call("cp", "-a", *edited.glob("package*"), twin := setting.checkout(new_run_id(), 0))
@@ -177,11 +189,15 @@ def changes(setting: Setting) -> Iterator[Row]:
         return _calling(setting, "rm", "-rf", twin)()
 
     size = f"{FILES:,} changed files"
-    few, many = (_calling(setting, SANDBOXD, "diff", staged(top)) for top in (small, large))
+    few = _calling(setting, SANDBOXD, "diff", staged(small))
+    many = _calling(setting, SANDBOXD, "diff", staged(large), says="+more", times=FILES)
     yield _row(f"`diff`, {size}", many, "git diff", _calling(setting, "git", "diff", cwd=edited), few)
     copying = _calling(setting, "cp", "-a", "--remove-destination", *edited.glob("package*"), large)
-    for command, peer_name, peer in (("apply", "cp -a", copying), ("discard", "rm -rf", removing)):
-        few, many = on_new_changes(command, small), on_new_changes(command, large)
+    for command, says, peer_name, peer in (
+        ("apply", f"{FILES:,} files written", "cp -a", copying),
+        ("discard", "discarded", "rm -rf", removing),
+    ):
+        few, many = on_new_changes(command, small), on_new_changes(command, large, says)
         yield _row(f"`{command}`, {size}", many, peer_name, peer, few, rounds=1)
 
 
@@ -193,8 +209,9 @@ def history(setting: Setting) -> Iterator[Row]:
             undo.callback((daemon := Daemon(top)).stop)
             console.fill(daemon.state, runs)
             environments.append(setting.environment | {"SANDBOXD_SOCKET": str(daemon.socket)})
-        for words in ("ps --all", "outcomes", "outcomes list"):
-            few, many = (_calling(setting, SANDBOXD, *words.split(), env=each) for each in environments)
+        os.sync()
+        for words, says in (("ps --all", "make test"), ("outcomes", "workflow"), ("outcomes list", "add_comment")):
+            few, many = (_calling(setting, SANDBOXD, *words.split(), says=says, env=each) for each in environments)
             yield _row(f"`{words}`, {RUNS:,} runs", many, fewer, few)
 
     def serve(top: Path) -> float:
@@ -237,12 +254,13 @@ def outputs(setting: Setting) -> Iterator[Row]:
     def apply(items: int) -> float:
         arguments = given(items)
         sandboxd("outputs", "detect", *arguments, f"--output={top}/verdict")()
-        return sandboxd("outputs", "apply", *arguments, f"--verdict={top}/verdict")()
+        return sandboxd("outputs", "apply", *arguments, f"--verdict={top}/verdict", says='"applied"', times=items)()
 
     python = _loading(setting, "click, msgspec, ruamel.yaml, markdown_it")
-    few, vetting = (sandboxd("outputs", "vet", *given(items)) for items in (1, ITEMS))
+    few, vetting = (sandboxd("outputs", "vet", *given(items), says='"approved"', times=items) for items in (1, ITEMS))
     yield _row(f"`outputs vet`, {ITEMS} items of 2 KB", vetting, "Python loading four of its libraries", python, few)
-    few, many = (sandboxd("outputs", "detect", *given(items), f"--output={top}/verdict") for items in (1, ITEMS))
+    detecting = partial(sandboxd, "outputs", "detect", f"--output={top}/verdict", says="no threat was found")
+    few, many = (detecting(*given(items)) for items in (1, ITEMS))
     yield _row(f"`outputs detect`, {ITEMS} items", many, "`outputs vet`", vetting, few, rounds=1)
     python = _loading(setting, "click, githubkit")
     peer = "Python loading click and githubkit"
@@ -269,7 +287,9 @@ def workflows(setting: Setting) -> Iterator[Row]:
         (top / "agent").write_text("#!/bin/sh\nsafeoutputs create_issue --title Report --body 'All is well, today.'\n")
         commit = "git -c user.name=A -c user.email=a@bench.test commit -qm First"
         setting.call("sh", "-ec", f"chmod +x agent; git add -A; {commit}", cwd=top)
-    few, many = (_calling(setting, SANDBOXD, "workflow", "run", WORKFLOW_FILE, cwd=top) for top in tops)
+    few, many = (
+        _calling(setting, SANDBOXD, "workflow", "run", WORKFLOW_FILE, says="All is well", cwd=top) for top in tops
+    )
     cloning = milliseconds(lambda: setting.call("git", "clone", "-q", tops[1], setting.directory / new_run_id()))
     yield _row(f"`workflow run` in {FILES:,} files", many, "git clone", cloning, few, rounds=1)
     both = _calling(setting, SANDBOXD, "workflow", "eval", WORKFLOW_FILE, "--model=haiku", cwd=tops[0])
@@ -286,3 +306,4 @@ def measure(setting: Setting) -> Iterator[Row]:
             yield from part(own)
     finally:
         own.daemon.stop()
+        os.sync()  # or the next group would pay for these writes

@@ -41,14 +41,20 @@ def measure(setting: Setting) -> Iterator[Row]:
 
         return remembered
 
-    def ms(command: list[str], per: float = 1, **policy: str) -> float:
+    def call(command: list[str], **policy: str) -> str:
         (path := setting.directory / "github.yaml").write_text(json.dumps({"tools": {"github": policy}}))
         prefix = [SANDBOXD, "run", "--policy", str(path), "--"] if policy else []
-        return float(setting.call(*prefix, *command, env=environment)) / per
+        return setting.call(*prefix, *command, env=environment)
+
+    def ms(command: list[str], per: float = 1, **policy: str) -> float:
+        return float(call(command, **policy)) / per
 
     def gh(path: str, *flags: str) -> dict[str, float]:
-        curl = ["sh", "-c", TIMED, "sh", *flags]
-        ours = [*curl, "--noproxy", "*", "--abstract-unix-socket", GH_SOCKET, *[PLAIN_API + path] * CALLS]
+        curl, way = ["sh", "-c", TIMED, "sh", *flags], ["--noproxy", "*", "--abstract-unix-socket", GH_SOCKET]
+        # GraphQL refuses with a status of 200.
+        if "Finding" not in (reply := call(["curl", "-s", *flags, *way, PLAIN_API + path], mode="gh-proxy")):
+            raise SystemExit(f"a wrong answer: {reply[:500]}")
+        ours = [*curl, *way, *[PLAIN_API + path] * CALLS]
         direct = [*curl, "--cacert", str(setting.internet.authority.file), *[API + path] * CALLS]
         return in_turns(
             {"ours": lambda: ms(ours, 1e6 * CALLS, mode="gh-proxy"), "direct": lambda: ms(direct, 1e6 * CALLS)}, 3

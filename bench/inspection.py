@@ -11,7 +11,7 @@ from lab.places import PUBLIC_PREFIX, SANDBOXD
 HOST, ADDRESS = "inspected.test", f"{PUBLIC_PREFIX}4"
 REQUESTS, BULK_BYTES = 4000, 500_000_000
 # Timed from within, so that a run's start-up is left out.
-TIMED = 'began=$(date +%s%N); curl --fail --silent "$@" > /dev/null && echo $(($(date +%s%N) - began))'
+TIMED = 'began=$(date +%s%N); curl --fail --fail-early -s "$@" > /dev/null && echo $(($(date +%s%N) - began))'
 
 
 def measure(setting: Setting) -> Iterator[Row]:
