@@ -1,7 +1,10 @@
 """What a run holds outside its jail's cgroup and scratch space is still its own. Every loop here is bounded."""
 
+import asyncio
 import json
 import os
+import shutil
+import socket
 import subprocess
 import tempfile
 import threading
@@ -12,6 +15,7 @@ import pytest
 
 from lab.daemon import Daemon
 from lab.models import ScriptedModel
+from sandboxd.runs import buffers
 from sandboxd.runs.disk import RELIEF_SECONDS
 from tests.caller import KEY
 
@@ -56,13 +60,35 @@ def test_buffers_in_the_firewall_end_their_own_run(alice, bob, internet):
 def test_the_run_with_most_buffers_is_ended_before_the_machine_runs_out(root, bob, operate):
     """This daemon is shown a `tcp_mem` of 64 MiB."""
     pages = (64 << 20) // os.sysconf("SC_PAGE_SIZE")
-    script = f'cd /proc/sys/net; mount -t tmpfs none ipv4 && echo {pages} > ipv4/tcp_mem && cd / && exec "$@"'
+    script = f'cd /proc/sys/net; mount -t tmpfs none ipv4 && echo 1 2 {pages} > ipv4/tcp_mem && cd / && exec "$@"'
     operate({}, root, bob, wrapper=["unshare", "--mount", "sh", "-c", script, "sh"])
     with bob.running("echo ready; read x") as modest:
         reason, said = hoard(root, UNACCEPTED)
         modest.communicate("\n")
     assert (reason, modest.returncode) == ("memory", 0)
     assert "this run holds the most" in said
+
+
+@pytest.mark.parametrize(
+    ("held", "level", "is_ended"), [(450, 460, False), (150, 640, False), (600, 640, True)], ids=str
+)
+def test_only_a_run_that_exhausts_the_pool_is_ended_for_it(monkeypatch, held, level, is_ended):
+    """In MiB, on a machine of 7 GiB: some large downloads that are read slowly, a busy host, and a hoarder."""
+    ended = []
+
+    async def count(holders):
+        holders[0].held = held << 20
+
+    async def watch():
+        with socket.socket() as sock, buffers.BufferWatch().watching(sock.fileno(), [], 5 << 30, ended.append):
+            await asyncio.sleep(0)
+            await asyncio.sleep(2 * buffers.POLL_SECONDS)
+
+    monkeypatch.setattr(buffers, "_count", count)
+    monkeypatch.setattr(buffers, "_level", lambda: level << 20)
+    monkeypatch.setattr(buffers, "tcp_pool_bytes", lambda: 672 << 20)
+    asyncio.run(watch())
+    assert bool(ended) == is_ended
 
 
 def test_the_kernel_keeps_a_jails_own_buffers_near_its_memory(root):
@@ -122,19 +148,35 @@ def leave_free(directory, megabytes):
 
 def test_what_a_run_leaves_on_the_disk_ends_no_other(root, internet, data):
     internet.site("api.anthropic.com", ScriptedModel(KEY))
-    ask = {"model": "claude-haiku-4-5", "max_tokens": 9, "system": "x" * (14 << 20)}
+    ask = {"model": "claude-haiku-4-5", "max_tokens": 9, "system": "x" * (2 << 20)}
     (root.workspace / "ask").write_text(json.dumps(ask))
     (workspace := data / "work").mkdir()
+    left = []
     with root.running("fallocate -l 4M /tmp/a; echo ready; read x") as modest:
         for cwd, script, *flags in (
             (root.workspace, "curl -fsS $ANTHROPIC_BASE_URL/v1/messages -d @ask", "--llm=anthropic", "--transcripts"),
-            (workspace, "fallocate -l 14M staged"),
-            (workspace, "fallocate -l 14M direct", "--live"),
-            (workspace, "fallocate -l 22M through-the-floor", "--live"),
+            (workspace, "fallocate -l 2M staged$i"),
+            (workspace, "fallocate -l 2M direct$i", "--live"),
+            (workspace, "fallocate -l 13M through-the-floor", "--live"),
         ):
-            leave_free(data, 28)
-            done = root.run(f"{script}; sleep 20", *flags, cwd=cwd, env={"ANTHROPIC_API_KEY": KEY})
+            leave_free(data, 19)
+            again = f"for i in $(seq 200); do {script}; sleep 0.1; done"
+            done = root.run(again, *flags, cwd=cwd, env={"ANTHROPIC_API_KEY": KEY})
             assert "this run has written the most" in done.stderr, script
+            left.append(shutil.disk_usage(data).free >> 20)
+        assert max(left[:-1]) >= 10 > left[-1]  # on a busy machine, any one may get as far as the floor
         time.sleep(RELIEF_SECONDS + 0.3)  # after which the next largest would be ended
         said = modest.communicate("\n")[1]
         assert modest.returncode == 0, said
+
+
+def test_a_run_that_has_stopped_writing_is_not_ended_because_others_fill_the_disk(root, data):
+    """They leave less room above the floor than it will leave behind."""
+    (workspace := data / "work").mkdir()
+    for flags in (), ("--live",):
+        write = "fallocate -l 9M $(mktemp -p .); echo ready; read x; touch $(mktemp -p .); sleep 0.3"
+        with root.running(write, f"--workspace={workspace}", *flags) as client:
+            leave_free(data, 14)
+            said = client.communicate("\n")[1]
+        assert client.returncode == 0, said
+        (data / "ballast").unlink()

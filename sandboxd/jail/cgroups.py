@@ -73,11 +73,11 @@ def _words(path: str) -> list[str]:
 
 @cache
 def tcp_pool_bytes() -> int:
-    """The first figure of `tcp_mem`. A third above it, the kernel starts to shrink every socket on the machine."""
+    """The last figure of `tcp_mem`, at which the kernel refuses buffers to every socket on the machine."""
     try:
-        pages = int(_words("/proc/sys/net/ipv4/tcp_mem")[0])
+        pages = int(_words("/proc/sys/net/ipv4/tcp_mem")[2])
     except FileNotFoundError:  # only the first network namespace shows it, so this is its default
-        pages = os.sysconf("SC_PHYS_PAGES") * 3 // 64
+        pages = os.sysconf("SC_PHYS_PAGES") * 3 // 32
     return pages * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -167,13 +167,13 @@ class Cgroup(Freezable):
                 os.chmod(directory, 0o755)
         except OSError as error:
             raise Refusal(f"cannot make a cgroup: {explain(error)}; /sys/fs/cgroup must be writable") from None
-        self._limit_tcp(tcp_pool_bytes() // 2)  # the first limit turns the counting on, which is slow
+        self._limit_tcp(tcp_pool_bytes() // 4)  # the first limit turns the counting on, which is slow
         return {path: "/sys/fs/cgroup" + ("" if self._is_v2 else f"/{name}") for name, path in self._of.items()}
 
     def limit(self, memory: int, pids: int, cpus: float | None) -> None:
         self._set("pids", "max", pids + 1)  # init is not the command's to pay for
         self._set("memory", "max" if self._is_v2 else "limit_in_bytes", memory)
-        if memory < tcp_pool_bytes() // 2:
+        if memory < tcp_pool_bytes() // 4:
             self._limit_tcp(memory)
         try:
             self._set("memory", *(("swap.max", 0) if self._is_v2 else ("memsw.limit_in_bytes", memory)))

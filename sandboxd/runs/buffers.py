@@ -22,6 +22,8 @@ from sandboxd.jail.cgroups import tcp_pool_bytes
 POLL_SECONDS = 0.05
 RECOUNT_SECONDS = 2  # in any case, since others' buffers can shrink while a jail's grow
 LEAST_BYTES = 128 << 20  # a few fast downloads may hold this much, so no jail is ended for less
+# Of the pool. From two thirds the kernel shrinks every socket, so only a run that never reads holds it this high.
+FULL_SHARE = 7 / 8
 _SLACK_BYTES = 16 << 20  # of growth between two counts, however near a limit is
 
 _SIOCGSKNS = 0x894C
@@ -67,17 +69,18 @@ class BufferWatch:
             with suppress(OSError):  # out of descriptors, for now
                 lowest = min(lowest, level := _level())
                 holders = [each for each in self._holders if not each.is_ended]
-                pool = tcp_pool_bytes()
+                pool = int(FULL_SHARE * tcp_pool_bytes())
                 if not holders or level <= max(LEAST_BYTES, min(pool, *(each.limit for each in holders))):
                     continue
                 room = min(pool - lowest, *(each.limit - each.held for each in holders))
                 if level - lowest >= max(room, _SLACK_BYTES) or time.monotonic() > due:
                     await _count(holders)
-                    self._judge([each for each in holders if each in self._holders], level - pool)
+                    self._judge([each for each in holders if each in self._holders], level, pool)
                     lowest, due = level, time.monotonic() + RECOUNT_SECONDS
 
-    def _judge(self, holders: list[_Holder], excess: int) -> None:
-        """The largest go first, until the pool would have room again."""
+    def _judge(self, holders: list[_Holder], level: int, pool: int) -> None:
+        """The largest go first, until the pool would have room again. None goes if most of it is the host's own."""
+        excess = level - pool if sum(each.held for each in self._holders) > level / 2 else 0
         excess -= sum(each.held for each in self._holders if each.is_ended)
         for each in sorted(holders, key=lambda each: -each.held):
             if each.held > each.limit:

@@ -14,7 +14,6 @@ from typing import NamedTuple, Self
 from sandboxd import linux
 from sandboxd.jail.steps import Bind, Step
 
-SEARCH_SECONDS = 10
 _COARSE_CLOCK = 5  # by which the kernel stamps files
 
 
@@ -60,16 +59,15 @@ class DirectWrites:
     def weigh(self, state: str, counted: int, matters: int) -> dict[int, Weight]:
         """By device. A mount may hold the daemon's `state`, or share its disk, where the jail has `counted` already.
 
-        It is only an upper bound if that is less than `matters`, or if a mount takes too long to search.
+        It is only an upper bound, which includes what others wrote elsewhere, if that is less than `matters`.
         """
         self.watch_disks()
-        if (lost := self._lost_besides(state, counted)).total() >= matters:
-            with suppress(subprocess.TimeoutExpired):
-                changed = self._changed(state)
-                self.watch_disks()
-                lost = self._lost_besides(state, counted)
-                return {at: Weight(min(sum(sizes.values()), lost[at]), len(sizes)) for at, sizes in changed.items()}
-        return {device: Weight(size) for device, size in lost.items()}
+        if (lost := self._lost_besides(state, counted)).total() < matters:
+            return {device: Weight(size) for device, size in lost.items()}
+        changed = self._changed(state)
+        self.watch_disks()
+        lost = self._lost_besides(state, counted)
+        return {at: Weight(min(sum(sizes.values()), lost[at]), len(sizes)) for at, sizes in changed.items()}
 
     def _lost_besides(self, state: str, counted: int) -> Counter[int]:
         return Counter(self._lost) - Counter({os.stat(state).st_dev: counted})
@@ -79,9 +77,7 @@ class DirectWrites:
         changed: dict[int, dict[str, int]] = {}
         since = "@{}.{:09}".format(*divmod(self._since - 1, 10**9))
         tests = ["-xdev", "-samefile", state, "-prune", "-o", "-newerct", since, "-printf", r"%i %k\n"]
-        run = partial(
-            subprocess.run, env={"PATH": os.defpath}, stdout=PIPE, stderr=DEVNULL, text=True, timeout=SEARCH_SECONDS
-        )
+        run = partial(subprocess.run, env={"PATH": os.defpath}, stdout=PIPE, stderr=DEVNULL, text=True)
         for source in self._sources:
             with suppress(OSError), linux.closing(linux.open_without_links(source)) as fd:
                 rows = run(["find", "-H", f"/proc/self/fd/{fd}", *tests], pass_fds=[fd]).stdout.splitlines()

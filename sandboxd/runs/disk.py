@@ -37,6 +37,7 @@ class Allowance:
     lasting: Weight = field(default_factory=Weight)  # what then stays on the state's disk
     weight: int = 0  # how much it has of what the disk is short of
     excused: int | None = 0  # what of that it had when another run left the disk short. None until it is weighed
+    lasted: int | None = None  # the size of `lasting` when the disk was found short
     due: float = field(default_factory=lambda: time.monotonic() + REMEASURE_SECONDS)
     measuring: asyncio.Task[None] | None = None
 
@@ -91,7 +92,7 @@ class DiskWatch:
             self._leaving.remove(allowance)
         if self._is_short and max(allowance.lasting.size, allowance.lasting.files * _BYTES_A_FILE) > _NOT_A_WRITER:
             for each in self._allowances:
-                each.excused = None
+                each.excused = each.lasted = None
         if self.is_full() and time.monotonic() > self._relief_due:
             allowance.exceeded(self.full_message)
 
@@ -125,7 +126,7 @@ class DiskWatch:
                 continue
             for each in self._allowances:
                 if not self._is_short:
-                    each.excused, free_when_weighed = 0, None
+                    each.excused, each.lasted, free_when_weighed = 0, None, None
                 is_due = each.measured + each.growth >= each.limit or each.due < time.monotonic()
                 if (is_due or each.direct) and (not each.measuring or each.measuring.done()):
                     each.measuring = asyncio.create_task(self._look_at(each, is_due))
@@ -140,12 +141,14 @@ class DiskWatch:
         allowance.weight = files * _BYTES_A_FILE if by_files else allowance.scratch + allowance.lasting.size
         if allowance.excused is None:
             allowance.excused = allowance.weight
+        if allowance.lasted is None:
+            allowance.lasted = allowance.lasting.size
 
     def _forestall(self) -> None:
-        """What outlasts its run must stop short of the floor, since ending the run will not bring it back."""
-        largest = max(self._allowances, key=lambda each: each.blame, default=None)
-        if largest and min(largest.blame, largest.lasting.size) > max(self._margin, _NOT_A_WRITER):
-            largest.exceeded("the disk is almost full, and this run has written the most")
+        """What outlasts a run must stop short of the floor. Ending the run frees none of it, so only growth counts."""
+        growth = {each: each.lasting.size - each.lasted for each in self._allowances if each.lasted is not None}
+        if max(growth.values(), default=0) > max(self._margin, _NOT_A_WRITER):
+            max(growth, key=growth.__getitem__).exceeded("the disk is almost full, and this run has written the most")
 
     def _relieve(self, before: dict[Allowance, int], deed: str) -> None:
         """Ends the largest writer. If that frees nothing, or there is none, a full disk ends every run."""
@@ -205,9 +208,10 @@ def _du(unit: str, allowance: Allowance) -> tuple[int, int]:
 def _bytes_used(allowance: Allowance) -> tuple[int, int]:
     kept, rest = _du("-B1", allowance)
     unnamed: dict[tuple[int, int], int] = {}
-    for pid in allowance.jail.cgroup.processes():
-        with suppress(OSError):
-            unnamed |= _deleted_but_held(pid)
+    with suppress(OSError):  # the jail may have gone, and the watch must go on
+        for pid in allowance.jail.cgroup.processes():
+            with suppress(OSError):
+                unnamed |= _deleted_but_held(pid)
     return kept, rest + sum(unnamed.values())
 
 
