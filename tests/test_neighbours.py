@@ -132,3 +132,16 @@ linux.user_namespace([], [])
     assert (
         subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=20, check=False).returncode == -9
     )
+
+
+def test_a_spare_helper_that_has_got_ready_still_dies_with_its_parent():
+    """It acts as another user meanwhile, which makes the kernel forget that."""
+    program = """
+import ctypes
+from sandboxd.workers import errands
+errands.harden()
+errands._get_ready_to_plan()
+errands.linux.libc.prctl(2, ctypes.byref(number := ctypes.c_int()))  # PR_GET_PDEATHSIG
+raise SystemExit(number.value)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 9

@@ -21,7 +21,7 @@ from sandboxd.paths import ancestors
 from sandboxd.policy.environment import DEFAULT_PATH
 from sandboxd.policy.registries import Runner
 from sandboxd.processes.channel import Channel, Message, Ready
-from sandboxd.processes.privileges import NOBODY, User, acting_as, become
+from sandboxd.processes.privileges import NOBODY, User, acting_as, become, harden
 from sandboxd.processes.warm import serve_forks
 from sandboxd.workers.applying import Apply, apply
 from sandboxd.workers.neighbours import FindContainers, find
@@ -102,6 +102,7 @@ def _get_ready_to_plan() -> None:
     with acting_as(NOBODY), suppress(Refusal):
         host.homes("/")
         list(host.configuration_with_passwords())
+    harden()
     linux.libc.mlockall(_MCL_CURRENT)  # which takes the page faults that a fork owes
     linux.libc.munlockall()
 
