@@ -197,6 +197,33 @@ def test_nor_in_one_that_it_made_by_direct_writes(anyone):
     assert anyone.on_host(kept).split() == ["vi", "origin", "theirs/hooks/update", "1"]
 
 
+def test_honest_repositories_made_by_direct_writes_still_work(alice):
+    alice.make_repository()
+    script = """set -e; git clone -q . clone; git -C clone config user.name Zoë; git -C clone worktree add -q ../linked
+        git -C clone -c protocol.file.allow=always submodule -q add "$PWD" lib
+        git init -q --object-format=sha256 long; git -C long commit -qm first --allow-empty; git -C long config alias.a b
+        echo ready; read x"""
+    with alice.running(script, "--live") as client:
+        alice.on_host("git init -q hosts; git -C hosts remote add origin git@git.example.test:a/b")
+        said = client.communicate("\n")[1]
+    withheld = "clone/.git/modules/lib/config\nlong/.git/config\n"
+    assert alice.on_host("find * -name '*.withheld-*' | sed 's/.withheld.*//' | sort") == withheld, said
+    alice.on_host(
+        """for each in linked long clone/lib; do git -C $each commit -qm next --allow-empty; git -C $each fsck; done
+        git -C clone pull -q; git -C clone submodule update; git -C hosts remote get-url origin"""
+    )
+    assert alice.on_host("git -C long config alias.a || ls clone/lib") == "tracked\n"
+
+
+def test_a_worktree_that_was_left_alone_leads_to_no_planted_configuration(root):
+    root.make_repository()
+    root.output("mkdir node_modules; cd node_modules; git clone -q .. a; git -C a worktree add -q ../b", "--live")
+    probe = "git -C node_modules/moved/worktrees/b config core.fsmonitor || true"
+    attack = "(cd node_modules; mv a/.git moved; rm moved/HEAD; cp /tmp/config moved/config)"
+    assert "touch" in root.output(f"{PLANT}{attack}; {probe}", "--live")
+    assert root.on_host(probe) == ""
+
+
 def test_hooks_and_config_that_live_in_the_checkout_are_protected(anyone):
     anyone.make_repository()
     anyone.on_host("git config core.hooksPath tools/hooks; git config include.path ../shared.cfg")
