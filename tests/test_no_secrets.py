@@ -104,15 +104,18 @@ def test_private_files_are_unreadable_where_no_cover_lies(anyone, public):
 def test_a_key_file_that_a_variable_names_is_hidden_unless_it_is_passed(root, public):
     root.make_repository()
     root.on_host(f"echo {CANARY} | tee key.json cluster passed tracked > {public}/token")
+    root.on_host(f"echo sample {CANARY} > sample; git add sample")
     given = {
         "GOOGLE_APPLICATION_CREDENTIALS": "key.json",
         "KUBECONFIG": f"/absent:{root.workspace}/cluster",
         "AWS_WEB_IDENTITY_TOKEN_FILE": f"{public}/token",
         "OWN_KEY_FILE": f"{root.workspace}/passed",
-        "SAMPLE_KEY_PATH": "./tracked",
+        "SAMPLE_KEY_PATH": "./sample",
+        "REAL_KEY_PATH": "./tracked",  # git has the name, but not this content
     }
     found = root.output(f"grep -rl {CANARY} . {public} | sort # key.json", "--env=OWN_KEY_FILE", env=given)
-    assert found.split() == ["./passed", "./tracked"] and (root.workspace / "key.json").exists()
+    assert found.split() == ["./passed", "./sample"] and (root.workspace / "key.json").exists()
+    assert root.output("cat cluster", "--env=KUBECONFIG", env=given) == f"{CANARY}\n"
 
 
 def test_a_key_file_is_its_own_tools_alone(root):

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sandboxd.jail import host
 from sandboxd.jail import package_formats as formats
-from sandboxd.jail.notes import is_tracked
+from sandboxd.jail.notes import is_in_an_index
 from sandboxd.jail.site import Site
 from sandboxd.paths import is_below, is_within, relative
 from sandboxd.policy.environment import SETTINGS_FILE_VARIABLES
@@ -45,7 +45,7 @@ def for_home(site: Site) -> dict[str, str]:
     return files
 
 
-def named_with_passwords(site: Site) -> Iterator[str]:
+def named_with_passwords(site: Site, git_dirs: Iterable[str]) -> Iterator[str]:
     """The files of settings and of keys that variables name, wherever those lie, if they must be hidden."""
     named = host.existing(site.environment.get(name, "") for name in SETTINGS_FILE_VARIABLES)
     yield from (path for path in named if not is_within(path, site.workspace) and host.holds_a_password(path))
@@ -53,7 +53,7 @@ def named_with_passwords(site: Site) -> Iterator[str]:
     for path in filter(os.path.isfile, map(site.resolve, site.wishes.credential_files)):
         is_given = is_tool and any(is_within(path, site.resolve(Mount(each).source)) for each in site.wishes.mounts)
         # It would look deleted, and git has it anyway.
-        is_committed = is_below(path, site.workspace) and is_tracked(site.workspace, relative(path, site.workspace))
+        is_committed = is_below(path, site.workspace) and is_in_an_index(path, git_dirs)
         if not (is_given or is_committed or any(is_within(path, top) for top in host.KERNEL_DIRECTORIES)):
             yield path
 

@@ -59,7 +59,7 @@ def make_plan(site: Site, run_uid: int) -> Plan:
     grants = [*tools.grants(site, {grant.at for grant in grants}), *grants]
     enclosure.check_unseen(kept_apart, grants)
     enclosure.check_no_clone(site, repositories.survey.git_dirs)
-    site.hide(package_settings.named_with_passwords(site), "credentials")
+    site.hide(package_settings.named_with_passwords(site, repositories.survey.git_dirs), "credentials")
 
     settings = package_settings.for_home(site)
     rewritten, variables = repositories.survey.masked, {}

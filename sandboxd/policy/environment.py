@@ -133,7 +133,8 @@ def select(policy: Policy, caller: Mapping[str, str], keys: list[str]) -> Select
             inherited[name] = value
     files = [value for name, value in named.items() if _NAMES_A_FILE.search(name)]
     files += (path for name in _CREDENTIAL_FILE_VARIABLES for path in caller.get(name, "").split(":") if path)
-    return Selection(inherited, chosen, sorted(withheld), secrets, sorted({*files} - {*chosen.values()}))
+    passed = {path for value in chosen.values() for path in (value, *value.split(":"))}
+    return Selection(inherited, chosen, sorted(withheld), secrets, sorted({*files} - passed))
 
 
 def is_harmless(name: str) -> bool:
