@@ -37,7 +37,7 @@ def check(call: Call) -> None:
         if dearer and is_capped:
             fix = "drop the key, and have the operator set `prices`"
             raise call.settings.refusal(name, f"sandboxd charges less for {dearer[0]}, so no cap would hold; {fix}")
-        call.warn(name, "does nothing: sandboxd's prices count" + ", so the cap may be met sooner" * is_capped)
+        call.warn(name, "does nothing: sandboxd's prices count, so the cap on credits may be met sooner")
 
 
 def _fallback(given: object) -> Iterator[tuple[str, Any, float]]:
