@@ -129,15 +129,28 @@ def data(_small_disk, root):
 def test_direct_writes_count_towards_the_disk_limit(root, data):
     (data / "old").write_bytes(bytes(30 << 20))
     root.output(
-        f"cd {data}; mv old older; fallocate -l 15M new; fallocate -l 4M ~/a", f"--mount={data}:rw", "--disk=20M"
+        f"cd {data}; mv old older; fallocate -xl 15M new; fallocate -xl 4M ~/a", f"--mount={data}:rw", "--disk=20M"
     )
     idle = root.running("echo ready; read x", f"--mount={data}:rw", "--disk=20M")
     with idle as bystander, tempfile.TemporaryFile(dir=data.parent) as elsewhere:
         os.posix_fallocate(elsewhere.fileno(), 0, 30 << 20)
         assert (bystander.communicate("\n")[1], bystander.returncode) == ("", 0)
-    fill = f"cd {data}; for i in 1 2 3; do fallocate -l 8M $RUN$i; touch -d 2001-01-01 $RUN$i; done"
+    fill = f"cd {data}; for i in 1 2 3; do fallocate -xl 8M $RUN$i; touch -d 2001-01-01 $RUN$i; done"
     assert "raise it with --disk" in root.run(f"RUN=a; {fill}; sleep 20", f"--mount={data}:rw", "--disk=20M").stderr
     assert "raise it with --disk" in root.run(f"RUN=b; {fill}", "--live", "--disk=20M", cwd=data).stderr
+
+
+def test_no_call_takes_the_disk_without_writing_to_it(root, data):
+    reserve = "import fcntl, struct; fcntl.ioctl(open('c', 'w'), 0x4030582A, struct.pack('8xqq24x', 0, 150 << 20))"
+    script = (
+        f'fallocate -l 150M a; fallocate -nl 150M a; python3 -c "{reserve}"; fallocate -xl 2M d; fallocate -pl 1M d'
+    )
+    done = root.run(script, "--live", cwd=data)
+    assert done.returncode == 0
+    assert done.stderr.count("supported") == 3
+    assert {path.name: path.stat().st_blocks * 512 for path in data.iterdir()} == dict.fromkeys("ac", 0) | {
+        "d": 1 << 20
+    }
 
 
 def leave_free(directory, megabytes):
@@ -152,12 +165,12 @@ def test_what_a_run_leaves_on_the_disk_ends_no_other(root, internet, data):
     (root.workspace / "ask").write_text(json.dumps(ask))
     (workspace := data / "work").mkdir()
     left = []
-    with root.running("fallocate -l 4M /tmp/a; echo ready; read x") as modest:
+    with root.running("fallocate -xl 4M /tmp/a; echo ready; read x") as modest:
         for cwd, script, *flags in (
             (root.workspace, "curl -fsS $ANTHROPIC_BASE_URL/v1/messages -d @ask", "--llm=anthropic", "--transcripts"),
-            (workspace, "fallocate -l 2M staged$i"),
-            (workspace, "fallocate -l 2M direct$i", "--live"),
-            (workspace, "fallocate -l 13M through-the-floor", "--live"),
+            (workspace, "fallocate -xl 2M staged$i"),
+            (workspace, "fallocate -xl 2M direct$i", "--live"),
+            (workspace, "fallocate -xl 13M through-the-floor", "--live"),
         ):
             leave_free(data, 19)
             again = f"for i in $(seq 200); do {script}; sleep 0.1; done"
@@ -174,7 +187,7 @@ def test_a_run_that_has_stopped_writing_is_not_ended_because_others_fill_the_dis
     """They leave less room above the floor than it will leave behind."""
     (workspace := data / "work").mkdir()
     for flags in (), ("--live",):
-        write = "fallocate -l 9M $(mktemp -p .); echo ready; read x; touch $(mktemp -p .); sleep 0.3"
+        write = "fallocate -xl 9M $(mktemp -p .); echo ready; read x; touch $(mktemp -p .); sleep 0.3"
         with root.running(write, f"--workspace={workspace}", *flags) as client:
             leave_free(data, 14)
             said = client.communicate("\n")[1]

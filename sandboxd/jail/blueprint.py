@@ -36,6 +36,8 @@ _NEVER_IN_SERVICES = """
 _NEVER_IN_AUDITORS = "connect kill tkill chmod fchmod fchmodat fchmodat2 setxattr lsetxattr fsetxattr".split()
 _CLONE_PIDFD, _CLONE_THREAD = 0x1000, 0x10000
 _SO_COOKIE, _SO_PASSPIDFD, _SO_PEERPIDFD, _NETLINK_SOCK_DIAG = 57, 76, 77, 4
+_PUNCH_HOLE = 0x2
+_RESERVING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839)  # RESVSP, RESVSP64 and ZERO_RANGE
 _FCHMODAT2 = 452  # newer than many a libseccomp
 
 
@@ -168,11 +170,19 @@ def jail_filter(writes_directly: bool, is_veiled: bool) -> _Filter:
         rules.audit(call)
     # Were the auditor to die, a listener of the jail's own could answer in its place.
     rules.refuse_quietly("seccomp", rules.bits(1, linux.SECCOMP_NEW_LISTENER), code=errno.EBUSY)
+    _refuse_reserving_disk(rules)
     if writes_directly:
         _refuse_setuid_files(rules)
     if is_veiled:
         _hide_serial_numbers(rules)
     return rules
+
+
+def _refuse_reserving_disk(rules: _Filter) -> None:
+    """It could take a whole disk between two polls. On this error, glibc's posix_fallocate writes the blocks."""
+    rules.refuse_quietly("fallocate", rules.bits(1, _PUNCH_HOLE, 0), code=errno.EOPNOTSUPP)
+    for request in _RESERVING_IOCTLS:
+        rules.refuse_quietly("ioctl", rules.bits(1, 0xFFFFFFFF, request), code=errno.EOPNOTSUPP)
 
 
 def _hide_serial_numbers(rules: _Filter) -> None:
