@@ -29,8 +29,8 @@ from lab.places import SANDBOXD
 from proxy.llm.events import ModelCallEnded, ModelCallStarted, Usage
 from sandboxd.audit.events import ProgramStarted
 from sandboxd.enclaves import causes
+from sandboxd.record_files import EVENTS
 from sandboxd.records.events import Event, RunEnded, RunStarted
-from sandboxd.records.record import EVENTS
 from sandboxd.records.store import Store, new_run_id
 from tests.test_outputs_approvals import Hub as ReviewsHub
 

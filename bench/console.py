@@ -20,8 +20,9 @@ from firewall.events import NetworkVerdict
 from lab.console import Console, serving
 from lab.daemon import Daemon
 from proxy.llm.money import from_credits
+from sandboxd.record_files import EVENTS, RESULT
 from sandboxd.records.events import RunEnded, RunStarted
-from sandboxd.records.record import EVENTS, RESULT, to_json
+from sandboxd.records.record import to_json
 from sandboxd.records.result import Result
 from sandboxd.records.store import Store, new_run_id
 from sandboxd.store import rollups, schema

@@ -2,8 +2,6 @@
 
 from collections.abc import Container, Iterator
 
-PROPOSALS = "proposals.jsonl"  # in a run's record
-
 
 def is_within(path: str, directory: str) -> bool:
     return path == directory or is_below(path, directory)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from msgspec import Struct
 
 from sandboxd.api.routing import Call, Operation
+from sandboxd.record_files import RESULT
 from sandboxd.records.durability import sync_paths
-from sandboxd.records.record import RESULT
 from sandboxd.runs.manager import MAX_RUNS
 
 

@@ -13,9 +13,9 @@ from msgspec import Meta
 
 from sandboxd.api.routing import Call, Operation
 from sandboxd.policy.values import Strict
+from sandboxd.record_files import EVENTS
 from sandboxd.records.history import Denial, EventPage, RunDetail, RunPage, Show, Spending, Summary
 from sandboxd.records.paging import Read, page_after, page_before
-from sandboxd.records.record import EVENTS
 from sandboxd.records.store import RUN_ID
 from sandboxd.runs.manager import NoSuchRun, WrongState
 from sandboxd.runs.run import GRACE_SECONDS

@@ -12,10 +12,9 @@ from sandboxd.api import approvals, control, forensics, frames, history, leases,
 from sandboxd.api.openapi import describe_api
 from sandboxd.api.routing import Call, Operation
 from sandboxd.errors import Refusal
-from sandboxd.jail.plan import TRANSCRIPTS
-from sandboxd.paths import PROPOSALS
 from sandboxd.policy.model import Invalid, RunRequest, Window
 from sandboxd.policy.values import Strict
+from sandboxd.record_files import EVENTS, PROPOSALS, TRANSCRIPTS
 from sandboxd.records.record import to_json
 from sandboxd.records.result import BitBalance, Result
 from sandboxd.runs.manager import DryRun, WrongState
@@ -92,7 +91,7 @@ async def _relay(call: Call, run: Run, status: int) -> web.StreamResponse:
     await run.ended.wait()
     last = frames.frame(frames.ENDED, to_json(run.result))
     if frames.WITH_RECORD in call.request.headers.get("Accept", ""):
-        with suppress(Refusal, OSError), open(call.runs.record_file(call.caller, run.id, "events.jsonl"), "rb") as file:
+        with suppress(Refusal, OSError), open(call.runs.record_file(call.caller, run.id, EVENTS), "rb") as file:
             if len(record := file.read(frames.MAX_RECORD_BYTES + 1)) <= frames.MAX_RECORD_BYTES:
                 last = frames.frame(frames.RECORD, record) + last
     await response.write_eof(last)
@@ -151,7 +150,7 @@ async def inspect_run(call: Call) -> Result:
 
 async def read_events(call: Call) -> web.StreamResponse:
     """A run's events.jsonl."""
-    return await _send_record(call, "events.jsonl")
+    return await _send_record(call, EVENTS)
 
 
 async def read_transcripts(call: Call) -> web.StreamResponse:

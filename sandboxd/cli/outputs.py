@@ -12,6 +12,7 @@ from sandboxd.cli.output import say, write_all
 from sandboxd.cli.progress import Progress
 from sandboxd.cli.views import inert_json
 from sandboxd.errors import Refusal
+from sandboxd.record_files import EVENTS, TRANSCRIPTS
 
 if TYPE_CHECKING:
     from sandboxd.outputs.proposals import Outcome, Vetted
@@ -80,7 +81,7 @@ def detect(policy: str, audit_dir: str, task: str | None, output: str) -> int:
     with Progress("waiting for the detector and the checks"):
         verdict = detect(vetted, evidence, task, output, os.environ)
     problem, is_examined = objection(output, vetted), verdict.items and vetted.policy.settings.detection
-    for name in ("events.jsonl", "transcripts.jsonl") if is_examined else ():
+    for name in (EVENTS, TRANSCRIPTS) if is_examined else ():
         if not os.path.isfile(f"{evidence}/{name}"):
             say(f"the detector has not seen {name}, which is missing; give it the run's whole --audit-dir")
     say(problem or ("no threat was found" if is_examined else verdict.reasons[0]))

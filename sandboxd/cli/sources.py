@@ -11,7 +11,7 @@ import msgspec
 
 from sandboxd.cli.client import Daemon
 from sandboxd.errors import Refusal
-from sandboxd.records.record import EVENTS
+from sandboxd.record_files import EVENTS
 from sandboxd.records.store import RUN_ID
 from sandboxd.records.verification import lines_of
 

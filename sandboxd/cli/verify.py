@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from sandboxd.cli.client import Daemon, Refused
 from sandboxd.errors import Refusal
-from sandboxd.records.record import EVENTS, RESULT, TRANSCRIPTS
+from sandboxd.record_files import EVENTS, RESULT, TRANSCRIPTS
 from sandboxd.records.signing import PUBLIC_KEY
 from sandboxd.records.store import RUN_ID
 from sandboxd.records.verification import (

@@ -17,17 +17,16 @@ from sandboxd.jail.steps import Cover, Overlay, Owner, Scratch, Step
 from sandboxd.jail.sweeping import DirectTree
 from sandboxd.jail.trust import Trust
 from sandboxd.jail.veil import veil
-from sandboxd.paths import PROPOSALS, is_below, is_within, relative
+from sandboxd.paths import is_below, is_within, relative
 from sandboxd.policy import tool_access
 from sandboxd.policy.values import Mount
 from sandboxd.processes.channel import Message
 from sandboxd.processes.privileges import User
+from sandboxd.record_files import RECORD_FILES
 from sandboxd.workspace.git_survey import GitSurvey
 from sandboxd.workspace.types import StagedTree
 
-TRANSCRIPTS = "transcripts.jsonl"
 RESULTS_LAYER = "results"
-RECORD_FILES = ("events.jsonl", TRANSCRIPTS, PROPOSALS, "result.json")
 _ACCESS: dict[str, Access] = {":ro": "read", ":rw": "direct", ":copy": "copy-on-write"}
 
 

@@ -9,6 +9,7 @@ from sandboxd.errors import own_path
 from sandboxd.outputs.detection.files import json_object
 from sandboxd.policy.environment import is_public
 from sandboxd.policy.model import Policy, plain
+from sandboxd.record_files import RESULT
 
 GRACE_SECONDS = 120  # beyond its timeout, for a daemon that hangs
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -28,7 +29,7 @@ def way_out(run: Policy) -> dict[str, Any]:
 
 def result_in(record: Path) -> dict[str, Any]:
     """Empty if the run never began."""
-    return (json_object(path.read_bytes()) if (path := record / "result.json").exists() else None) or {}
+    return (json_object(path.read_bytes()) if (path := record / RESULT).exists() else None) or {}
 
 
 def visible_python() -> tuple[str, list[str]]:

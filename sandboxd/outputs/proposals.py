@@ -19,7 +19,7 @@ from sandboxd.outputs.gates.secrets import SecretGate, secrets_in
 from sandboxd.outputs.item import Item, Json, Rejected, State
 from sandboxd.outputs.policy_file import OutputsPolicy, read_outputs_policy
 from sandboxd.outputs.vetting import Vetter
-from sandboxd.paths import PROPOSALS
+from sandboxd.record_files import PROPOSALS
 
 MAX_FILE_BYTES = 1 << 30
 MAX_ITEMS = 50_000

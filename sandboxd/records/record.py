@@ -15,13 +15,13 @@ import msgspec
 from proxy.llm.events import ModelCallEnded, ModelCallStarted
 from proxy.writing import write_all
 from sandboxd import linux
+from sandboxd.record_files import EVENTS, RESULT, TRANSCRIPTS
 from sandboxd.records.durability import Syncer, reserve, sync_paths
 from sandboxd.records.events import Event, RunEnded
 from sandboxd.records.result import FORMAT_VERSION, Result
 from sandboxd.records.signing import Key
 
 FIRST_HASH = "0" * 64
-EVENTS, RESULT, TRANSCRIPTS = "events.jsonl", "result.json", "transcripts.jsonl"
 UNFINISHED = "unfinished"  # exists until all of the record is on the disk, and holds the number of events that are
 
 # Room that is taken ahead, so that a full disk can be recorded.
@@ -62,12 +62,6 @@ def _spelled_out(value: Any) -> Any:
     if isinstance(value, dict):
         return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
     return [*map(_spelled_out, value)] if isinstance(value, list | tuple) else value
-
-
-def replace_file(path: str, content: bytes) -> None:
-    with open(f"{path}.new", "wb") as file:
-        file.write(content)
-    os.rename(f"{path}.new", path)
 
 
 def line_hash(line: bytes) -> str:

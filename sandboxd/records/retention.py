@@ -7,8 +7,9 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from sandboxd.record_files import EVENTS, RESULT
 from sandboxd.records.marks import Marks
-from sandboxd.records.record import EVENTS, UNFINISHED
+from sandboxd.records.record import UNFINISHED
 
 
 class _Kept(NamedTuple):
@@ -39,7 +40,7 @@ def _removable(caller: str) -> list[_Kept]:
                 files = {entry.name: entry for entry in os.scandir(run.path)}
                 if UNFINISHED not in files and not any(entry.is_dir() for entry in files.values()):
                     size = run.stat().st_blocks + sum(entry.stat().st_blocks for entry in files.values())
-                    found.append(_Kept(files["result.json"].stat().st_mtime, 512 * size, run.path))
+                    found.append(_Kept(files[RESULT].stat().st_mtime, 512 * size, run.path))
     return found
 
 

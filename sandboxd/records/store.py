@@ -9,8 +9,9 @@ from datetime import datetime
 
 import msgspec
 
+from sandboxd.record_files import EVENTS
 from sandboxd.records.marks import Marks
-from sandboxd.records.record import EVENTS, UNFINISHED, Record, decode_event, read_result
+from sandboxd.records.record import UNFINISHED, Record, decode_event, read_result
 from sandboxd.records.result import Result
 from sandboxd.records.signing import Key
 

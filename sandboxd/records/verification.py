@@ -9,7 +9,8 @@ from typing import IO, Any
 import msgspec
 
 from sandboxd.errors import Refusal
-from sandboxd.records.record import EVENTS, FIRST_HASH, RESULT, TRANSCRIPTS, line_hash
+from sandboxd.record_files import EVENTS, RESULT, TRANSCRIPTS
+from sandboxd.records.record import FIRST_HASH, line_hash
 from sandboxd.records.signing import END_OF_LINE, END_OF_RESULT, is_signed_by
 
 MAX_LINE_BYTES = 128 << 20  # the largest request, with every byte escaped

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from sandboxd.records.record import EVENTS, UNFINISHED, read_result, replace_file
+from sandboxd.files import write_whole
+from sandboxd.record_files import EVENTS
+from sandboxd.records.record import UNFINISHED, read_result
 from sandboxd.records.result import Result
 from sandboxd.records.store import Store, count_line
 from sandboxd.store import approvals, history
@@ -70,7 +72,7 @@ class Indexer:
             below = history.backfill_progress(self._database, token := self._token_file.read_text())
         if below is None:
             history.note_backfill(self._database, token := os.urandom(16).hex(), below := _EVERY_ID)
-            replace_file(str(self._token_file), token.encode())
+            write_whole(self._token_file, token.encode())
         runs = self._records.every_run() if below else []
         self._backlog, self._token = sorted((run for run in runs if run[1] < below), key=lambda run: run[1]), token
 

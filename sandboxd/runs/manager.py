@@ -15,7 +15,6 @@ from sandboxd import linux
 from sandboxd.errors import NotFound, Refusal, explain
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.steps import Step
-from sandboxd.paths import PROPOSALS
 from sandboxd.policy import github
 from sandboxd.policy.domains import ecosystems
 from sandboxd.policy.environment import DEFAULT_PATH
@@ -23,6 +22,7 @@ from sandboxd.policy.model import Registry, RunRequest, convert, plain
 from sandboxd.policy.operator import Operator
 from sandboxd.policy.registries import families_in
 from sandboxd.processes.uids import RESERVED
+from sandboxd.record_files import PROPOSALS
 from sandboxd.records.events import Reason
 from sandboxd.records.result import BitBalance, Result
 from sandboxd.runs import staging

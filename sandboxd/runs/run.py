@@ -15,11 +15,12 @@ from firewall.canaries import CanaryWatch
 from proxy.mcp.github.rules import GH_SOCKET
 from sandboxd import linux
 from sandboxd.errors import EXIT_FAILED, Refusal, explain
-from sandboxd.jail.plan import RECORD_FILES, TRANSCRIPTS, Plan
+from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
 from sandboxd.policy.lease_model import Lease
 from sandboxd.processes.channel import Ready
 from sandboxd.processes.children import Died
+from sandboxd.record_files import RECORD_FILES, TRANSCRIPTS
 from sandboxd.records.events import Consumption, Event, FilesChanged, MountOmitted, Reason, RunEnded, Signalled
 from sandboxd.records.record import Record
 from sandboxd.records.result import Result

@@ -10,12 +10,13 @@ from msgspec import Struct
 
 from sandboxd import linux
 from sandboxd.errors import Refusal, explain
+from sandboxd.files import write_whole
 from sandboxd.jail.sweeping import DirectTree
 from sandboxd.processes.channel import decode, encode
 from sandboxd.processes.children import Died
 from sandboxd.processes.privileges import User
 from sandboxd.records.events import Event, FilesChanged, WorkspaceSettled
-from sandboxd.records.record import Record, replace_file
+from sandboxd.records.record import Record
 from sandboxd.runs.state import remove_tree
 from sandboxd.runs.sweeps import sweep_all
 from sandboxd.runs.workshop import Errands
@@ -42,7 +43,7 @@ class Claim(Struct, frozen=True):
     version: int = 1
 
     def write(self, directory: str) -> str:
-        replace_file(path := f"{directory}/{_CLAIM}", encode(self))
+        write_whole(path := f"{directory}/{_CLAIM}", encode(self))
         return path
 
     @classmethod

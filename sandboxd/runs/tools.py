@@ -13,10 +13,10 @@ from sandboxd.jail.plan import RESULTS_LAYER, Plan
 from sandboxd.jail.protocol import Aside, Copy, Exited
 from sandboxd.jail.steps import Bind
 from sandboxd.jail.sweeping import DirectTree
-from sandboxd.paths import PROPOSALS
 from sandboxd.policy.toolbox import about
 from sandboxd.processes.channel import Message, Ready, encode
 from sandboxd.processes.children import Child
+from sandboxd.record_files import PROPOSALS
 from sandboxd.records.durability import sync_paths
 from sandboxd.runs.crew import Crew
 from sandboxd.runs.enclaves import Enclaves

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from firewall.policy import FirewallPolicy
+from sandboxd.files import write_whole
 from sandboxd.jail import cgroups
 from sandboxd.jail.protocol import Blueprint
 from sandboxd.processes.channel import Message
 from sandboxd.processes.children import Child, WarmParent
 from sandboxd.processes.spares import Spares
-from sandboxd.records.record import replace_file
 from sandboxd.runs.buffers import BufferWatch
 from sandboxd.runs.parents import Parents
 from sandboxd.runs.parts import Jail, Part, prepare_jail, prepare_service
@@ -55,7 +55,7 @@ class Workshop:
         self._blueprint: Blueprint | None = None
         self._compiling = asyncio.Lock()
         if cgroup_parents:  # a daemon that only reads records must start on a full disk
-            replace_file(f"{parents.directory}/cgroups.json", json.dumps(cgroup_parents).encode())
+            write_whole(f"{parents.directory}/cgroups.json", json.dumps(cgroup_parents).encode())
 
     def stock_up(self) -> None:
         for spares in self._all_spares():

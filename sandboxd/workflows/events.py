@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from sandboxd.errors import Refusal
+from sandboxd.record_files import RESULT
 from sandboxd.workflows.basics import Json
 from sandboxd.workflows.contexts import field, github_context, read_event
 
@@ -49,7 +50,7 @@ def files_in(place: Path) -> Iterator[Path]:
     if not place.exists():
         raise Refusal(f"there is no {place}; name an event's JSON, or a directory of them")
     found = [place] if place.is_file() else [*place.rglob(FILE)]
-    if place.is_dir() and not (place / "result.json").exists():
+    if place.is_dir() and not (place / RESULT).exists():
         found += (path for path in place.glob("*.json") if path.name != FILE)
     return iter(sorted(found, key=lambda path: (-path.stat().st_mtime_ns, path)))
 

@@ -8,6 +8,7 @@ from typing import Any
 from sandboxd.files import open_regular
 from sandboxd.outputs.detection.conversation import conversation
 from sandboxd.outputs.detection.files import json_object
+from sandboxd.record_files import EVENTS, RESULT, TRANSCRIPTS
 
 MAX_READ_BYTES = 1 << 30  # of each file
 MAX_LINE_BYTES = 32 << 20
@@ -35,7 +36,7 @@ class Evidence:
         else:
             self._add("task", task)
         places = {"instructions": "instructions", "first": "task" if task is None else "conversation"}
-        for section, text in conversation(self._objects("transcripts.jsonl")):
+        for section, text in conversation(self._objects(TRANSCRIPTS)):
             self._add(places.get(section, "conversation"), text + "\n")
         for key in _SUMMARY:
             if key in result:
@@ -48,7 +49,7 @@ class Evidence:
 
     def _add_events(self) -> None:
         seen = set()
-        for event in self._objects("events.jsonl"):
+        for event in self._objects(EVENTS):
             kind = str(event.get("type"))
             if name := _EVENTS.get(kind) or _EVENTS.get(kind.partition(".")[0]):
                 line = _line({key: value for key, value in event.items() if key not in _BOOKKEEPING})
@@ -66,7 +67,7 @@ class Evidence:
 
     def _result(self) -> dict[str, Any]:
         try:
-            with open_regular(os.path.join(self._directory, "result.json")) as file:
+            with open_regular(os.path.join(self._directory, RESULT)) as file:
                 if result := json_object(file.read(MAX_LINE_BYTES)):
                     return result
         except OSError:

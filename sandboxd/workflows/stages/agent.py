@@ -16,8 +16,8 @@ from sandboxd.cli.output import say
 from sandboxd.errors import Refusal, own_path
 from sandboxd.outputs import sanitise
 from sandboxd.outputs.inner_runs import result_in, visible_python
-from sandboxd.paths import PROPOSALS
 from sandboxd.policy.credentials import holds_a_credential, names_a_credential
+from sandboxd.record_files import PROPOSALS
 from sandboxd.workflows import events, lease
 from sandboxd.workflows.agent import fetching, inside, launching
 from sandboxd.workflows.agent.leftovers import Leftovers
