@@ -12,7 +12,8 @@ from firewall.events import RESET
 from firewall.gate import Upstream
 from firewall.reactor import Background, Reactor, Stream
 
-PIPE_BYTES = 1 << 20
+PIPE_BYTES = 1 << 20  # for its slots, since a small packet takes a whole one
+SPLICE_BYTES = 1 << 18  # more at once has left the CPU's cache before the other end reads it
 MAX_IDLE_PIPES = 16
 TURN_SPLICES = 16  # then other connections get a turn
 
@@ -74,7 +75,7 @@ class Tunnels:
             if not idle:
                 idle.append(_new_pipe())
             try:
-                moved = os.splice(source.fd, idle[-1][1], PIPE_BYTES, None, None, _FLAGS)
+                moved = os.splice(source.fd, idle[-1][1], SPLICE_BYTES, None, None, _FLAGS)
                 break
             except BlockingIOError:
                 source.is_drained = True
