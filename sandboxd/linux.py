@@ -5,8 +5,7 @@ import fcntl
 import os
 import signal
 import struct
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 CLONE_VM = 0x100
 CLONE_NEWNS = 0x20000
@@ -47,6 +46,8 @@ _LAYOUT_FLAGS = 0x1000 | 0x80000 | 0x10000000  # indexed, in extents, inline
 
 libc = ctypes.CDLL(None, use_errno=True)
 _long = ctypes.c_long
+# As pointers, numbers and bytes alike fill a register.
+_system_call = ctypes.CFUNCTYPE(_long, *[ctypes.c_void_p] * 7, use_errno=True)(("syscall", libc))
 
 
 def checked(result: int, attempt: str) -> int:
@@ -57,15 +58,20 @@ def checked(result: int, attempt: str) -> int:
 
 
 def _syscall(attempt: str, *arguments: int | bytes | None) -> int:
-    return checked(libc.syscall(*(_long(a) if isinstance(a, int) else a for a in arguments)), attempt)
+    return checked(_system_call(*(*arguments, 0, 0, 0, 0, 0, 0)[:7]), attempt)
 
 
-@contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class closing:
+    """Not a generator, which would cost more than most of the calls that it surrounds."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __enter__(self) -> int:
+        return self._fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
 
 
 def write_setting(path: str, value: object) -> None:
