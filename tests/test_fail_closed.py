@@ -3,7 +3,9 @@
 import glob
 import json
 import os
+import sys
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 import psutil
@@ -59,6 +61,22 @@ def _name(process):
 def test_a_private_daemon_serves_one_command_and_leaves_nothing(alone):
     assert alone.output("touch file; echo ran", "--llm", "anthropic", **LLM) == "ran\n"
     assert alone.last_run()["changes"][0]["state"] == "applied"
+
+
+ON_A_SLOW_DISK = """
+import runpy, sys, time
+from sandboxd.records.record import Record
+begin = Record.begin
+Record.begin = lambda record: time.sleep(0.5) or begin(record)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_no_command_starts_before_its_record(operate, alice):
+    operate({}, alice, wrapper=(sys.executable, "-c", ON_A_SLOW_DISK))
+    began = float(alice.output("date +%s.%N"))
+    assert datetime.fromisoformat(alice.events("run.started")[0]["time"]).timestamp() < began
 
 
 def test_a_private_daemons_run_can_be_listed_and_stopped_from_elsewhere(alone):

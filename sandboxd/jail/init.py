@@ -16,7 +16,7 @@ from sandboxd.audit import sysinfo
 from sandboxd.errors import Refusal
 from sandboxd.jail.protocol import Aside, Exited, Launch, Signal, Started, Stdio
 from sandboxd.jail.sockets import answer_question
-from sandboxd.processes.channel import Channel
+from sandboxd.processes.channel import Channel, Ready
 
 _PIPE_BYTES = 1 << 18
 _ALL_CHILDREN = 0x40000000
@@ -39,6 +39,8 @@ def supervise(
     wakeup, notify = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    if launch.is_held:
+        channel.receive(Ready)
     channel.send(Started(list(far), omitted), list(far.values()))
     for fd in far.values():
         os.close(fd)

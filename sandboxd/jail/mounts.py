@@ -150,9 +150,10 @@ class Assembly:
                 _imitate(name, os.fstat(lower))
                 return linux.new_filesystem("overlay", _FIXED, lowerdir=layers, xino="auto")
             layer = f"{self._scratch}/{step.layer}"
-            for directory in (layer, f"{layer}/upper", f"{layer}/work"):
+            for directory in (layer, f"{layer}/new", f"{layer}/work"):
                 os.mkdir(directory, 0o700)
-            _imitate(f"{layer}/upper", os.fstat(lower))
+            _imitate(f"{layer}/new", os.fstat(lower))
+            os.rename(f"{layer}/new", f"{layer}/upper")  # or a jail that ended here would seem to have changed its mode
             return linux.new_filesystem(
                 "overlay",
                 _WRITABLE,

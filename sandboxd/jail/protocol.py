@@ -78,6 +78,7 @@ class Launch(Message, frozen=True):
     copy: Copy | None = None
     apparent_memory: int = 0  # with this, sysinfo(2) tells of an idle machine that has so much
     scratch_in_memory: int = 0  # with this, all that it writes goes to a tmpfs of that size
+    is_held: bool = False  # with this, it mounts at once, but starts the command only after Ready
 
 
 class Furnish(Message, frozen=True):

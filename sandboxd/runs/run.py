@@ -11,6 +11,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from firewall.canaries import CanaryWatch
 from proxy.mcp.github.rules import GH_SOCKET
 from sandboxd import linux
@@ -18,7 +20,7 @@ from sandboxd.errors import EXIT_FAILED, Refusal, explain
 from sandboxd.jail.plan import Plan
 from sandboxd.jail.protocol import Exited, Launch, Signal, Started
 from sandboxd.policy.lease_model import Lease
-from sandboxd.processes.channel import Ready
+from sandboxd.processes.channel import Message, Ready
 from sandboxd.processes.children import Died
 from sandboxd.record_files import RECORD_FILES, TRANSCRIPTS
 from sandboxd.records.events import Consumption, Event, FilesChanged, MountOmitted, Reason, RunEnded, Signalled
@@ -100,7 +102,7 @@ class Run:
         if self._opening:
             self._opening.cancel()
         if self._is_running and grace:
-            self._shared.workshop.errands.later(self._send_signal(signal.SIGTERM))
+            self._shared.workshop.errands.later(self._tell_init(Signal(int(signal.SIGTERM))))
             self._timers.append(asyncio.get_running_loop().call_later(grace, self._jail.process.kill))
         elif self._is_running:
             self._jail.process.kill()
@@ -114,7 +116,7 @@ class Run:
     async def signal(self, number: signal.Signals) -> None:
         if self._is_running:
             self._note(Signalled(number.name))
-            await self._send_signal(number)
+            await self._tell_init(Signal(int(number)))
 
     async def _live(self, undo: AsyncExitStack) -> None:
         order, shared = self._order, self._shared
@@ -127,11 +129,13 @@ class Run:
                 plan, audit = await self._prepare(undo)
         except TimeoutError:
             raise Refusal(f"the jail was not ready in {START_SECONDS} s; is a network filesystem hanging?") from None
-        jail, launch = self._jail, order.launch(plan)
+        jail, launch = self._jail, replace(order.launch(plan), is_held=True)
         user, direct = order.caller.user, plan.direct + (self._tools.direct if self._tools else [])
         claim = staging.Claim(
             self.id, user, jail.uid, time.time_ns(), plan.staged, order.policy.stage, shared.socket, direct
         )
+        if not self._tools and not self._cause:  # it mounts while the record is begun
+            await self._tell_init(launch)
         claim_file = claim.write(jail.scratch)
         self._record = record = shared.store.create(self.owner, self.id)
         undo.callback(record.close)
@@ -147,6 +151,7 @@ class Run:
         shared.disk.add(allowance := Allowance(jail, order.disk_bytes, partial(self.end, "disk"), writes, kept))
         if self._tools and not self._cause:
             await self._open_tools(self._tools, plan)
+            await self._tell_init(launch)  # only now, since servers may write to what it mounts
         async with publishing_commits(shared.workshop.errands, claim, jail.scratch, order.policy.live, jail.cgroup):
             exited = await self._run_command(launch)
             self._has_exited = True
@@ -254,7 +259,7 @@ class Run:
         self._timers.append(loop.call_later(CHORES_SECONDS, self._shared.workshop.stock_up))
         try:
             self._is_running = True
-            await init.send(launch)
+            await self._tell_init(Ready())
             started, fds = await init.receive(Started)
             self.streams.connect(dict(zip(started.streams, fds, strict=True)), 0 in launch.stdio.terminal)
             for path, reason in started.omitted.items():
@@ -273,9 +278,10 @@ class Run:
             for timer in self._timers:
                 timer.cancel()
 
-    async def _send_signal(self, number: int) -> None:
+    async def _tell_init(self, message: Message) -> None:
+        """If it is gone, its last words or its silence are read later."""
         with suppress(Died, OSError):
-            await self._jail.process.send(Signal(int(number)))
+            await self._jail.process.send(message)
 
     async def _export(self, directory: int) -> None:
         async with AsyncExitStack() as opened:
