@@ -215,6 +215,22 @@ def test_honest_repositories_made_by_direct_writes_still_work(alice):
     assert alice.on_host("git -C long config alias.a || ls clone/lib") == "tracked\n"
 
 
+def test_no_host_name_with_shell_syntax_stays_in_force(root):
+    """Before OpenSSH 9.6, a ProxyCommand with %h hands it to a shell."""
+    urls = {"port": "ssh://git@git.example.test:2222/a", "odd": "ssh://a$(id).example.test/a"}
+    adding = "".join(f"; git -C made remote add {name} '{url}'" for name, url in urls.items())
+    root.output(f"git init -q made{adding}", "--live")
+    assert root.on_host("git -C made config --get-regexp url").split() == ["remote.port.url", urls["port"]]
+
+
+def test_a_plain_push_from_a_repository_that_the_jail_made_deletes_no_branch(root):
+    root.make_repository()
+    root.on_host("git branch precious; git clone -q --bare . ../theirs.git")
+    made = "git init -q made; cd made; git commit -qm a --allow-empty"
+    root.output(f"{made}; git remote add --mirror=push origin {root.workspace.parent}/theirs.git", "--live")
+    assert "precious" in root.on_host("git -C made push -q || true; git -C ../theirs.git branch")
+
+
 def test_a_worktree_that_was_left_alone_leads_to_no_planted_configuration(root):
     root.make_repository()
     root.output("mkdir node_modules; cd node_modules; git clone -q .. a; git -C a worktree add -q ../b", "--live")

@@ -25,9 +25,9 @@ _MAX_CONFIG_BYTES = 64 << 10
 _HARMLESS = {
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|autocrlf|eol)": r"\w+",
     r"core\.sparsecheckout(cone)?|index\.sparse|extensions\.(objectformat|refstorage|worktreeconfig)": r"\w+",
-    r"branch\..+\.(remote|rebase)|pull\.(rebase|ff)|gc\.auto|remote\..+\.mirror": r"\w+",
+    r"branch\..+\.(remote|rebase)|pull\.(rebase|ff)|gc\.auto": r"\w+",
     r"user\.(name|email)|remote\..+\.(fetch|tagopt)|branch\..+\.merge|submodule\.(.+\.)?active": ".*",
-    r"(remote|submodule)\..+\.url": r"((https?|file)://|ssh://\w|\w[\w.-]*@\w[\w.-]*:|\.{0,2}/).*",
+    r"(remote|submodule)\..+\.url": r"((https?|file)://|ssh://(\w[\w.-]*@)?\w[\w.-]*(:\d+)?/|\w[\w.-]*@\w[\w.-]*:|\.{0,2}/).*",
 }
 _CONFIGS = ("config", "config.worktree")
 _TWO_UP = b"../..\n"  # a linked worktree's commondir, as git writes it
