@@ -79,6 +79,31 @@ def test_no_command_starts_before_its_record(operate, alice):
     assert datetime.fromisoformat(alice.events("run.started")[0]["time"]).timestamp() < began
 
 
+AFTER_MOUNTING = """
+import asyncio, runpy, sys
+from sandboxd.runs.direct_writes import DirectWrites
+of = DirectWrites.of
+async def slowly(steps):
+    await asyncio.sleep(3)
+    return await of(steps)
+DirectWrites.of = slowly
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_a_run_that_is_stopped_once_it_has_mounted_starts_nothing_and_changes_nothing(operate, alice):
+    daemon = operate({}, alice, wrapper=(sys.executable, "-c", AFTER_MOUNTING))
+    alice.make_repository()
+    with alice.popen("run", "--", "touch", "ran") as client:
+        eventually(lambda: [*daemon.state.glob("daemons/*/*/*/upper")])
+        [run] = json.loads(alice.sandboxd("ps", "--json").stdout)
+        alice.sandboxd("stop", run["id"])
+        client.communicate()
+    assert (alice.last_run()["reason"], alice.last_run()["changes"]) == ("stopped", [])
+    assert alice.on_host("git status --porcelain") == ""
+
+
 def test_a_private_daemons_run_can_be_listed_and_stopped_from_elsewhere(alone):
     with alone.running("echo ready; exec sleep 60") as client:
         [run] = json.loads(alone.sandboxd("ps", "--json").stdout)
