@@ -34,6 +34,7 @@ for _ in range(3000):
     with socket.create_connection(server.getsockname()) as client:
         client.send(bytes(65000))
 """
+RESET = UNACCEPTED + "        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, (1).to_bytes(8, 'little'))\n"
 
 
 def hoard(caller, code, *flags):
@@ -55,6 +56,12 @@ def test_buffers_in_the_firewall_end_their_own_run(alice, bob, internet):
         over.set()
     assert (reason, modest.returncode) == ("memory", 0)
     assert "TCP buffers reached their limit of 128M" in said
+
+
+def test_connections_that_were_reset_before_anyone_accepted_them_count_too(root):
+    """They keep what they were sent, but the kernel no longer lists them."""
+    reason, said = hoard(root, RESET, "--memory=64M")
+    assert reason == "memory" and "TCP buffers reached their limit of 128M" in said
 
 
 def test_the_run_with_most_buffers_is_ended_before_the_machine_runs_out(root, bob, operate):

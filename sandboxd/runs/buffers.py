@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandboxd import linux
 from sandboxd.jail.cgroups import tcp_pool_bytes
@@ -30,7 +31,9 @@ _SIOCGSKNS = 0x894C
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _SKMEMINFO = 7
 _STATES_WITH_BUFFERS = 0xFFF & ~(1 << 6)  # all but TIME_WAIT
-_UID_AT, _ATTRIBUTES_AT = 80, 88  # in a reply
+_ESTABLISHED, _CLOSE_WAIT, _LISTEN = 1, 8, 10
+_SOCKET = struct.Struct("17xB54xI4xII")  # a reply's state, queue, uid and inode. Its attributes follow
+_DEFAULT_RECEIVE_BYTES = 128 << 10
 
 
 @dataclass(eq=False)
@@ -41,6 +44,11 @@ class _Holder:
     exceeded: Callable[[str], None]
     held: int = 0
     is_ended: bool = False
+
+
+class _Census(NamedTuple):
+    by_uid: Counter[int]
+    unlisted: int  # a guess, for connections that were reset in a listener's queue. They keep their data
 
 
 class BufferWatch:
@@ -101,10 +109,14 @@ def _level() -> int:
 
 async def _count(holders: list[_Holder]) -> None:
     def count() -> None:
-        outside = _bytes_by_uid()
+        level, outside, inside = _level(), _census().by_uid, {}
         for holder, network in networks.items():
             linux.enter_namespace(network)
-            holder.held = _bytes_by_uid().total() + sum(outside[uid] for uid in tuple(holder.services))
+            inside[holder] = _census()
+        unexplained = max(0, level - outside.total() - sum(each.by_uid.total() for each in inside.values()))
+        for holder, (by_uid, unlisted) in inside.items():
+            services = sum(outside[uid] for uid in tuple(holder.services))
+            holder.held = by_uid.total() + min(unlisted, unexplained) + services
 
     networks: dict[_Holder, int] = {}
     thread = ThreadPoolExecutor(1)  # for nothing else, since it is left in a jail's namespace
@@ -117,19 +129,29 @@ async def _count(holders: list[_Holder]) -> None:
             os.close(network)
 
 
-def _bytes_by_uid() -> Counter[int]:
+def _census() -> _Census:
     """In this thread's network namespace. It is what the kernel charges, which can be far more than was sent."""
-    held = Counter[int]()
+    held, missing, largest = Counter[int](), 0, _DEFAULT_RECEIVE_BYTES
     for family in (socket.AF_INET, socket.AF_INET6):
         for reply in _sockets(family):
-            at = _ATTRIBUTES_AT
-            while at < len(reply):
-                size, kind = struct.unpack_from("HH", reply, at)
-                if kind == _SKMEMINFO:
-                    received, reserved, queued = struct.unpack_from("i12xii", reply, at + 4)
-                    held[struct.unpack_from("I", reply, _UID_AT)[0]] += received + reserved + queued
-                at += (size + 3) & ~3
-    return held
+            state, waiting, uid, inode = _SOCKET.unpack_from(reply)
+            received, room, reserved, queued = _memory(reply)
+            held[uid] += received + reserved + queued
+            if state == _LISTEN and waiting:
+                missing, largest = missing + waiting, max(largest, room)
+            elif state in (_ESTABLISHED, _CLOSE_WAIT) and not inode:  # it waits there too, but is listed
+                missing -= 1
+    return _Census(held, max(0, missing) * largest)
+
+
+def _memory(reply: bytes) -> tuple[int, ...]:
+    at = _SOCKET.size
+    while at < len(reply):
+        size, kind = struct.unpack_from("HH", reply, at)
+        if kind == _SKMEMINFO:
+            return struct.unpack_from("ii8xii", reply, at + 4)
+        at += (size + 3) & ~3
+    return 0, 0, 0, 0
 
 
 def _sockets(family: int) -> Iterator[bytes]:
