@@ -217,7 +217,14 @@ def test_honest_repositories_made_by_direct_writes_still_work(alice):
 
 def test_no_host_name_with_shell_syntax_stays_in_force(root):
     """Before OpenSSH 9.6, a ProxyCommand with %h hands it to a shell."""
-    urls = {"port": "ssh://git@git.example.test:2222/a", "odd": "ssh://a$(id).example.test/a"}
+    urls = {
+        "port": "ssh://git@git.example.test:2222/a%20b",
+        "odd": "ssh://a$(id).example.test/a",
+        # Git's host ends at the bracket after an @, however far on that is.
+        "bracket": "ssh://git.example.test/a@[a$(id).example.test]/a",
+        "encoded": "ssh://git.example.test/a%40%5ba$(id).example.test%5d/a",
+        "short": "git@git.example.test:a@[a$(id).example.test]:a",
+    }
     adding = "".join(f"; git -C made remote add {name} '{url}'" for name, url in urls.items())
     root.output(f"git init -q made{adding}", "--live")
     assert root.on_host("git -C made config --get-regexp url").split() == ["remote.port.url", urls["port"]]

@@ -21,13 +21,15 @@ from sandboxd.workspace.types import MAX_LISTED, TreeReport, Withheld, is_too_de
 
 _TICK_NS = 10_000_000  # by which the clock of files may lag
 _MAX_CONFIG_BYTES = 64 << 10
+# With a bracket in the path, even an encoded one, git takes part of the path for the host.
+_SSH_HOST = r"(?!.*(\[|%5[bB]))(ssh://(\w[\w.-]*@)?\w[\w.-]*(:\d+)?/|\w[\w.-]*@\w[\w.-]*:)"
 # Each key, with its values. They are matched apart, since the middle of a key may hold any text.
 _HARMLESS = {
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|autocrlf|eol)": r"\w+",
     r"core\.sparsecheckout(cone)?|index\.sparse|extensions\.(objectformat|refstorage|worktreeconfig)": r"\w+",
     r"branch\..+\.(remote|rebase)|pull\.(rebase|ff)|gc\.auto": r"\w+",
     r"user\.(name|email)|remote\..+\.(fetch|tagopt)|branch\..+\.merge|submodule\.(.+\.)?active": ".*",
-    r"(remote|submodule)\..+\.url": r"((https?|file)://|ssh://(\w[\w.-]*@)?\w[\w.-]*(:\d+)?/|\w[\w.-]*@\w[\w.-]*:|\.{0,2}/).*",
+    r"(remote|submodule)\..+\.url": rf"((https?|file)://|\.{{0,2}}/|{_SSH_HOST}).*",
 }
 _CONFIGS = ("config", "config.worktree")
 _TWO_UP = b"../..\n"  # a linked worktree's commondir, as git writes it
