@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import subprocess
 import sys
 from contextlib import suppress
 from datetime import datetime
@@ -13,6 +14,9 @@ import pytest
 
 from lab.daemon import Daemon
 from sandboxd.jail.cgroups import find_parents
+from sandboxd.processes.privileges import User
+from sandboxd.runs.staging import Claim, changed_trees
+from sandboxd.workspace.types import StagedTree
 from tests.caller import KEY, eventually
 
 LLM = {"env": {"ANTHROPIC_API_KEY": KEY}}
@@ -187,3 +191,22 @@ def test_a_daemon_gives_back_what_each_run_took(root, daemon):
     for _ in range(5):
         variety()
     assert holdings() == before
+
+
+ENDS_WHILE_MOUNTING = """
+import os, sys
+from sandboxd.jail import mounts, steps
+from sandboxd.processes.privileges import User
+mounts._imitate = lambda *_: os._exit(0)
+mounts.Assembly(sys.argv[1], 1, User(0, 0)).enter([steps.Overlay("/", "the workspace", sys.argv[2], "layer")])
+sys.exit(1)
+"""
+
+
+def test_a_jail_that_ends_while_it_mounts_has_not_changed_the_workspaces_mode(root, tmp_path):
+    (tmp_path / "bench").mkdir()
+    root.workspace.chmod(0o755)
+    subprocess.run([sys.executable, "-c", ENDS_WHILE_MOUNTING, tmp_path, root.workspace], check=True)
+    status, user = root.workspace.stat(), User(0, 0)
+    tree = StagedTree(str(root.workspace), status.st_ino, status.st_mode, "layer", user)
+    assert changed_trees(Claim("run", user, 1, 0, [tree], False, ""), str(tmp_path)) == []
