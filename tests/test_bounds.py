@@ -64,6 +64,18 @@ def test_connections_that_were_reset_before_anyone_accepted_them_count_too(root)
     assert reason == "memory" and "TCP buffers reached their limit of 128M" in said
 
 
+def test_empty_connections_that_were_reset_are_not_charged_with_a_containers_buffers(root):
+    """Sockets in another network namespace are not listed either."""
+    holding = f"import socket\n{UNACCEPTED.replace('3000', '2400')}\nprint(flush=True); input()"
+    container = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec python3 -c "$0"', holding]
+    empty = f"import socket, time\n{RESET.replace('65000', '0')}\ntime.sleep({buffers.RECOUNT_SECONDS + 0.5})"
+    with subprocess.Popen(container, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout.readline()
+        done = root.run("python3 -", "--memory=64M", input=empty)
+        other.communicate(b"\n")
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_run_with_most_buffers_is_ended_before_the_machine_runs_out(root, bob, operate):
     """This daemon is shown a `tcp_mem` of 64 MiB."""
     pages = (64 << 20) // os.sysconf("SC_PAGE_SIZE")

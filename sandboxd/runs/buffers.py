@@ -34,6 +34,7 @@ _STATES_WITH_BUFFERS = 0xFFF & ~(1 << 6)  # all but TIME_WAIT
 _ESTABLISHED, _CLOSE_WAIT, _LISTEN = 1, 8, 10
 _SOCKET = struct.Struct("17xB54xI4xII")  # a reply's state, queue, uid and inode. Its attributes follow
 _DEFAULT_RECEIVE_BYTES = 128 << 10
+_PACKET_BYTES = 4 << 10  # more than the kernel charges for one besides its data
 
 
 @dataclass(eq=False)
@@ -141,7 +142,14 @@ def _census() -> _Census:
                 missing, largest = missing + waiting, max(largest, room)
             elif state in (_ESTABLISHED, _CLOSE_WAIT) and not inode:  # it waits there too, but is listed
                 missing -= 1
-    return _Census(held, max(0, missing) * largest)
+    return _Census(held, min(missing * largest, _most_ever_received()) if missing > 0 else 0)
+
+
+def _most_ever_received() -> int:
+    """The most that could be charged for all that crossed this thread's loopback, which is a jail's only link."""
+    with open("/proc/thread-self/net/dev", "rb") as file:
+        size, packets = map(int, file.read().partition(b" lo:")[2].split()[:2])
+    return 2 * size + _PACKET_BYTES * packets
 
 
 def _memory(reply: bytes) -> tuple[int, ...]:
