@@ -59,6 +59,7 @@ test: .venv/test.done
 	@$(LAB) $(if $(ARGS),,--split) -m pytest -m "not heavy" $(ARGS)
 
 lint: .venv/all.done
+	@$(BIN)/python -c 'import sys; sys.version_info < (3, 12) and sys.exit("mypy and the heavy tests need mitmproxy, and so Python 3.12 or newer: make clean, then name one with PYTHON=...")'
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -66,7 +67,7 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 test-tools: .venv/all.done toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
-	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium
+	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium jq=jq zsh=zsh fish=fish
 
 # What `make test` and `make test-vm` leave out.
 test-all: lint test-tools

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import click
 import pytest
@@ -52,6 +53,39 @@ def test_tab_offers_flags_values_and_the_runs_that_fit(alice):
     alice.sandboxd("discard", waiting)
     # `default` asks for bash's own file names.
     assert (done.stdout.splitlines(), done.stderr) == (["a.test,rust", "default", waiting, "", ""], "")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("shell", "set_up"),
+    [
+        (["zsh", "-f"], 'autoload compinit; compinit -uD; eval "$(sandboxd completion zsh)"'),
+        (["fish", "--no-config"], "sandboxd completion fish | source"),
+    ],
+    ids=["zsh", "fish"],
+)
+def test_tab_works_at_the_prompt_of_other_shells(root, shell, set_up):
+    screen, terminal = os.openpty()
+    os.set_blocking(screen, False)
+    seen = bytearray()
+
+    def shows(text):
+        with suppress(BlockingIOError):
+            seen.extend(os.read(screen, 1 << 16))
+        return text in seen
+
+    environment = root.environment | {"PATH": f"{os.path.dirname(SANDBOXD)}:/usr/bin", "TERM": "xterm"}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    with subprocess.Popen(["setsid", "--ctty", *shell], env=environment, cwd=root.workspace, **streams) as process:
+        try:
+            os.write(screen, f"{set_up}; printf 'is%s\\n' ready\n".encode())
+            eventually(lambda: shows(b"isready"), 60)
+            os.write(screen, b"sandboxd ru\t--allow-dom\trub\t--dry-run -- true > plan; printf 'is%s\\n' done\n")
+            eventually(lambda: shows(b"isdone"), 60)
+        finally:
+            process.kill()
+            os.close(screen), os.close(terminal)
+    assert re.search(r"\bruby\b", (root.workspace / "plan").read_text()), seen
 
 
 SLOW = """
