@@ -51,11 +51,11 @@ include fuzz.mk
 	@touch $@
 
 demo: .venv/lab.done
-	@scripts/need ip=iproute2 curl=curl git=git python3
+	@scripts/need mount=mount ip=iproute2 curl=curl git=git python3
 	@$(LAB) -m lab.demo
 
 test: .venv/test.done
-	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux
+	@scripts/need mount=mount ip=iproute2 curl=curl git=git python3 setpriv=util-linux
 	@$(LAB) $(if $(ARGS),,--split) -m pytest -m "not heavy" $(ARGS)
 
 lint: .venv/all.done
@@ -67,14 +67,14 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 test-tools: .venv/all.done toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
-	@scripts/need ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium jq=jq zsh=zsh fish=fish
+	@scripts/need mount=mount ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium jq=jq zsh=zsh fish=fish
 
 # What `make test` and `make test-vm` leave out.
 test-all: lint test-tools
 	@$(LAB) $(if $(ARGS),,--split) -m pytest -m heavy --ignore tests/test_vm.py $(ARGS)
 
 bench: .venv/test.done .tools/peers/done .tools/mcp/done .tools/github/done
-	@scripts/need ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io go=golang-go jq=jq
+	@scripts/need mount=mount ip=iproute2 cc=gcc libc6-dev bwrap=bubblewrap socat=socat rg=ripgrep squid=squid nginx=nginx-light dockerd=docker.io go=golang-go jq=jq
 	@$(LAB) -m bench $(ARGS)
 
 # After a change to the dependencies in pyproject.toml. Needs uv.

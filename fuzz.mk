@@ -11,5 +11,5 @@ $(FUZZ_DIR)/venv/done: requirements/fuzz.txt | .venv/base.done
 	@touch $@
 
 fuzz: $(FUZZ_DIR)/venv/done
-	@scripts/need ip=iproute2 setpriv=util-linux
+	@scripts/need mount=mount ip=iproute2 setpriv=util-linux
 	@nice $(FUZZ_PYTHON) -B -m lab -m fuzz $(FUZZ_DIR) $(ARGS)

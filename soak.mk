@@ -2,5 +2,5 @@
 .PHONY: soak
 
 soak: .venv/lab.done
-	@scripts/need ip=iproute2 curl=curl python3
+	@scripts/need mount=mount ip=iproute2 curl=curl python3
 	@nice $(LAB) -m lab.soak $(ARGS)

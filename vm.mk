@@ -7,5 +7,5 @@
 	@touch $@
 
 test-vm: .venv/test.done .tools/vm/done .tools/bundle/done
-	@scripts/need ip=iproute2 git=git qemu-system-x86_64=qemu-system-x86
+	@scripts/need mount=mount ip=iproute2 git=git qemu-system-x86_64=qemu-system-x86
 	@$(LAB) -m pytest tests/test_vm.py $(ARGS)
