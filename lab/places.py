@@ -6,6 +6,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 SANDBOXD = str(Path(sys.executable).with_name("sandboxd"))
+AGENTS = CHECKOUT / ".tools/agents/node_modules"
 
 # On the lab's loopback, so every address in them is the lab's own. The first is reserved for documentation.
 PUBLIC_PREFIX, PRIVATE_PREFIX = "203.0.113.", "10.99.0."

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import urllib.request
 from contextlib import closing, suppress
@@ -14,7 +15,7 @@ from hypothesis import HealthCheck, settings
 
 from lab.daemon import Daemon
 from lab.internet import Internet
-from lab.places import scratch
+from lab.places import AGENTS, scratch
 from lab.system import own_etc
 from sandboxd.store.database import Database
 from tests.caller import ALICE, BOB, Caller
@@ -126,6 +127,15 @@ def operate(internet):
 
     yield start
     assert [daemon.stop() for daemon in daemons] == [""] * len(daemons)
+
+
+@pytest.fixture(scope="module")
+def agents():
+    """Where any jail can read them, even with the checkout in /tmp. Read-only, so no clean-up reaches the real ones."""
+    (place := Path(os.environ["LAB_PUBLIC"], "agents/node_modules")).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "-o", "bind,ro", AGENTS, place], check=True)
+    yield place
+    subprocess.run(["umount", "--lazy", place], check=True)
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from lab.docker import engine, make_image
 from lab.models import ScriptedModel, Turn, json_reply
 from lab.places import CHECKOUT, SANDBOXD, scratch
 from tests.caller import KEY
-from tests.test_real_clients import AGENTS
 
 pytestmark = pytest.mark.heavy
 
@@ -108,15 +107,6 @@ def _gateway():
         make_image("lab/gateway", [PYTHON], files, f'ENTRYPOINT ["{PYTHON}", "/mcp_gateway.py"]')
         with container("awmg-mcpg"):
             yield
-
-
-@pytest.fixture(scope="module")
-def agents():
-    """Where anyone can read them. Read-only, so that no clean-up can reach the real ones."""
-    (place := Path(os.environ["LAB_PUBLIC"], "awf/node_modules")).mkdir(parents=True)
-    subprocess.run(["mount", "-o", "bind,ro", AGENTS, place], check=True)
-    yield place
-    subprocess.run(["umount", "--lazy", place], check=True)
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from lab.places import CHECKOUT, SANDBOXD
 from tests.caller import KEY, eventually
 from tests.test_docs import found
 from tests.test_outputs_detection import CLEAR
-from tests.test_real_clients import AGENTS
 from tests.tools import lab_server
 
 heavy = pytest.mark.heavy
@@ -62,13 +61,13 @@ def test_every_example_is_run_here_or_listed():
 class Reader:
     """Has a clone of acme/app, the agents, and their keys."""
 
-    def __init__(self, caller, internet):
+    def __init__(self, caller, internet, agents):
         self.caller, self.hub = caller, Hub(caller.top / "hub")
         internet.site("api.github.com", self.hub)
         internet.site("github.com", self.hub.remote)
         self.provider = internet.site("api.anthropic.com")
         self.plays()
-        path = f"{Path(SANDBOXD).parent}:{AGENTS}/.bin:{caller.environment['PATH']}"
+        path = f"{Path(SANDBOXD).parent}:{agents}/.bin:{caller.environment['PATH']}"
         caller.environment |= {"PATH": path, "ANTHROPIC_API_KEY": KEY, "GITHUB_STEP_SUMMARY": "../summary"}
         caller.on_host(
             f"git clone -q {self.hub.app.git.path} .; git remote set-url origin https://github.com/acme/app.git;"
@@ -108,9 +107,9 @@ class Reader:
 
 
 @pytest.fixture
-def reader(root, internet, operate):
+def reader(root, internet, operate, agents):
     operate({}, root)
-    return Reader(root, internet)
+    return Reader(root, internet, agents)
 
 
 @heavy

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from lab.models import ScriptedModel, Turn
+from lab.places import AGENTS
 from tests.caller import KEY
 from tests.enclaves import BOOLEAN, ERROR, README, Private, causes, ok
 from tests.test_engines import COMMANDS, HOME_PAIRS, PROVIDERS, run  # noqa: F401
-from tests.test_real_clients import AGENTS
 from tests.tools import policy_file, refusal
 
 pytestmark = pytest.mark.heavy

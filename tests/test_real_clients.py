@@ -8,14 +8,12 @@ import sysconfig
 import pytest
 
 from lab.models import ScriptedModel, Turn
-from lab.places import CHECKOUT
+from lab.places import AGENTS
 from lab.registries import python_index
 from tests.caller import KEY
 from tests.test_firewall_traffic import WITH_AND_WITHOUT_PROXY
 
 pytestmark = pytest.mark.heavy
-
-AGENTS = CHECKOUT / ".tools/agents/node_modules"
 
 
 @pytest.fixture

@@ -12,10 +12,9 @@ from lab.daemon import Daemon
 from lab.hub.rest import as_issue
 from lab.internet import Reply
 from lab.models import ScriptedModel, Turn
-from lab.places import CHECKOUT
+from lab.places import AGENTS, CHECKOUT
 from tests.caller import KEY
 from tests.test_outputs_detection import CLEAR, THREAT
-from tests.test_real_clients import AGENTS
 
 pytestmark = pytest.mark.heavy
 

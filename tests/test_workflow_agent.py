@@ -19,7 +19,7 @@ from lab.git import git_server
 from lab.hub import Hub
 from lab.internet import Reply
 from lab.models import ScriptedModel, Turn
-from lab.places import CHECKOUT
+from lab.places import AGENTS, CHECKOUT
 from lab.registries import npm_program
 from sandboxd.policy.model import Invalid
 from sandboxd.workflows.agent import settings
@@ -32,7 +32,6 @@ from sandboxd.workflows.prompt import WORKSPACE
 from sandboxd.workflows.triggers import Triggers
 from tests.caller import KEY
 from tests.test_engines import PROVIDERS
-from tests.test_real_clients import AGENTS
 
 ENGINES = ("copilot", "claude", "codex", "gemini")
 

@@ -12,9 +12,9 @@ import pytest
 
 from lab.hub import PERSONAL_TOKEN, Hub
 from lab.models import ScriptedModel, Turn
+from lab.places import AGENTS
 from tests.caller import KEY, eventually
 from tests.test_outputs_detection import CLEAR, THREAT
-from tests.test_real_clients import AGENTS
 
 FILE = ".github/workflows/try.md"
 # The script `agent` takes the engine's place, and reads the prompt from stdin as the engine would.
