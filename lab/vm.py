@@ -21,6 +21,8 @@ GUEST_NAME, GUEST_CHECKOUT, GUEST_VENV = "sandboxd-vm", "/opt/sandboxd", "/opt/v
 
 _SITE_PACKAGES = f"{GUEST_VENV}/lib/python3.11/site-packages"
 _PACKAGES = "linux-image-amd64 systemd-sysv udev dbus python3 libseccomp2 ca-certificates iproute2 curl git procps"
+# Code at new addresses has to be translated anew by the emulator, hence norandmaps.
+_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0"
 _EXIT_MARK = "\nexit status: "
 
 # The job is a tar archive on the second disk. It prints to the second serial port; the first is the console.
@@ -103,10 +105,10 @@ def run(script: str, timeout: float, files: Mapping[str, Path]) -> subprocess.Co
     with tempfile.TemporaryDirectory() as scratch:
         _pack_job(script, files, Path(scratch, "job.tar"))
         command = [
-            *("qemu-system-x86_64", "-accel", "tcg", "-m", "2G", "-smp", "2"),
+            *("qemu-system-x86_64", "-accel", "tcg", "-m", "2G", "-smp", "1"),
             *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-snapshot"),
             *("-kernel", IMAGE / "vmlinuz", "-initrd", IMAGE / "initrd.img"),
-            *("-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off systemd.unit=job.service"),
+            *("-append", f"{_KERNEL_OPTIONS} systemd.unit=job.service"),
             *("-drive", f"file={IMAGE}/disk,format=raw,if=virtio", "-drive", "file=job.tar,format=raw,if=virtio"),
             *("-serial", "file:console", "-serial", "file:output"),
         ]

@@ -7,7 +7,7 @@ import pytest
 from lab import vm
 from lab.bundle import find_bundle
 
-SECONDS = 900  # several times what an idle machine needs
+SECONDS = 900  # over twice what an idle machine needs
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(SECONDS + 30)]
 
 PREAMBLE = """
@@ -53,7 +53,7 @@ BOOTS = {
 
 @pytest.fixture(scope="module")
 def booted(request):
-    """The selected ones run side by side, since each keeps only about one core busy."""
+    """The selected ones run side by side, since each has one core."""
     selected = [item.callspec.params["boot"] for item in request.session.items if item.module is request.module]
     files = {"/root/bundle.tar.gz": find_bundle()}
     with ThreadPoolExecutor() as pool:
