@@ -67,7 +67,7 @@ lint: .venv/all.done
 	$(BIN)/lint-imports
 
 test-tools: .venv/all.done toolchains monitoring .tools/agents/done .tools/github/done .tools/mcp/done .tools/wheels/done .tools/bundle/done .tools/actions/done
-	@scripts/need mount=mount ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium jq=jq zsh=zsh fish=fish
+	@scripts/need mount=mount ip=iproute2 curl=curl git=git python3 setpriv=util-linux squid=squid dockerd=docker.io pg_ctlcluster=postgresql chromium=chromium jq=jq zsh=zsh fish=fish sudo=sudo
 
 # What `make test` and `make test-vm` leave out.
 test-all: lint test-tools

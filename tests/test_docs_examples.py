@@ -2,14 +2,17 @@
 
 import json
 import re
+import shutil
 import ssl
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lab import github_mcp
+from lab.collector import Collector
 from lab.hub import TOKEN, Hub
 from lab.internet import Reply, Site
 from lab.models import ScriptedModel, Turn
@@ -21,23 +24,19 @@ from tests.tools import lab_server
 
 heavy = pytest.mark.heavy
 VALUES = {"ANTHROPIC_API_KEY": KEY, "GITHUB_TOKEN": TOKEN}  # for `NAME=...`
-# These need another machine, root's own directories, or a server that the lab lacks. Each has the test that comes nearest.
+SOCKET = Path("/run/sandboxd/sandboxd.sock")
 NOT_RUN = {
-    ("README.md", "make demo"): "demo",
-    ("README.md", "--preserve-env"): "fail_closed",
-    ("install.md", "sudo make install"): "bundle",
-    ("install.md", "tar -xf sandboxd-0"): "vm",
-    ("install.md", "apt-get"): "vm",
-    ("awf.md", "BASH_ENV"): "vm",
-    ("cli.md", "groupadd"): "service",
-    ("fleet.md", "createuser"): "fleet",
-    ("fleet.md", "systemctl"): "fleet",
-    ("console.md", "ssh -t"): "console",
-    ("monitoring.md", "--metrics"): "metrics",
-    ("monitoring.md", "OTEL_"): "traces",
-    ("network.md", "docker run"): "awf_real",
-    ("workflow-eval.md", "gh run download"): "workflow_eval",
-    ("fuzzing.md", "make fuzz"): "fuzz_findings",
+    ("README.md", "make demo"): "it runs these tests, and installs under systemd",
+    ("install.md", "sudo make install"): "it needs systemd; the VM installs the bundle that it builds",
+    ("install.md", "tar -xf sandboxd-0"): "it needs systemd; the VM runs the same installer",
+    ("install.md", "apt-get"): "it downloads",
+    ("awf.md", "BASH_ENV"): "it changes a runner's own directory",
+    ("fleet.md", "createuser"): "it asks for a password, of the machine's own PostgreSQL",
+    ("fleet.md", "systemctl"): "it needs systemd",
+    ("console.md", "ssh -t"): "it needs another machine",
+    ("network.md", "docker run"): "it downloads an image",
+    ("workflow-eval.md", "gh run download"): "the lab's GitHub keeps no artifacts",
+    ("fuzzing.md", "make fuzz"): "it downloads, and takes half an hour",
 }
 
 
@@ -55,7 +54,6 @@ def test_every_example_is_run_here_or_listed():
     named = re.findall(r'(?:block|follow|start)\("([\w.-]+)", "([^"]+)"\)', Path(__file__).read_text())
     accounted = {block(*each) for each in (*named, *NOT_RUN)}
     assert [place for token, _, place in found("sh", "console") if token.content not in accounted] == []
-    assert all((CHECKOUT / f"tests/test_{name}.py").exists() for name in NOT_RUN.values())
 
 
 class Reader:
@@ -85,12 +83,16 @@ class Reader:
         path.chmod(0o755)
 
     def start(self, page, words):
-        text = re.sub(r"(?m)^sudo make install.*", "", block(page, words))
+        return self.type(block(page, words))
+
+    def type(self, text):
+        text = re.sub(r"(?m)^sudo make install.*", "", text)  # it needs systemd, and `awf` is on PATH already
+        text = text.replace("/path/to/sandboxd", str(CHECKOUT))
         if text.startswith("$ "):
             text = "\n".join(line[2:] for line in text.splitlines() if line.startswith("$ "))
         text = re.sub(r"(\w+)=\.\.\.", lambda match: f"{match[1]}={VALUES[match[1]]}", text)
         text = re.sub(r"\bRUN\b", lambda _: self.caller.last_run()["id"], text)
-        text = text.replace("/run/sandboxd/sandboxd.sock", self.caller.environment["SANDBOXD_SOCKET"])
+        text = text.replace(str(SOCKET), self.caller.environment["SANDBOXD_SOCKET"])
         return subprocess.Popen(["bash", "-eo", "pipefail", "-c", text], **self.caller._options({}))
 
     def follow(self, page, words):
@@ -271,3 +273,67 @@ def test_workflows_on_the_default_engine(reader, internet):
     )
     reader.plays(Turn("Proposing.", tool=("create_issue", {"title": "A breach", "body": "Rule 2 is broken."})))
     assert "Rule 2 is broken." in reader.follow("workflows", "policy-check.md")
+
+
+@pytest.fixture
+def operator(root, internet, etc, tmp_path):
+    """In a built checkout, on a machine with sudo and no daemon. Its directories are the lab's alone."""
+    (etc / "pam.d").mkdir()
+    (etc / "pam.d/other").write_text(
+        "".join(f"{kind} required pam_permit.so\n" for kind in ("auth", "account", "session"))
+    )
+    (etc / "sudoers").write_text(
+        f"Defaults secure_path={Path(SANDBOXD).parent}:/usr/sbin:/usr/bin\nroot ALL=(ALL) ALL\n"
+    )
+    (etc / "sudoers").chmod(0o440)
+    root.environment |= {"USER": "root", "SANDBOXD_SOCKET": str(SOCKET)}
+    reader = Reader(root, internet, tmp_path)
+    root.on_host(f"ln -s {CHECKOUT}/.venv {CHECKOUT}/monitoring .")
+    subprocess.run(["mount", "--bind", tmp_path, "/var/lib"], check=True)
+    yield reader
+    subprocess.run(["umount", "--lazy", "/var/lib"], check=True)
+    shutil.rmtree(SOCKET.parent, ignore_errors=True)
+
+
+@contextmanager
+def until_stopped(shell):
+    with shell:
+        try:
+            yield
+        finally:
+            top = psutil.Process(shell.pid)
+            for command in top.children() if top.name() == "bash" else [top]:
+                command.terminate()
+            print(*shell.communicate())
+
+
+@heavy
+def test_running_with_nothing_installed(operator):
+    assert "On branch main" in operator.follow("README.md", "--preserve-env")
+
+
+@heavy
+def test_a_daemon_by_hand(operator):
+    with until_stopped(operator.start("cli.md", "groupadd")):
+        eventually(SOCKET.exists, 30)
+        assert operator.caller.output("echo served") == "served\n"
+        assert SOCKET.group() == "sandboxd"
+
+
+@heavy
+def test_metrics(operator):
+    serve, fetch, scrape = block("monitoring.md", "--metrics").splitlines()
+    with until_stopped(operator.type(serve)), until_stopped(operator.type(scrape)):
+        eventually(lambda: "sandboxd_ready 1" in operator.caller.on_host(f"{fetch} || true"), 30)
+        asking = "curl -s 127.0.0.1:9090/api/v1/targets || true"
+        eventually(lambda: "http://127.0.0.1:9464/metrics" in operator.caller.on_host(asking), 30)
+
+
+@heavy
+def test_traces(operator, internet):
+    site = internet.site("collector", collector := Collector())
+    site.listen(4318, site.speak_http)
+    with until_stopped(operator.start("monitoring.md", "OTEL_")):
+        eventually(SOCKET.exists, 30)
+        operator.caller.output("true")
+    assert len(collector.named("sandboxd run")) == 1
