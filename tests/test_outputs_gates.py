@@ -257,6 +257,7 @@ def test_a_manifest_cannot_stall_its_parser():
     assert dependencies_in("setup.cfg", b"[options]\n" + b"a\n" * 100_000) is None
     assert dependencies_in("Cargo.toml", b"a" + b'."a" . b' * 2000 + b" = 1") is None
     assert time.process_time() - started < 1
+    assert dependencies_in(".github/workflows/a.yml", b"a: " + b"[" * 50 + b"]" * 50) is None
 
 
 @pytest.fixture

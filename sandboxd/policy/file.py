@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from sandboxd.errors import Refusal
@@ -18,6 +19,7 @@ from sandboxd.policy.scalars import as_written, scalar
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 4 << 20
+_MAX_NESTING = 50  # the parser's work on each token grows with its depth
 _LISTS = """
     llm mount hide env allowed blocked allow-addresses allow-host-ports dns-servers no-proxy allow-provider-tools
     allow-urls devices
@@ -89,9 +91,15 @@ def _content(path: str) -> bytes:
     return read_whole(path, MAX_FILE_BYTES, f"{path}: this file may have at most {MAX_FILE_BYTES >> 20} MiB")
 
 
+def yaml_parser(kind: str) -> YAML:
+    parser = YAML(typ=kind, pure=True)
+    parser.max_depth = _MAX_NESTING
+    return parser
+
+
 def parse_yaml(path: str, content: bytes) -> CommentedMap:
     try:
-        document = YAML().load(content)
+        document = yaml_parser("rt").load(content)
     except MarkedYAMLError as error:
         raise Refusal(f"{path}:{yaml_problem(error)}") from None
     except YAMLError as error:
@@ -108,9 +116,12 @@ def parse_yaml(path: str, content: bytes) -> CommentedMap:
 def yaml_problem(error: MarkedYAMLError) -> str:
     """LINE: cause"""
     mark = error.problem_mark or error.context_mark
+    line = mark.line + 1 if mark else 1
+    if isinstance(error, MaxDepthExceededError):
+        return f"{line}: this YAML nests too deeply: at most {_MAX_NESTING} levels are read"
     hint = '; quote a rule that starts with *, as in "*.example.com"' if "alias" in str(error) else ""
     problem = re.sub(r" with value .*", "", str(error.problem), flags=re.DOTALL)
-    return f"{mark.line + 1 if mark else 1}: this is not valid YAML: {problem}{hint}"
+    return f"{line}: this is not valid YAML: {problem}{hint}"
 
 
 def respell(document: dict[str, Any], may_hold_a_password: bool = False) -> dict[str, Any]:

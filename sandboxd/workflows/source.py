@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from sandboxd.errors import Refusal
 from sandboxd.files import read_whole
-from sandboxd.policy.file import yaml_problem
+from sandboxd.policy.file import yaml_parser, yaml_problem
 from sandboxd.policy.model import Invalid, Location
 from sandboxd.workflows.basics import Json, Passage
 
@@ -94,7 +93,7 @@ class _Frontmatter:
     def read(self, text: str) -> None:
         shown = self._source.shown
         try:
-            top = YAML(typ="safe", pure=True).compose(text)
+            top = yaml_parser("safe").compose(text)
         except MarkedYAMLError as error:
             raise Refusal(f"{shown}:{yaml_problem(error)}") from None
         except YAMLError as error:

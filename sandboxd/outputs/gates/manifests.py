@@ -23,9 +23,9 @@ class Dependency(NamedTuple):
 
 
 def _yaml(text: str) -> list[Any]:
-    from ruamel.yaml import YAML
+    from sandboxd.policy.file import yaml_parser
 
-    return [each for each in YAML(typ="base", pure=True).load_all(text) if each]  # `base` leaves 1.10 as text
+    return [each for each in yaml_parser("base").load_all(text) if each]  # `base` leaves 1.10 as text
 
 
 def _toml(text: str) -> dict[str, Any]:
