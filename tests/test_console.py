@@ -120,11 +120,16 @@ def test_every_reply_has_the_policy_and_names_nothing_outside(console):
 
 
 def test_the_web_server_is_nobody_and_holds_no_key(console):
-    def memory(process):
-        with open(f"/proc/{process.pid}/mem", "rb", buffering=0) as file:
-            for start, end in re.findall(r"(?m)^(\w+)-(\w+) rw", Path(f"/proc/{process.pid}/maps").read_text()):
-                file.seek(int(start, 16))
-                yield file.read(int(end, 16) - int(start, 16))
+    def holds_the_key(process):
+        process.suspend()  # or it could unmap what is about to be read
+        try:
+            eventually(lambda: all(psutil.Process(each.id).status() == "stopped" for each in process.threads()))
+            regions = re.findall(r"(?m)^(\w+)-(\w+) rw", Path(f"/proc/{process.pid}/maps").read_text())
+            with open(f"/proc/{process.pid}/mem", "rb") as file:
+                spans = ((int(end, 16) - int(start, 16), int(start, 16)) for start, end in regions)
+                return any(KEY.encode() in os.pread(file.fileno(), *span) for span in spans)
+        finally:
+            process.resume()
 
     console.get("/start")
     keeper = psutil.Process(console.process.pid)
@@ -133,7 +138,7 @@ def test_the_web_server_is_nobody_and_holds_no_key(console):
     assert {*server.uids(), *server.gids()} == {65534}
     status = Path(f"/proc/{server.pid}/status").read_text()
     assert "CapPrm:\t0000000000000000" in status and "NoNewPrivs:\t1" in status
-    assert [any(KEY.encode() in part for part in memory(each)) for each in (keeper, server)] == [True, False]
+    assert (holds_the_key(keeper), holds_the_key(server)) == (True, False)
 
 
 def test_the_keeper_serves_only_its_menu(served, owner, monkeypatch):
