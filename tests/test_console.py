@@ -23,6 +23,7 @@ from sandboxd.console.pages import ROUTES
 from sandboxd.errors import Refusal
 from sandboxd.processes.channel import Channel
 from tests.caller import KEY, Caller, eventually
+from tests.memory import holds_the_key
 from tests.records import write_record
 
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -120,17 +121,6 @@ def test_every_reply_has_the_policy_and_names_nothing_outside(console):
 
 
 def test_the_web_server_is_nobody_and_holds_no_key(console):
-    def holds_the_key(process):
-        process.suspend()  # or it could unmap what is about to be read
-        try:
-            eventually(lambda: all(psutil.Process(each.id).status() == "stopped" for each in process.threads()))
-            regions = re.findall(r"(?m)^(\w+)-(\w+) rw", Path(f"/proc/{process.pid}/maps").read_text())
-            with open(f"/proc/{process.pid}/mem", "rb") as file:
-                spans = ((int(end, 16) - int(start, 16), int(start, 16)) for start, end in regions)
-                return any(KEY.encode() in os.pread(file.fileno(), *span) for span in spans)
-        finally:
-            process.resume()
-
     console.get("/start")
     keeper = psutil.Process(console.process.pid)
     (server,) = keeper.children()

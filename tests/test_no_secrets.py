@@ -7,6 +7,7 @@ import pytest
 
 from lab.models import ScriptedModel
 from tests.caller import KEY
+from tests.memory import holds_the_key
 from tests.tools import drive
 
 CANARY = "canary-5f1d9c0e"
@@ -34,18 +35,10 @@ def test_the_key_works_and_is_nowhere_in_the_jail_or_the_record(anyone, internet
 
 
 def test_only_the_proxy_has_the_key_in_memory(root, daemon):
-    def holds_key(pid):
-        with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/mem", "rb") as memory:
-            for start, end in (line.split()[0].split("-") for line in maps if " rw" in line):
-                memory.seek(int(start, 16))
-                if KEY.encode() in memory.read(int(end, 16) - int(start, 16)):
-                    return True
-        return False
-
     for _ in range(3):  # so that every spare was forked after the daemon had seen the key
         root.output("true", "--llm", "anthropic", env={"ANTHROPIC_API_KEY": KEY})
     with root.running("echo ready; read x", "--llm", "anthropic", env={"ANTHROPIC_API_KEY": KEY}):
-        holders = [process.name() for process in daemon.settled_processes() if holds_key(process.pid)]
+        holders = [process.name() for process in daemon.settled_processes() if holds_the_key(process)]
     assert holders == ["sandboxd-llm"]
 
 

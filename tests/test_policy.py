@@ -56,11 +56,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("env:\n  A: x\n  PYTHON: 3.10", ":3: env.PYTHON: put the value in quotes"),
         ("memory: 1G\nmemory: 2G", ':2: this is not valid YAML: found duplicate key "memory"'),
         ("- a", "a mapping"),
+        ("a: " + "[" * 5000, "nests too deeply"),
         ("a: " + "[" * 50 + "]" * 50, ":1: this YAML nests too deeply: at most 50 levels"),
         ("a: &a [x, x]\nb: &b [*a, *a]\nc: [*b, *b]", "single value"),
         ("stage: true\nlive: true", "exclude each other"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_mistake_in_a_file_is_located(tmp_path, text, said):
     (tmp_path / "p.yaml").write_text(text)
