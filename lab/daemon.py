@@ -12,6 +12,12 @@ import psutil
 from lab.places import SANDBOXD
 
 
+def is_named(process: psutil.Process, name: str) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.name() == name)
+    return False
+
+
 class Daemon:
     def __init__(
         self,
@@ -36,11 +42,7 @@ class Daemon:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def named(self, name: str) -> list[psutil.Process]:
-        found = []
-        for each in self.processes():
-            with suppress(psutil.NoSuchProcess):
-                found += [each] * (each.name() == name)
-        return found
+        return [each for each in self.processes() if is_named(each, name)]
 
     def settled_processes(self) -> list[psutil.Process]:
         """Once earlier runs are torn down and the spares are made."""

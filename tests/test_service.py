@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from firewall.alerts import Alert
-from lab.daemon import Daemon
+from lab.daemon import Daemon, is_named
 from lab.places import SANDBOXD
 from sandboxd import __version__
 from sandboxd.api import frames, journal
@@ -148,7 +148,7 @@ def test_runs_outlive_two_upgrades_and_stay_within_reach(service, root, alice):
             stopped_id = alice.last_run()["id"]
             second = service.upgrade(root)
             with alice.running(WAITS):
-                assert any(each.name() == "sh" for each in service.main.children(recursive=True))
+                assert any(is_named(each, "sh") for each in service.main.children(recursive=True))
             with alice.popen("logs", "--follow", stopped_id) as follower:
                 assert (alice.sandboxd("stop", stopped_id).returncode, stopped.wait(10)) == (0, 143)
                 assert "run.ended" in follower.communicate(timeout=10)[0]
