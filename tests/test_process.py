@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import termios
 import time
 
@@ -64,6 +65,24 @@ def test_signals_reach_the_command(root, number):
     with root.running(f"trap 'exit 42' {number.value}; echo ready; while :; do sleep 0.02; done") as client:
         client.send_signal(number)
         assert client.wait(5) == 42
+
+
+def test_a_signal_that_interrupts_no_read_is_passed_on_too(root):
+    """As one does that comes just before the read. Here another thread takes it."""
+    client = """
+import os, signal, threading, time
+from sandboxd.cli import main
+def take():
+    while not os.path.exists("ready"):
+        time.sleep(0.01)
+    time.sleep(0.5)
+    signal.raise_signal(signal.SIGHUP)
+threading.Thread(target=take, daemon=True).start()
+exit(main())
+"""
+    script = "trap 'exit 42' HUP; touch ready; sleep 10 & wait"
+    command = [sys.executable, "-c", client, "run", "--live", "--", "sh", "-c", script]
+    assert subprocess.run(command, check=False, **root._options({})).returncode == 42
 
 
 def test_a_signal_passes_input_that_nobody_reads(root):

@@ -62,6 +62,7 @@ class Attachment:
         """Starts a run, and returns it once it has ended."""
         with Progress("waiting for the run to start"):
             stream = self._daemon.open("POST", "/v1/runs", request, accept + frames.TELLING_OF_EXIT * os.isatty(2))
+        os.set_blocking(stream.fileno(), False)
         self.run_id = json.loads(self._next_frame(stream)[1])["id"]
         self._path = f"/v1/runs/{self.run_id}"
         for number in _FORWARDED:
@@ -92,14 +93,24 @@ class Attachment:
         return result
 
     def _next_frame(self, stream: BufferedReader) -> tuple[int, bytes]:
-        try:
-            header = stream.read(frames.HEADER_BYTES)
-            data = stream.read(size := int.from_bytes(header[1:]))
-            if len(header) == frames.HEADER_BYTES and len(data) == size:
-                return header[0], data
-        except OSError:
-            pass
-        raise self._daemon.lost()
+        header = self._read(stream, frames.HEADER_BYTES)
+        return header[0], self._read(stream, int.from_bytes(header[1:]))
+
+    def _read(self, stream: BufferedReader, size: int) -> bytes:
+        parts = []
+        while size:
+            try:
+                part = stream.read(size)
+            except OSError:
+                part = b""
+            if part is None:
+                _wait_for(stream.fileno())
+            elif part:
+                parts.append(part)
+                size -= len(part)
+            else:
+                raise self._daemon.lost()
+        return b"".join(parts)
 
     def _write(self, fd: int, data: bytes) -> None:
         if fd in self._closed or not data:
@@ -139,6 +150,21 @@ class Attachment:
                 connection.recv(1)  # closing sooner would drop what the command has yet to read
         except (OSError, Refusal):
             pass  # the command takes no more
+
+
+def _wait_for(fd: int) -> None:
+    """Or for a signal. One that came just before a blocking read would not be handled until that read returned."""
+    wakeup, notify = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    before = signal.set_wakeup_fd(notify)
+    try:
+        waiting = select.poll()
+        for each in (fd, wakeup):
+            waiting.register(each, select.POLLIN)
+        waiting.poll()
+    finally:
+        signal.set_wakeup_fd(before)
+        os.close(wakeup)
+        os.close(notify)
 
 
 def _read_stdin() -> bytes:
